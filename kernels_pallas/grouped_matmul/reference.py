@@ -1,0 +1,122 @@
+"""The grouped matmul in plain JAX.
+
+`lax.ragged_dot` is not used because it does the work of every expert, chosen or not.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from callwright.kernels_pallas.precision import precision_for
+from callwright.kernels_pallas.tile_loop import map_tiles
+from callwright.kernels_pallas.weight import (
+    ALIGNMENT,
+    Weight,
+    decode_planes,
+    dequantize,
+    join_planes,
+)
+
+TILE_ROWS = (1, 8, 16, 32, 64, 128, 256)
+CPU_TILE_ROWS = (1, 8, 16, 32, 64)
+"""The tile heights to choose from. A few rows are quickest one by one."""
+
+# How many weights may be dequantized at one time: about a CPU's cache, or enough to fill a GPU.
+_CPU_WEIGHTS = 1 << 20
+_BATCHED_WEIGHTS = 1 << 25
+
+
+def grouped_matmul(
+    x: jax.Array,
+    weight: Weight,
+    groups: jax.Array,
+    count: jax.Array,
+    out_dtype: DTypeLike,
+    *,
+    batched: bool = False,
+) -> jax.Array:
+    """A CPU is quickest a tile at a time, in float32. `batched` suits an accelerator."""
+    if x.shape[1] == 1:
+        multiply = functools.partial(_multiply_vectors, weight)
+        at_once = len(x) if batched else 8
+    else:
+        limit = _BATCHED_WEIGHTS if batched else _CPU_WEIGHTS
+        dtype = x.dtype if batched else jnp.float32
+        multiply = functools.partial(_multiply_tiles, weight, limit, dtype)
+        at_once = max(1, limit // (weight.out_features * weight.in_features)) if batched else 1
+    return map_tiles(multiply, (x, groups), count, at_once).astype(out_dtype)
+
+
+def _multiply_vectors(weight: Weight, x: jax.Array, groups: jax.Array) -> jax.Array:
+    """Tiles of one row. As a product and a sum, XLA fuses it all and reads the weights in place."""
+    chosen = weight.map(lambda part: part.at[groups].get(mode="promise_in_bounds"))
+    block_rows, span = weight.block_shape
+    if chosen.scales is None:
+        span = weight.in_features
+    x_blocks = x.astype(jnp.float32).reshape(len(x), 1, -1, span)
+    if weight.encoding == "fp8":
+        planes: tuple[jax.Array, ...] = (_fp8_over_256(chosen.values),)
+        x_blocks *= 256
+    else:
+        planes = decode_planes(chosen.values, weight.encoding)
+    sums = join_planes([(p.reshape(*p.shape[:2], -1, span) * x_blocks).sum(-1) for p in planes])
+
+    def per_row(part: jax.Array) -> jax.Array:
+        return jnp.repeat(part.mT, block_rows, axis=1)
+
+    if chosen.zero_points is not None:
+        sums -= per_row(chosen.zero_points) * x.astype(jnp.float32).reshape(x_blocks.shape).sum(-1)
+    if chosen.scales is not None:
+        sums *= per_row(chosen.scales)
+    return sums.sum(-1)[:, None]
+
+
+def _fp8_over_256(bits: jax.Array) -> jax.Array:
+    """Moved into a float16, the bits decode in one instruction. A cast from fp8 is emulated."""
+    moved = (bits.astype(jnp.int16) << 7) & jnp.int16(~0x4000)
+    return lax.bitcast_convert_type(moved, jnp.float16).astype(jnp.float32)
+
+
+def _multiply_tiles(
+    weight: Weight, limit: int, dtype: DTypeLike, x: jax.Array, groups: jax.Array
+) -> jax.Array:
+    """Dequantize and multiply a band of outputs at a time; an output head is too big to widen."""
+    outputs = weight.out_features
+    band = min(outputs, max(1, limit // weight.in_features // ALIGNMENT) * ALIGNMENT)
+
+    def add_band(index: jax.Array | int, result: jax.Array) -> jax.Array:
+        start = jnp.minimum(index * band, outputs - band)
+        matrices = dequantize(jax.vmap(lambda group: _band(weight, group, start, band))(groups))
+        product = jnp.einsum(
+            "tok,trk->tor",
+            matrices.astype(dtype),
+            x.astype(dtype),
+            precision=precision_for(dtype),
+            preferred_element_type=jnp.float32,
+        )
+        return lax.dynamic_update_slice_in_dim(result, product, start, 1)
+
+    result = jnp.zeros((len(x), outputs, x.shape[1]), jnp.float32)
+    if band == outputs:
+        return add_band(0, result).mT
+    return jnp.asarray(lax.fori_loop(0, -(-outputs // band), add_band, result)).mT
+
+
+def _band(weight: Weight, group: jax.Array, start: jax.Array, rows: int) -> Weight:
+    def cut(part: jax.Array | None, axis: int, rows_per_entry: int) -> jax.Array | None:
+        if part is None:
+            return None
+        starts, sizes = [group, 0, 0], [1, *part.shape[1:]]
+        starts[axis], sizes[axis] = start // rows_per_entry, rows // rows_per_entry
+        return lax.dynamic_slice(part, starts, sizes)[0]
+
+    return dataclasses.replace(
+        weight,
+        values=cut(weight.values, 1, weight.rows_per_byte),  # type: ignore[arg-type]
+        scales=cut(weight.scales, 2, weight.block_shape[0]),
+        zero_points=cut(weight.zero_points, 2, weight.block_shape[0]),
+    )

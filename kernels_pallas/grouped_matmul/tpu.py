@@ -1,0 +1,147 @@
+"""The grouped matmul for TPU. Pallas prefetches each tile's block of its own expert."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
+
+from callwright.kernels_pallas.grouped_matmul.scales import row_scales
+from callwright.kernels_pallas.precision import dot_transposed
+from callwright.kernels_pallas.weight import ALIGNMENT, Weight, decode
+
+TILE_ROWS = (16, 32, 64, 128, 256)
+"""The tile heights to choose from. 16 rows of bfloat16 fill one register."""
+
+# Widened to float32 and double-buffered, a block of this many weights fits v5e's 16 MiB of VMEM.
+_BLOCK_WEIGHTS = 1 << 20
+_MOST_BLOCK_SIDE = 2048
+
+
+def grouped_matmul(
+    x: jax.Array,
+    weight: Weight,
+    groups: jax.Array,
+    count: jax.Array,
+    out_dtype: DTypeLike,
+    *,
+    interpret: Any = False,
+) -> jax.Array:
+    tiles, rows, inputs = x.shape
+    outputs = weight.out_features
+    scales, scale_entries = row_scales(weight, groups)
+    block_in, block_out = _block_sides(weight)
+
+    in_specs = [
+        pl.BlockSpec((None, rows, block_in), lambda tile, j, k, *_: (tile, 0, k)),
+        pl.BlockSpec(
+            (None, block_out // weight.rows_per_byte, block_in),
+            lambda tile, j, k, groups, _: (groups[tile], j, k),
+        ),
+        [
+            pl.BlockSpec(
+                (None, part.shape[1], block_out),
+                lambda tile, j, k, _, entries: (entries[tile], 0, j),
+            )
+            for part in scales
+        ],
+    ]
+    result: jax.Array = pl.pallas_call(
+        functools.partial(_kernel, encoding=weight.encoding, span=weight.block_shape[1]),
+        out_shape=jax.ShapeDtypeStruct((tiles, rows, outputs), out_dtype),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(count, outputs // block_out, inputs // block_in),
+            in_specs=in_specs,
+            out_specs=pl.BlockSpec((None, rows, block_out), lambda tile, j, k, *_: (tile, 0, j)),
+            scratch_shapes=[pltpu.VMEM((rows, block_out), jnp.float32)],
+        ),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("arbitrary", "parallel", "arbitrary")
+        ),
+        interpret=interpret,
+        name="grouped_matmul",
+    )(groups, scale_entries, x, weight.values, scales)
+    return result
+
+
+def _block_sides(weight: Weight) -> tuple[int, int]:
+    """The largest (in, out) block that divides the matrix and straddles no scale block."""
+    span = weight.block_shape[1]
+
+    def divisors(size: int, limit: int) -> list[int]:
+        return [side for side in range(ALIGNMENT, limit + 1, ALIGNMENT) if size % side == 0]
+
+    block_in = max(
+        side
+        for side in divisors(weight.in_features, _MOST_BLOCK_SIDE)
+        if side % span == 0 or span % side == 0
+    )
+    weights = _BLOCK_WEIGHTS // weight.values.dtype.itemsize
+    return block_in, max(divisors(weight.out_features, min(1024, weights // block_in)))
+
+
+def _kernel(
+    _groups: Any,
+    _scale_entries: Any,
+    x_ref: Any,
+    values_ref: Any,
+    scale_refs: list[Any],
+    out_ref: Any,
+    total_ref: Any,
+    *,
+    encoding: Any,
+    span: int,
+) -> None:
+    step = pl.program_id(2)
+    rows, block_in = x_ref.shape
+
+    @pl.when(step == 0)
+    def _() -> None:
+        total_ref[...] = jnp.zeros_like(total_ref)
+
+    total = total_ref[...]
+    if not scale_refs:
+        total += dot_transposed(x_ref[...], values_ref[...].astype(x_ref.dtype))
+    else:
+        # Quantized values are exact in bfloat16, so they enter the MXU unscaled. Scaling each
+        # block's product afterwards touches `rows` numbers for each output, not `span`.
+        width = min(max(span, ALIGNMENT), block_in)
+        for start in range(0, block_in, width):
+            x = _separate_blocks(x_ref[:, start : start + width], span)
+            values = decode(values_ref[:, start : start + width], encoding).astype(x.dtype)
+            products = dot_transposed(x, values)
+            for index in range(len(x) // rows):
+                block = pl.ds(lax.div(step * block_in + start, span) + index, 1)
+                own_rows = slice(index * rows, (index + 1) * rows)
+                product = products[own_rows]
+                for zero_points_ref in scale_refs[1:]:
+                    x_sum = x[own_rows].astype(jnp.float32).sum(-1, keepdims=True)
+                    product -= x_sum * zero_points_ref[block]
+                total += product * scale_refs[0][block]
+    total_ref[...] = total
+
+    @pl.when(step == pl.num_programs(2) - 1)
+    def _() -> None:
+        out_ref[...] = total_ref[...].astype(out_ref.dtype)
+
+
+def _separate_blocks(x: jax.Array, span: int) -> jax.Array:
+    """Stack a copy of x for each scale block that it spans, zeroed outside that block.
+
+    The MXU is at least 128 wide. This way one pass over the weights serves narrower blocks.
+    """
+    width = x.shape[1]
+    if span >= width:
+        return x
+    column = lax.broadcasted_iota(jnp.int32, x.shape, 1)
+    wide = x.astype(jnp.float32)
+    copies = [
+        jnp.where((start <= column) & (column < start + span), wide, 0)
+        for start in range(0, width, span)
+    ]
+    return jnp.concatenate(copies).astype(x.dtype)

@@ -1,0 +1,37 @@
+"""Causal attention with grouped queries over a paged cache, for any mix of prefill and decode.
+
+    paged_attention(queries, cache, layer, layout, scale) -> [tokens, heads, head size]
+
+`queries` is [tokens, heads, head size]. Each token attends to its own sequence, up to and including
+its own position; the step's keys and values must be in the cache already.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+
+class KVPages(NamedTuple):
+    """Both are [layers, pages, page size, KV heads * head size].
+
+    A token is one row, so a step's write is a plain row scatter that XLA does in place.
+    """
+
+    keys: jax.Array
+    values: jax.Array
+
+
+class TokenLayout(NamedTuple):
+    """Where a step's tokens belong. One sequence's tokens are adjacent and in order."""
+
+    sequences: jax.Array  # [tokens] a row of the page table; one past the last marks padding
+    positions: jax.Array  # [tokens]
+    page_table: jax.Array  # [sequences, most pages]; spare entries may name any page
+
+    @property
+    def is_real(self) -> jax.Array:
+        return self.sequences < len(self.page_table)
+
+
+PagedAttention = Callable[[jax.Array, KVPages, jax.Array, TokenLayout, float], jax.Array]

@@ -1,0 +1,52 @@
+"""Arranges queries so that each tile reads one sequence's keys, once for all heads that share them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
+from callwright.kernels_pallas.tiling import Tiling, tile_by_group
+from callwright.kernels_pallas.weight import pad_axis, round_up
+
+MASKED = -1e30
+"""The score of a hidden key. With -inf, the running maximum of a softmax would give NaN."""
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryTiles:
+    queries: jax.Array  # [tiles, KV heads, rows, head size]; a row is one head of one token
+    positions: jax.Array  # [tiles, rows]
+    tiling: Tiling
+    heads_per_kv_head: int
+
+    @property
+    def lengths(self) -> jax.Array:
+        """[tiles]: how many keys each tile needs."""
+        return self.positions.max(axis=1) + 1
+
+    def untile(self, result: jax.Array) -> jax.Array:
+        """From the shape of `queries` back to [tokens, heads, head size]."""
+        tiles, kv_heads, _, head_size = result.shape
+        tokens = self.tiling.sources.shape[1]
+        result = result[:, :, : tokens * self.heads_per_kv_head]
+        result = result.reshape(tiles, kv_heads, tokens, -1, head_size).swapaxes(1, 2)
+        return self.tiling.untile(result.reshape(tiles, tokens, -1, head_size))
+
+
+def tile_queries(
+    queries: jax.Array, cache: KVPages, layout: TokenLayout, *, most_rows: int, row_multiple: int
+) -> QueryTiles:
+    token_count, heads, head_size = queries.shape
+    kv_heads = cache.keys.shape[-1] // head_size
+    sharing = heads // kv_heads
+    sequence_count = len(layout.page_table)
+    # A step with a sequence for every token is almost always pure decoding.
+    tokens = 1 if token_count <= sequence_count else min(token_count, max(1, most_rows // sharing))
+    tiling = tile_by_group(layout.sequences, sequence_count, tokens)
+
+    tiled = queries[tiling.sources].reshape(-1, tokens, kv_heads, sharing, head_size)
+    tiled = tiled.swapaxes(1, 2).reshape(-1, kv_heads, tokens * sharing, head_size)
+    positions = jnp.repeat(layout.positions[tiling.sources], sharing, axis=1)
+    rows = round_up(tokens * sharing, row_multiple)
+    return QueryTiles(pad_axis(tiled, 2, rows), pad_axis(positions, 1, rows), tiling, sharing)

@@ -1,0 +1,68 @@
+"""Paged attention in plain JAX. Its work and memory follow the context in use, not the limit."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
+from callwright.kernels_pallas.paged_attention.query_tiles import MASKED, tile_queries
+from callwright.kernels_pallas.precision import precision_for
+from callwright.kernels_pallas.tile_loop import map_tiles
+
+PAGE_SIZE = 16
+HEAD_ALIGNMENT = 1
+
+
+def paged_attention(
+    queries: jax.Array,
+    cache: KVPages,
+    layer: jax.Array,
+    layout: TokenLayout,
+    scale: float,
+    *,
+    batched: bool = False,
+) -> jax.Array:
+    """A CPU is quickest a tile at a time, in float32. `batched` suits an accelerator."""
+    most_rows, block_keys, at_once = (256, 1024, 64) if batched else (64, 128, 1)
+    dtype = queries.dtype if batched else jnp.float32
+    tiled = tile_queries(queries, cache, layout, most_rows=most_rows, row_multiple=1)
+    _, kv_heads, _, head_size = tiled.queries.shape
+    page_size = cache.keys.shape[2]
+    block_pages = max(1, block_keys // page_size)
+
+    def product(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
+        return jnp.einsum(
+            pattern,
+            left.astype(dtype),
+            right.astype(dtype),
+            precision=precision_for(dtype),
+            preferred_element_type=jnp.float32,
+        )
+
+    def attend(tiles: jax.Array, positions: jax.Array, sequences: jax.Array) -> jax.Array:
+        last_pages = positions.max(axis=1, keepdims=True) // page_size
+
+        def add_block(block: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            last_peak, mass, total = carry
+            entries = jnp.minimum(block * block_pages + jnp.arange(block_pages), last_pages)
+            pages = layout.page_table[sequences[:, None], entries]
+            keys, values = (
+                part[layer, pages].reshape(len(tiles), -1, kv_heads, head_size) for part in cache
+            )
+            key_positions = block * keys.shape[1] + jnp.arange(keys.shape[1])
+            visible = key_positions <= positions[:, None, :, None]
+            scores = jnp.where(visible, product("thrd,tkhd->thrk", tiles, keys) * scale, MASKED)
+            peak = jnp.maximum(last_peak, scores.max(-1, keepdims=True))
+            odds, decay = jnp.exp(scores - peak), jnp.exp(last_peak - peak)
+            mass = decay * mass + odds.sum(-1, keepdims=True)
+            return peak, mass, decay * total + product("thrk,tkhd->thrd", odds, values)
+
+        per_row = jnp.zeros((*tiles.shape[:-1], 1), jnp.float32)
+        start = (per_row + MASKED, per_row, jnp.zeros(tiles.shape, jnp.float32))
+        _, mass, total = lax.fori_loop(0, last_pages.max() // block_pages + 1, add_block, start)
+        return jnp.asarray(total / mass)
+
+    operands = (tiled.queries, tiled.positions, tiled.tiling.groups)
+    return tiled.untile(map_tiles(attend, operands, tiled.tiling.count, at_once)).astype(
+        queries.dtype
+    )

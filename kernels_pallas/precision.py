@@ -1,0 +1,38 @@
+"""Keeps float32 products accurate on matrix units that would round their inputs."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+
+def precision_for(dtype: DTypeLike) -> lax.Precision:
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
+
+
+def dot_transposed(left: jax.Array, right: jax.Array) -> jax.Array:
+    """[m, k] and [n, k] -> float32 [m, n]."""
+    return lax.dot_general(
+        left,
+        right,
+        (((1,), (1,)), ((), ())),
+        precision=precision_for(left.dtype),
+        preferred_element_type=jnp.float32,
+    )
+
+
+def term_count(dtype: DTypeLike) -> int:
+    return 2 if dtype == jnp.float32 else 1
+
+
+def bfloat16_terms(array: jax.Array, count: int) -> list[jax.Array]:
+    """The array rounded to bfloat16 and, if `count` is 2, what that rounding lost.
+
+    Hopper's tensor cores keep 10 bits of a float32. Multiplying two terms by two keeps 16.
+    """
+    if count == 1:
+        return [array.astype(jnp.bfloat16)]
+    # A mask, because XLA may remove a cast to bfloat16 and back.
+    bits = lax.bitcast_convert_type(array, jnp.int32)
+    head = lax.bitcast_convert_type((bits + 0x8000) & -0x10000, jnp.float32)
+    return [head.astype(jnp.bfloat16), (array - head).astype(jnp.bfloat16)]

@@ -1,0 +1,141 @@
+"""Chooses each operation's implementation for the device at hand, and says why."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeVar, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from callwright.kernels_pallas.kernels import (
+    AttentionKernel,
+    Implementation,
+    Kernels,
+    MatmulKernel,
+    attention_kernel,
+    kernels_for,
+    matmul_kernel,
+)
+from callwright.kernels_pallas.samples import random_attention, random_weight
+from callwright.kernels_pallas.weight import Weight, round_up
+
+KernelChoice = Literal["auto", "xla", "pallas", "interpret", "interpret-gpu"]
+_Kernel = TypeVar("_Kernel", MatmulKernel, AttentionKernel)
+
+_PALLAS_JAX = (0, 11, 2)
+_GPU_INTERPRETER_JAX = (0, 12, 1)  # earlier ones cannot take a wgmma operand from registers
+_CHECKED_OUTPUTS = 2048
+
+logger = logging.getLogger(__name__)
+
+
+class KernelError(RuntimeError):
+    """The kernels that were asked for cannot run here."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """The shapes and formats that a model will ask of the kernels."""
+
+    weights: Sequence[Weight]
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: DTypeLike
+
+
+def select_kernels(choice: KernelChoice, workload: Workload, device: Any = None) -> Kernels:
+    device = device or jax.devices()[0]
+    if choice not in get_args(KernelChoice):
+        raise KernelError(f"kernels must be one of {get_args(KernelChoice)}, not {choice!r}")
+    if choice == "xla":
+        return kernels_for("xla", device.platform, "asked for")
+    if choice in ("interpret", "interpret-gpu"):
+        needed = _PALLAS_JAX if choice == "interpret" else _GPU_INTERPRETER_JAX
+        if obstacle := _old_jax(needed):
+            raise KernelError(f"--kernels {choice} cannot run: {obstacle}")
+        return kernels_for(choice, device.platform, "asked for; slow, and meant for debugging")
+
+    if obstacle := _unsupported(device) or _old_jax(_PALLAS_JAX):
+        if choice == "pallas":
+            raise KernelError(f"--kernels pallas cannot run: {obstacle}")
+        return kernels_for("xla", device.platform, obstacle)
+
+    def checked(
+        build: Callable[..., _Kernel], check: Callable[[_Kernel, _Kernel, Workload], None]
+    ) -> _Kernel:
+        native: Implementation = "pallas-tpu" if device.platform == "tpu" else "pallas-gpu"
+        reference = build("xla", device.platform)
+        try:
+            kernel = build(native, device.platform, f"matches plain JAX on {device.device_kind}")
+            check(kernel, reference, workload)
+        except Exception as error:  # each compiler has error types of its own
+            reason = f"{native} failed its check on {device.device_kind}: {str(error)[:300]}"
+            if choice == "pallas":
+                raise KernelError(reason) from error
+            logger.warning(reason)
+            return dataclasses.replace(reference, reason=reason)
+        return kernel
+
+    return Kernels(checked(matmul_kernel, check_matmul), checked(attention_kernel, check_attention))
+
+
+def check_matmul(kernel: MatmulKernel, reference: MatmulKernel, workload: Workload) -> None:
+    """Compare the two on each distinct matrix, with the lowest and the highest tile."""
+    groups, count = jnp.array([2, 0, 0]), jnp.int32(2)
+    for like in {repr(like): like for like in map(_small_stack, workload.weights)}.values():
+        weight = random_weight(like)
+        for rows in (min(kernel.tile_heights), max(kernel.tile_heights)):
+            x = jax.random.normal(jax.random.key(0), (3, rows, like.in_features), workload.dtype)
+            actual, expected = (
+                jax.jit(one.run, static_argnums=4)(x, weight, groups, count, x.dtype)[:2]
+                for one in (kernel, reference)
+            )
+            _require_close(actual, expected)
+
+
+def check_attention(kernel: AttentionKernel, reference: AttentionKernel, workload: Workload) -> None:
+    """Compare the two on a decode step and on a mixed one."""
+    for chunks in ([(0, 1), (64, 65), (600, 601)], [(0, 70), (250, 330), (127, 128)]):
+        operands = random_attention(
+            chunks,
+            heads=workload.heads,
+            kv_heads=workload.kv_heads,
+            head_size=round_up(workload.head_size, kernel.head_alignment),
+            page_size=kernel.page_size,
+            dtype=workload.dtype,
+        )
+        scale = workload.head_size**-0.5
+        actual, expected = (
+            jax.jit(one.run, static_argnums=4)(*operands, scale) for one in (kernel, reference)
+        )
+        _require_close(actual, expected)
+
+
+def _small_stack(weight: Weight) -> Weight:
+    """Three abstract matrices like the weight's own, cut short if it is an output head."""
+    outputs = min(weight.out_features, _CHECKED_OUTPUTS)
+    return weight.format.describe((3, outputs, weight.in_features), weight.values.dtype)
+
+
+def _require_close(actual: jax.Array, expected: jax.Array) -> None:
+    tolerance = 1e-4 if expected.dtype == jnp.float32 else 2e-2
+    got, wanted = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+    error = np.abs(got - wanted).max() / np.abs(wanted).max()
+    if not error <= tolerance:
+        raise KernelError(f"its result is off by {error:.1e} of the largest value")
+
+
+def _unsupported(device: Any) -> str | None:
+    if device.platform == "tpu" or str(getattr(device, "compute_capability", "")) == "9.0":
+        return None
+    return f"the Pallas kernels need a TPU or a Hopper GPU, and this device is {device.device_kind}"
+
+
+def _old_jax(needed: tuple[int, ...]) -> str | None:
+    if jax.__version_info__ >= needed:
+        return None
+    return f"it needs jax {'.'.join(map(str, needed))} or later, and this is {jax.__version__}"

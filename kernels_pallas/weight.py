@@ -1,0 +1,143 @@
+"""The one weight type, and what its bytes mean."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+Encoding = Literal["float", "int8", "int4", "fp8"]
+
+ALIGNMENT = 128
+"""Both sides of a matrix are stored padded to a multiple of this, so no kernel has an edge case."""
+
+HALF_BAND = ALIGNMENT // 2
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightFormat:
+    """How a matrix is stored. A `block_shape` side of None spans the matrix."""
+
+    encoding: Encoding = "float"
+    block_shape: tuple[int, int | None] = (1, None)
+    has_zero_points: bool = False
+
+    def describe(self, shape: tuple[int, ...], dtype: DTypeLike) -> "Weight":
+        """The abstract weight for an aligned [..., out, in]. `dtype` is for unquantized values."""
+        *stack, rows, columns = shape
+        if self.encoding == "float":
+            return Weight(cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype)))
+        block = (self.block_shape[0], self.block_shape[1] or columns)
+        stored_rows = rows // 2 if self.encoding == "int4" else rows
+        values: Any = jax.ShapeDtypeStruct((*stack, stored_rows, columns), jnp.int8)
+        blocks = (*stack, columns // block[1], rows // block[0])
+        scales: Any = jax.ShapeDtypeStruct(blocks, jnp.float32)
+        zero_points = scales if self.has_zero_points else None
+        return Weight(values, scales, zero_points, self.encoding, block)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """A stack of matrices [..., out, in], each entry meaning (value - zero point) * scale.
+
+    Quantized values are held as int8 whatever their encoding, because XLA's CPU backend widens a
+    whole int4 or fp8 array before it slices one expert out of it:
+
+    - "fp8" holds the bits of float8_e4m3fn.
+    - "int4" holds two signed values a byte, so `values` is [..., out / 2, in]. In each band of 128
+      rows, the first 64 are the low halves and the last 64 the high halves. Pairing rows, not
+      columns, lets every device unpack without moving data between lanes.
+
+    `block_shape` is the (out, in) extent that shares one scale and zero point. Those two are
+    float32 [..., in blocks, out blocks]: the long axis is last, where a TPU does not pad it.
+    """
+
+    values: jax.Array
+    scales: jax.Array | None = None
+    zero_points: jax.Array | None = None
+    encoding: Encoding = dataclasses.field(default="float", metadata={"static": True})
+    block_shape: tuple[int, int] = dataclasses.field(default=(1, 1), metadata={"static": True})
+
+    @property
+    def format(self) -> WeightFormat:
+        return WeightFormat(self.encoding, self.block_shape, self.zero_points is not None)
+
+    @property
+    def rows_per_byte(self) -> int:
+        return 2 if self.encoding == "int4" else 1
+
+    @property
+    def out_features(self) -> int:
+        return self.values.shape[-2] * self.rows_per_byte
+
+    @property
+    def in_features(self) -> int:
+        return self.values.shape[-1]
+
+    def map(self, function: Callable[[jax.Array], jax.Array]) -> "Weight":
+        mapped: Weight = jax.tree.map(function, self)
+        return mapped
+
+    def flatten_stack(self) -> "Weight":
+        """The same matrices along one leading axis."""
+        return self.map(lambda part: part.reshape(-1, *part.shape[-2:]))
+
+
+def round_up(size: int, multiple: int = ALIGNMENT) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
+    """Append zeros along one axis until it has this size."""
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, size - array.shape[axis])
+    return jnp.pad(array, widths)
+
+
+def pack_int4(values: jax.Array) -> jax.Array:
+    """int8 [..., out, in] within -8..7 -> [..., out / 2, in]."""
+    *stack, _, columns = values.shape
+    bands = values.reshape(*stack, -1, 2, HALF_BAND, columns)
+    packed = (bands[..., 0, :, :] & 0xF) | (bands[..., 1, :, :] << 4)
+    return packed.reshape(*stack, -1, columns)
+
+
+def decode_planes(values: jax.Array, encoding: Encoding) -> tuple[jax.Array, ...]:
+    """Stored values as float32, entry by entry: two arrays for int4 (low, high), otherwise one."""
+    if encoding == "int4":
+        wide = values.astype(jnp.int32)
+        return ((wide << 28) >> 28).astype(jnp.float32), (wide >> 4).astype(jnp.float32)
+    if encoding == "fp8":
+        values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
+    return (values.astype(jnp.float32),)
+
+
+def join_planes(planes: Sequence[jax.Array]) -> jax.Array:
+    """Put the rows of `decode_planes`, or of something computed from each, back in order."""
+    if len(planes) == 1:
+        return planes[0]
+    *stack, _, columns = planes[0].shape
+    halves = [plane.reshape(*stack, -1, HALF_BAND, columns) for plane in planes]
+    return jnp.concatenate(halves, axis=-2).reshape(*stack, -1, columns)
+
+
+def decode(values: jax.Array, encoding: Encoding) -> jax.Array:
+    """Stored values as float32 [..., out, in], before zero points and scales."""
+    return join_planes(decode_planes(values, encoding))
+
+
+def dequantize(weight: Weight) -> jax.Array:
+    """float32 [..., out, in]."""
+    matrix = decode(weight.values, weight.encoding)
+    if weight.scales is None:
+        return matrix
+    *stack, rows, columns = matrix.shape
+    block_rows, block_columns = weight.block_shape
+    blocks = matrix.reshape(*stack, rows // block_rows, block_rows, -1, block_columns)
+    if weight.zero_points is not None:
+        blocks -= weight.zero_points.mT[..., None, :, None]
+    return (blocks * weight.scales.mT[..., None, :, None]).reshape(*stack, rows, columns)
