@@ -1,0 +1,98 @@
+"""Finding a checkpoint, on disk or on the hub, and reading its files."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+import safetensors
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*.json", "*.jinja"]
+_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+
+
+class CheckpointError(ValueError):
+    """The checkpoint cannot be served. The message names the file or setting at fault."""
+
+
+class Checkpoint:
+    """A folder as transformers writes it. From the hub, weights are fetched only when needed."""
+
+    def __init__(self, name_or_folder: str | Path) -> None:
+        self.name = str(name_or_folder)
+        path = Path(name_or_folder).expanduser()
+        if path.is_file():
+            raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
+        self._is_local = path.is_dir()
+        self.folder = path if self._is_local else self._download(_SMALL_FILES)
+
+    def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        path = self.folder / name
+        if not path.exists():
+            if required:
+                raise CheckpointError(f"{path} is missing")
+            return {}
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{path} is not readable JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} must hold a JSON object")
+        return content
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Read every shard's header, so that a bad file is found before any is loaded."""
+        shapes = {}
+        for path in self._shards():
+            with _open(path) as shard:
+                for name in shard.keys():  # noqa: SIM118
+                    tensor = shard.get_slice(name)
+                    if tensor.get_dtype() not in _FLOAT_TYPES:
+                        raise CheckpointError(
+                            f"{name} in {path} is {tensor.get_dtype()}; "
+                            "only unquantized checkpoints can be loaded"
+                        )
+                    shapes[name] = tuple(tensor.get_shape())
+        return shapes
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Shard by shard, with one tensor in memory at a time."""
+        for path in self._shards():
+            with _open(path) as shard:
+                for name in shard.keys():  # noqa: SIM118
+                    yield name, shard.get_tensor(name)
+
+    def _shards(self) -> list[Path]:
+        weight_map = self.read_json(_INDEX, required=False).get("weight_map")
+        names = sorted(set(weight_map.values())) if weight_map else ["model.safetensors"]
+        paths = [self.folder / name for name in names]
+        if not self._is_local and not all(path.exists() for path in paths):
+            self._download(names, revision=self.folder.name)
+        for path in paths:
+            if not path.exists():
+                raise CheckpointError(f"the weight file {path} is missing")
+        return paths
+
+    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    self.name, allow_patterns=patterns, revision=revision
+                )
+            )
+        except Exception as error:  # the hub's own errors, and those of its HTTP client
+            cause = " ".join(str(error).split())
+            raise CheckpointError(
+                f"{self.name} is not a folder, and could not be fetched from the hub: {cause}"
+            ) from error
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safetensors.safe_open(path, framework="numpy")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise CheckpointError(f"the weight file {path} is truncated or corrupt: {error}") from error
