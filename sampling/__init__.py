@@ -1,0 +1,1 @@
+"""Pure functions from logits and per-row state to tokens and state."""

@@ -1,0 +1,19 @@
+"""Token masks, packed 32 tokens a word with the lowest id in the lowest bit."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+WORD_BITS = 32
+
+
+def pack_mask(allowed: np.ndarray) -> np.ndarray:
+    """bool [rows, vocabulary] -> uint32 [rows, words]."""
+    padded = np.pad(allowed, [(0, 0), (0, -allowed.shape[1] % WORD_BITS)])
+    return np.packbits(padded, axis=1, bitorder="little").view("<u4")
+
+
+def unpack_mask(mask: jax.Array, vocabulary_size: int) -> jax.Array:
+    """uint32 [rows, words] -> bool [rows, vocabulary]."""
+    bits = (mask[..., None] >> jnp.arange(WORD_BITS, dtype=jnp.uint32)) & 1
+    return bits.reshape(len(mask), -1)[:, :vocabulary_size].astype(bool)
