@@ -1,0 +1,1 @@
+"""The engine, prompts, the HTTP protocols and the command line."""

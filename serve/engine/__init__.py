@@ -1,0 +1,1 @@
+"""Generation from token ids, with no HTTP. Start at `engine.Engine`."""

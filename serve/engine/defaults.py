@@ -1,0 +1,37 @@
+"""What a checkpoint says about generating from it."""
+
+from typing import Any
+
+from callwright.model.checkpoint import Checkpoint, CheckpointError
+from callwright.sampling.params import SamplingParams
+from callwright.serve.tokenizer import Tokenizer, named_tokens
+
+_SETTINGS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+
+
+def default_sampling(checkpoint: Checkpoint) -> SamplingParams:
+    config = checkpoint.read_json("generation_config.json", required=False)
+    settings: dict[str, Any] = {key: config[key] for key in _SETTINGS if config.get(key) is not None}
+    if config.get("do_sample") is False:
+        settings["temperature"] = 0.0
+    try:
+        return SamplingParams(**settings)
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"generation_config.json: {error}") from error
+
+
+def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
+    """Three files can name an end token, and real checkpoints do not keep them in step."""
+    tokens = [tokenizer.token_id(named_tokens(checkpoint).get("eos_token", ""))]
+    for name in ("generation_config.json", "config.json"):
+        named = checkpoint.read_json(name, required=False).get("eos_token_id")
+        tokens += named if isinstance(named, list) else [named]
+    return frozenset(token for token in tokens if isinstance(token, int))

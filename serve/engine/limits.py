@@ -1,0 +1,90 @@
+"""How much the engine takes on at once, from the options and the device's memory."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from callwright.kernels_pallas.kernels import Kernels
+from callwright.model.cache import page_bytes
+from callwright.model.transformer import Transformer
+from callwright.serve.engine.options import EngineOptions
+from callwright.serve.errors import StartupError
+
+_CPU_CACHE_BYTES = 1 << 30
+_INTERPRETED_CACHE_TOKENS = 2048  # an interpreter copies the whole cache on every call
+_STEP_RESERVE_BYTES = 3 << 29  # for a step's activations and logits
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_context: int
+    max_batch: int
+    step_tokens: int
+    page_size: int
+    page_count: int
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.page_count * self.page_size
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.max_context // self.page_size)
+
+    @property
+    def buckets(self) -> list[int]:
+        """The token counts that steps are padded to, each compiled once."""
+        sizes = {4**power for power in range(self.step_tokens.bit_length())} | {2, self.max_batch}
+        return sorted({min(size, self.step_tokens) for size in sizes} | {self.step_tokens})
+
+    def rows_for(self, bucket: int) -> int:
+        return min(bucket, self.max_batch)
+
+
+def plan_limits(model: Transformer, kernels: Kernels, device: Any, options: EngineOptions) -> Limits:
+    """Fill in what was not given. The weights must be on the device already."""
+    on_cpu = device.platform == "cpu"
+    attention = kernels.paged_attention
+    max_context, cache_tokens = options.max_context, options.cache_tokens
+    context = max_context or model.config.max_context
+    max_batch = options.max_batch or (8 if on_cpu else 64)
+
+    def pages_for(tokens: int) -> int:
+        return -(-tokens // attention.page_size)
+
+    bytes_per_page = page_bytes(model.config, model.precision.dtype, attention)
+    if on_cpu:
+        page_count = _CPU_CACHE_BYTES // bytes_per_page
+        if attention.implementation != "xla":
+            page_count = min(page_count, pages_for(_INTERPRETED_CACHE_TOKENS))
+        page_count = max(page_count, pages_for(max_context or 1))
+    else:
+        memory = device.memory_stats()
+        free = memory["bytes_limit"] - memory["bytes_in_use"]
+        page_count = int(0.95 * (free - _STEP_RESERVE_BYTES)) // bytes_per_page
+        needed = pages_for(cache_tokens or 1) * bytes_per_page
+        if needed > free or (page_count < 1 and not cache_tokens):
+            raise StartupError(
+                f"the weights leave {free / 2**30:.1f} GiB of device memory, too little for the "
+                "cache. Try --quantize, or a smaller --cache-tokens"
+            )
+    most_usable = max_batch * pages_for(context)
+    page_count = pages_for(cache_tokens) if cache_tokens else min(page_count, most_usable)
+
+    capacity = page_count * attention.page_size
+    if capacity < context:
+        logger.log(
+            logging.WARNING if max_context else logging.INFO,
+            "The cache holds %d tokens, so the context is cut to that from %d. See --cache-tokens",
+            capacity,
+            context,
+        )
+    return Limits(
+        max_context=min(context, capacity),
+        max_batch=max_batch,
+        step_tokens=min(options.step_tokens or max(max_batch, 256 if on_cpu else 2048), capacity),
+        page_size=attention.page_size,
+        page_count=page_count,
+    )

@@ -1,0 +1,52 @@
+"""The pure functions that the engine compiles."""
+
+from typing import NamedTuple
+
+import jax
+
+from callwright.kernels_pallas.kernels import Kernels
+from callwright.model.cache import Cache
+from callwright.model.step import Batch
+from callwright.model.transformer import Transformer
+from callwright.sampling.logprobs import Logprobs, logprobs_of
+from callwright.sampling.sampler import sample
+from callwright.sampling.state import Settings, State
+
+
+class Slots(NamedTuple):
+    """The sampler's rows for every running request, kept on the device."""
+
+    settings: Settings
+    state: State
+
+
+def forward(
+    model: Transformer, cache: Cache, batch: Batch, *, kernels: Kernels
+) -> tuple[jax.Array, jax.Array, Cache]:
+    """Logits [rows, vocabulary], every token's hidden state, and the new cache."""
+    hidden, cache = model(batch, cache, kernels)
+    return model.logits(hidden[batch.logit_tokens], kernels), hidden, cache
+
+
+def score(
+    model: Transformer, hidden: jax.Array, tokens: jax.Array, *, kernels: Kernels
+) -> Logprobs:
+    """The log-probability of each token, after the hidden state beside it."""
+    return logprobs_of(model.logits(hidden, kernels), tokens, with_top=True)
+
+
+def fill_slot(slots: Slots, slot: jax.Array, row: Slots) -> Slots:
+    filled: Slots = jax.tree.map(lambda table, new: table.at[slot].set(new[0]), slots, row)
+    return filled
+
+
+def sample_slots(
+    slots: Slots, logits: jax.Array, slot_of_row: jax.Array, mask: jax.Array, with_top: jax.Array
+) -> tuple[jax.Array, Logprobs, Slots]:
+    """Sample each row with its slot. A row whose slot is out of range changes no state."""
+    rows = jax.tree.map(lambda table: table.at[slot_of_row].get(mode="fill", fill_value=0), slots)
+    tokens, state = sample(logits, rows.state, rows.settings, mask)
+    state = jax.tree.map(
+        lambda table, new: table.at[slot_of_row].set(new, mode="drop"), slots.state, state
+    )
+    return tokens, logprobs_of(logits, tokens, with_top), slots._replace(state=state)

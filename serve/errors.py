@@ -1,0 +1,18 @@
+"""Errors whose message is meant for the user, not for a traceback."""
+
+
+class RequestError(ValueError):
+    """The request is at fault. `param` names its field and `code` is for programs."""
+
+    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class GenerationError(RuntimeError):
+    """The request was accepted, and the engine could not finish it."""
+
+
+class StartupError(ValueError):
+    """The options cannot be served on this machine."""

@@ -1,0 +1,80 @@
+"""Text to tokens, and tokens to the exact bytes they stand for."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from callwright.model.checkpoint import Checkpoint, CheckpointError
+
+# Byte-level BPE spells a printable byte as itself, and the others as U+0100 onward, in order.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)
+}
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # the library raises bare Exceptions
+            raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from error
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._added = {
+            index: token.content.encode()
+            for index, token in self._backend.get_added_tokens_decoder().items()
+        }
+        self._is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        # JSON can carry half of a surrogate pair, which UTF-8 cannot.
+        text = _SURROGATE.sub("\ufffd", text)
+        # Unlike `encode`, the batch form lets other threads run.
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        """A token's bytes, which may be part of a character. A padding id has none."""
+        if token in self._added:
+            return bytes(self._added[token])
+        piece = self._backend.id_to_token(token)
+        if piece is None:
+            return b""
+        if self._is_byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if match := _FALLBACK_BYTE.fullmatch(piece):
+            return bytes.fromhex(match[1])
+        # Other decoders strip the text's first space, so read the token in second place.
+        alone = self._backend.decode([token])
+        return str(self._backend.decode([token, token])[len(alone) :]).encode()
+
+    def token_id(self, piece: str) -> int | None:
+        token: int | None = self._backend.token_to_id(piece)
+        return token
+
+    def known_tokens(self, vocabulary_size: int) -> np.ndarray:
+        """bool [vocabulary]: which of a model's logits stand for a token and are not padding."""
+        return np.isin(np.arange(vocabulary_size), list(self._backend.get_vocab().values()))
+
+
+def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """`eos_token`, `bos_token` and the like, as text."""
+    config = checkpoint.read_json("special_tokens_map.json", required=False)
+    config |= checkpoint.read_json("tokenizer_config.json", required=False)
+    texts = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name.endswith("_token")
+    }
+    return {name: text for name, text in texts.items() if isinstance(text, str)}

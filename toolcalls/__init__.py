@@ -1,0 +1,1 @@
+"""Dialects of tool calls, and the parser that reads them. Pure Python: no JAX."""
