@@ -23,7 +23,8 @@ def swizzled(dtype: DTypeLike, columns: int) -> tuple[Any, ...]:
     """The shared-memory layout that wgmma reads, which also loads without bank conflicts."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = min(128, columns * itemsize)
-    return plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
+    tiling = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
 
 
 def accumulate(total_ref: Any, left_terms: Sequence[Any], right_terms: Sequence[Any]) -> None:

@@ -5,32 +5,35 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
 from callwright.kernels_pallas.weight import Weight
 
 
-def random_weight(like: Weight, seed: int = 0) -> Weight:
+def random_normal(shape: tuple[int, ...], dtype: DTypeLike, seed: int = 0) -> jax.Array:
+    numbers = np.random.default_rng(seed).standard_normal(shape, np.float32)
+    return jnp.asarray(numbers.astype(dtype))
+
+
+def random_weight(like: Weight) -> Weight:
     """A weight with the shapes and format of another, which may be abstract."""
-    values_key, scales_key, zero_points_key = jax.random.split(jax.random.key(seed), 3)
-    shape, spread = like.values.shape, like.in_features**-0.5
-    if like.encoding == "float":
-        return Weight((jax.random.normal(values_key, shape) * spread).astype(like.values.dtype))
+    generator, shape = np.random.default_rng(1), like.values.shape
+    spread = np.float32(like.in_features**-0.5)
+    if like.scales is None:
+        values = generator.standard_normal(shape, np.float32) * spread
+        return Weight(jnp.asarray(values.astype(like.values.dtype)))
+
+    stored = generator.integers(-128, 128, shape, np.int8)
     if like.encoding == "fp8":
-        values = (jax.random.normal(values_key, shape) * 64).clip(-448, 448)
-        values = values.astype(jnp.float8_e4m3fn)
-    else:
-        values = jax.random.bits(values_key, shape, jnp.uint8)
-    assert like.scales is not None
+        stored[(stored & 0x7F) == 0x7F] = 0  # the two patterns of NaN
     typical_value = 4 if like.encoding == "int4" else 64
-    scales = jax.random.uniform(scales_key, like.scales.shape, minval=0.5, maxval=1.5)
-    zero_points = jax.random.uniform(zero_points_key, like.scales.shape, minval=-3, maxval=3)
+    scales = generator.uniform(0.5, 1.5, like.scales.shape) * spread / typical_value
+    zero_points = generator.uniform(-3, 3, like.scales.shape)
     return Weight(
-        lax.bitcast_convert_type(values, jnp.int8),
-        scales * spread / typical_value,
-        None if like.zero_points is None else zero_points,
+        jnp.asarray(stored),
+        jnp.asarray(scales.astype(like.scales.dtype)),
+        None if like.zero_points is None else jnp.asarray(zero_points.astype(like.scales.dtype)),
         like.encoding,
         like.block_shape,
     )
@@ -61,9 +64,7 @@ def random_attention(
         jnp.asarray(page_table, jnp.int32),
     )
 
-    def normal(*shape: int) -> jax.Array:
-        return jnp.asarray(generator.standard_normal(shape, np.float32), dtype)
-
     cache_shape = (2, page_table.size, page_size, kv_heads * head_size)
-    cache = KVPages(normal(*cache_shape), normal(*cache_shape))
-    return normal(len(positions) + padding, heads, head_size), cache, jnp.int32(1), layout
+    cache = KVPages(random_normal(cache_shape, dtype, 1), random_normal(cache_shape, dtype, 2))
+    queries = random_normal((len(positions) + padding, heads, head_size), dtype)
+    return queries, cache, jnp.int32(1), layout

@@ -19,7 +19,7 @@ from callwright.kernels_pallas.kernels import (
     kernels_for,
     matmul_kernel,
 )
-from callwright.kernels_pallas.samples import random_attention, random_weight
+from callwright.kernels_pallas.samples import random_attention, random_normal, random_weight
 from callwright.kernels_pallas.weight import Weight, round_up
 
 KernelChoice = Literal["auto", "xla", "pallas", "interpret", "interpret-gpu"]
@@ -89,7 +89,7 @@ def check_matmul(kernel: MatmulKernel, reference: MatmulKernel, workload: Worklo
     for like in {repr(like): like for like in map(_small_stack, workload.weights)}.values():
         weight = random_weight(like)
         for rows in (min(kernel.tile_heights), max(kernel.tile_heights)):
-            x = jax.random.normal(jax.random.key(0), (3, rows, like.in_features), workload.dtype)
+            x = random_normal((3, rows, like.in_features), workload.dtype)
             actual, expected = (
                 jax.jit(one.run, static_argnums=4)(x, weight, groups, count, x.dtype)[:2]
                 for one in (kernel, reference)
@@ -97,7 +97,9 @@ def check_matmul(kernel: MatmulKernel, reference: MatmulKernel, workload: Worklo
             _require_close(actual, expected)
 
 
-def check_attention(kernel: AttentionKernel, reference: AttentionKernel, workload: Workload) -> None:
+def check_attention(
+    kernel: AttentionKernel, reference: AttentionKernel, workload: Workload
+) -> None:
     """Compare the two on a decode step and on a mixed one."""
     for chunks in ([(0, 1), (64, 65), (600, 601)], [(0, 70), (250, 330), (127, 128)]):
         operands = random_attention(

@@ -4,13 +4,14 @@ The groups are experts for the matmul and sequences for attention. Kernels then 
 the tiles that are not in use, and never see a group's edge.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     groups: jax.Array  # [tiles] each tile's group; a spare tile repeats a group that is in use
     count: jax.Array  # [] how many tiles are in use; they come first
     sources: jax.Array  # [tiles, size] the row in each place; a spare place repeats a neighbour

@@ -24,6 +24,7 @@ class WeightFormat:
     encoding: Encoding = "float"
     block_shape: tuple[int, int | None] = (1, None)
     has_zero_points: bool = False
+    scale_dtype: DTypeLike = jnp.float32
 
     def describe(self, shape: tuple[int, ...], dtype: DTypeLike) -> "Weight":
         """The abstract weight for an aligned [..., out, in]. `dtype` is for unquantized values."""
@@ -34,7 +35,7 @@ class WeightFormat:
         stored_rows = rows // 2 if self.encoding == "int4" else rows
         values: Any = jax.ShapeDtypeStruct((*stack, stored_rows, columns), jnp.int8)
         blocks = (*stack, columns // block[1], rows // block[0])
-        scales: Any = jax.ShapeDtypeStruct(blocks, jnp.float32)
+        scales: Any = jax.ShapeDtypeStruct(blocks, self.scale_dtype)
         zero_points = scales if self.has_zero_points else None
         return Weight(values, scales, zero_points, self.encoding, block)
 
@@ -53,7 +54,8 @@ class Weight:
       columns, lets every device unpack without moving data between lanes.
 
     `block_shape` is the (out, in) extent that shares one scale and zero point. Those two are
-    float32 [..., in blocks, out blocks]: the long axis is last, where a TPU does not pad it.
+    [..., in blocks, out blocks], in float32 or bfloat16. The long axis is last, where a TPU does
+    not pad it.
     """
 
     values: jax.Array
@@ -64,7 +66,10 @@ class Weight:
 
     @property
     def format(self) -> WeightFormat:
-        return WeightFormat(self.encoding, self.block_shape, self.zero_points is not None)
+        if self.scales is None:
+            return WeightFormat()
+        has_zero_points = self.zero_points is not None
+        return WeightFormat(self.encoding, self.block_shape, has_zero_points, self.scales.dtype)
 
     @property
     def rows_per_byte(self) -> int:

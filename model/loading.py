@@ -23,7 +23,7 @@ _PIECE_ROWS = 8192  # so that rounding an embedding table needs little spare mem
 def load_model(checkpoint: Checkpoint, config: ModelConfig, precision: Precision) -> Transformer:
     shapes = checkpoint.tensor_shapes()
     map_tensors(abstract_model(config, precision), shapes)  # refuse before allocating
-    model = Transformer(config, precision)
+    model: Transformer = jax.jit(lambda: Transformer(config, precision))()
     targets = map_tensors(model, shapes)
     total = sum(math.prod(target.shape) for target in targets.values())
     with tqdm(total=total, desc="Loading weights", unit="", unit_scale=True) as progress:
@@ -45,7 +45,9 @@ def _fill(target: Target, tensor: np.ndarray) -> None:
     target.parameter.set_value(jax.block_until_ready(stored))
 
 
-def _pieces(target: Target, tensor: np.ndarray) -> Iterator[tuple[tuple[int, ...], int, np.ndarray]]:
+def _pieces(
+    target: Target, tensor: np.ndarray
+) -> Iterator[tuple[tuple[int, ...], int, np.ndarray]]:
     """Cut a tensor into (index in the stack, first row, matrix)."""
     for expert in np.ndindex(tensor.shape[:-2]):
         for section, matrix in enumerate(np.split(tensor[expert], target.sections)):

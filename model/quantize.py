@@ -14,7 +14,7 @@ Quantization = Literal["none", "int8", "int4", "fp8"]
 
 _INT8 = WeightFormat("int8")
 _FP8 = WeightFormat("fp8")
-_INT4 = WeightFormat("int4", (1, 128), has_zero_points=True)
+_INT4 = WeightFormat("int4", (1, 32), has_zero_points=True, scale_dtype=jnp.bfloat16)
 _FORMATS = {
     "none": (WeightFormat(), WeightFormat()),
     "int8": (_INT8, _INT8),
@@ -47,7 +47,7 @@ def quantize(matrix: jax.Array, weight_format: WeightFormat, dtype: DTypeLike) -
     blocks = matrix.astype(jnp.float32).reshape(*matrix.shape[:-1], -1, span)
     zero_points = None
     if encoding == "int4":
-        levels, scales, zero_points = _fit_int4(blocks)
+        levels, scales, zero_points = _fit_int4(blocks, weight_format.scale_dtype)
         values = pack_int4(levels.astype(jnp.int8).reshape(matrix.shape))
     else:
         largest = 127 if encoding == "int8" else 448
@@ -61,7 +61,7 @@ def quantize(matrix: jax.Array, weight_format: WeightFormat, dtype: DTypeLike) -
     return Weight(values, scales, zero_points, encoding, (1, span))
 
 
-def _fit_int4(blocks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _fit_int4(blocks: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Levels, scales and zero points of [..., span], by turns of rounding and least squares."""
 
     def levels_for(scales: jax.Array, zero_points: jax.Array) -> jax.Array:
@@ -80,7 +80,8 @@ def _fit_int4(blocks: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     low = jnp.minimum(blocks.min(-1, keepdims=True), 0)
     high = jnp.maximum(blocks.max(-1, keepdims=True), 0)
     scales = _nonzero((high - low) / 15)
-    scales, zero_points = lax.fori_loop(0, _REFITS, refit, (scales, -8 - low / scales))
+    fit = lax.fori_loop(0, _REFITS, refit, (scales, -8 - low / scales))
+    scales, zero_points = (part.astype(dtype) for part in fit)
     return levels_for(scales, zero_points), scales, zero_points
 
 

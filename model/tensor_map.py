@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-import jax
 from flax import nnx
 
 from callwright.kernels_pallas.weight import round_up
@@ -18,7 +18,7 @@ _NAMES_SHOWN = 5
 
 @dataclass(frozen=True)
 class Target:
-    parameter: nnx.Param[jax.Array]
+    parameter: nnx.Param[Any]
     index: tuple[int, ...]
     """Its place in the parameter's stack. An index that is too short means every expert."""
     shape: tuple[int, ...]

@@ -35,5 +35,5 @@ def _draw(logits: jax.Array, state: State, settings: Settings) -> jax.Array:
     # With the maximum at 0, a tiny temperature sends the rest to -inf and nothing to +inf.
     temperature = jnp.maximum(settings.temperature, 1e-20)[:, None]
     logits = truncate((logits - logits.max(-1, keepdims=True)) / temperature, settings)
-    keys = jax.random.wrap_key_data(settings.key, impl="threefry2x32")
+    keys = jax.random.wrap_key_data(jnp.asarray(settings.key), impl="threefry2x32")
     return jax.vmap(jax.random.categorical)(jax.vmap(jax.random.fold_in)(keys, state.step), logits)

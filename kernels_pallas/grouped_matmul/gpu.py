@@ -55,7 +55,9 @@ def grouped_matmul(
                     matrix = _dequantize_half(values_ref, scale_refs, half, weight)
                     terms = bfloat16_terms(matrix, len(x_refs))
                     accumulate(total_ref, terms, [ref.transpose((1, 0)) for ref in x_refs])
-                plgpu.wgmma_wait(0)  # the pipeline overwrites this stage next
+                # The pipeline overwrites this stage next, so both kinds of read must be over.
+                plgpu.commit_smem()
+                plgpu.wgmma_wait(0)
 
             values_spec = plgpu.BlockSpec(
                 (None, stored_rows, _STEP),
@@ -111,7 +113,8 @@ def _dequantize_half(
         pieces = []
         for block in range(blocks):
             column = plgpu.load(ref.at[block, outputs], layout=plgpu.Layout.WGMMA.reduce(1))
-            pieces.append(lax.broadcast_in_dim(column, (WGMMA_ROWS, _STEP // blocks), [0]))
+            shape = (WGMMA_ROWS, _STEP // blocks)
+            pieces.append(lax.broadcast_in_dim(column.astype(jnp.float32), shape, [0]))
         return jnp.concatenate(pieces, axis=1)
 
     for zero_points_ref in scale_refs[1:]:

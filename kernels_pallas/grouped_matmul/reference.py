@@ -107,16 +107,14 @@ def _multiply_tiles(
 
 
 def _band(weight: Weight, group: jax.Array, start: jax.Array, rows: int) -> Weight:
-    def cut(part: jax.Array | None, axis: int, rows_per_entry: int) -> jax.Array | None:
-        if part is None:
-            return None
-        starts, sizes = [group, 0, 0], [1, *part.shape[1:]]
+    def cut(part: jax.Array, axis: int, rows_per_entry: int) -> jax.Array:
+        starts: list[jax.Array | int] = [group, 0, 0]
+        sizes = [1, *part.shape[1:]]
         starts[axis], sizes[axis] = start // rows_per_entry, rows // rows_per_entry
         return lax.dynamic_slice(part, starts, sizes)[0]
 
-    return dataclasses.replace(
-        weight,
-        values=cut(weight.values, 1, weight.rows_per_byte),  # type: ignore[arg-type]
-        scales=cut(weight.scales, 2, weight.block_shape[0]),
-        zero_points=cut(weight.zero_points, 2, weight.block_shape[0]),
+    scales, zero_points = jax.tree.map(
+        lambda part: cut(part, 2, weight.block_shape[0]), (weight.scales, weight.zero_points)
     )
+    values = cut(weight.values, 1, weight.rows_per_byte)
+    return dataclasses.replace(weight, values=values, scales=scales, zero_points=zero_points)

@@ -7,7 +7,7 @@ from callwright.kernels_pallas.weight import ALIGNMENT, Weight
 
 
 def row_scales(weight: Weight, groups: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-    """The scales, then the zero points if any, as [stack, in blocks, out], and each tile's entry."""
+    """The scales, then any zero points, as [stack, in blocks, out], and each tile's entry."""
     parts = [part for part in (weight.scales, weight.zero_points) if part is not None]
     block_rows, block_columns = weight.block_shape
     if parts and block_columns % ALIGNMENT and block_columns not in (32, 64):

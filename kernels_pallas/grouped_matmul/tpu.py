@@ -37,15 +37,15 @@ def grouped_matmul(
     block_in, block_out = _block_sides(weight)
 
     in_specs = [
-        pl.BlockSpec((None, rows, block_in), lambda tile, j, k, *_: (tile, 0, k)),
+        pl.BlockSpec((None, rows, block_in), lambda j, tile, k, *_: (tile, 0, k)),
         pl.BlockSpec(
             (None, block_out // weight.rows_per_byte, block_in),
-            lambda tile, j, k, groups, _: (groups[tile], j, k),
+            lambda j, tile, k, groups, _: (groups[tile], j, k),
         ),
         [
             pl.BlockSpec(
                 (None, part.shape[1], block_out),
-                lambda tile, j, k, _, entries: (entries[tile], 0, j),
+                lambda j, tile, k, _, entries: (entries[tile], 0, j),
             )
             for part in scales
         ],
@@ -55,13 +55,17 @@ def grouped_matmul(
         out_shape=jax.ShapeDtypeStruct((tiles, rows, outputs), out_dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(count, outputs // block_out, inputs // block_in),
+            # In this order, an expert's successive tiles can reuse its block without a fetch.
+            grid=(outputs // block_out, count, inputs // block_in),
             in_specs=in_specs,
-            out_specs=pl.BlockSpec((None, rows, block_out), lambda tile, j, k, *_: (tile, 0, j)),
-            scratch_shapes=[pltpu.VMEM((rows, block_out), jnp.float32)],
+            out_specs=pl.BlockSpec((None, rows, block_out), lambda j, tile, k, *_: (tile, 0, j)),
+            scratch_shapes=[
+                pltpu.VMEM((rows, block_out), jnp.float32),
+                [pltpu.VMEM((part.shape[1], block_out), jnp.float32) for part in scales],
+            ],
         ),
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=("arbitrary", "parallel", "arbitrary")
+            dimension_semantics=("parallel", "arbitrary", "arbitrary")
         ),
         interpret=interpret,
         name="grouped_matmul",
@@ -90,9 +94,10 @@ def _kernel(
     _scale_entries: Any,
     x_ref: Any,
     values_ref: Any,
-    scale_refs: list[Any],
+    stored_scale_refs: list[Any],
     out_ref: Any,
     total_ref: Any,
+    scale_refs: list[Any],
     *,
     encoding: Any,
     span: int,
@@ -103,6 +108,9 @@ def _kernel(
     @pl.when(step == 0)
     def _() -> None:
         total_ref[...] = jnp.zeros_like(total_ref)
+        # A single row can be picked out only of 32-bit values.
+        for stored_ref, wide_ref in zip(stored_scale_refs, scale_refs, strict=True):
+            wide_ref[...] = stored_ref[...].astype(jnp.float32)
 
     total = total_ref[...]
     if not scale_refs:

@@ -1,4 +1,4 @@
-"""Arranges queries so that each tile reads one sequence's keys, once for all heads that share them."""
+"""Arranges queries so that a tile reads one sequence's keys, once for the heads that share them."""
 
 import dataclasses
 

@@ -53,11 +53,11 @@ def paged_attention(
                 pages_spec,
                 tile_spec,
                 pl.BlockSpec((None, rows, 1), lambda tile, *_: (tile, 0, 0)),
-                KVPages(*[pl.BlockSpec(memory_space=pl.ANY)] * 2),
+                [pl.BlockSpec(memory_space=pl.ANY)] * 2,
             ],
             out_specs=tile_spec,
             scratch_shapes=[
-                KVPages(block_buffers, block_buffers),
+                [block_buffers] * 2,
                 pltpu.SemaphoreType.DMA((2,)),
                 pltpu.VMEM((kv_heads, rows, 1), jnp.float32),
                 pltpu.VMEM((kv_heads, rows, 1), jnp.float32),
@@ -73,7 +73,7 @@ def paged_attention(
         layout.page_table[:, None],
         tiled.queries,
         tiled.positions[..., None],
-        cache,
+        list(cache),
     )
     return tiled.untile(result)
 
@@ -85,9 +85,9 @@ def _kernel(
     pages_ref: Any,
     queries_ref: Any,
     positions_ref: Any,
-    cache_refs: Any,
+    cache_refs: list[Any],
     out_ref: Any,
-    buffers: Any,
+    buffers: list[Any],
     semaphores: Any,
     peak_ref: Any,
     mass_ref: Any,
@@ -96,7 +96,7 @@ def _kernel(
     scale: float,
 ) -> None:
     kv_heads, rows, head_size = queries_ref.shape
-    page_size, block_keys = cache_refs.keys.shape[2], buffers.keys.shape[1]
+    page_size, block_keys = cache_refs[0].shape[2], buffers[0].shape[1]
     block_pages = block_keys // page_size
     length = lengths_ref[pl.program_id(0)]
     block_count, last_page = pl.cdiv(length, block_keys), lax.div(length - 1, page_size)
@@ -106,7 +106,9 @@ def _kernel(
         # The last page is repeated to fill a block: a hidden value must be a number, not garbage.
         return [
             pltpu.make_async_copy(
-                pages.at[layer_ref[0], pages_ref[0, jnp.minimum(block * block_pages + i, last_page)]],
+                pages.at[
+                    layer_ref[0], pages_ref[0, jnp.minimum(block * block_pages + i, last_page)]
+                ],
                 buffer.at[slot, pl.ds(i * page_size, page_size)],
                 semaphores.at[slot],
             )

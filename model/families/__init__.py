@@ -2,38 +2,26 @@
 
 from typing import Any
 
-import pydantic
-
 from callwright.model.checkpoint import CheckpointError
 from callwright.model.config import ModelConfig
-from callwright.model.families.common import Family
-from callwright.model.families.granite import GraniteMoe
-from callwright.model.families.qwen3 import Qwen3, Qwen3Moe
+from callwright.model.families.granite import GRANITE_MOE
+from callwright.model.families.qwen3 import QWEN3, QWEN3_MOE
+from callwright.model.families.settings import Settings
 
-FAMILIES: dict[str, type[Family]] = {
-    "granitemoe": GraniteMoe,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-}
+FAMILIES = {"granitemoe": GRANITE_MOE, "qwen3": QWEN3, "qwen3_moe": QWEN3_MOE}
 
 
-def read_config(settings: dict[str, Any]) -> ModelConfig:
+def read_config(values: dict[str, Any]) -> ModelConfig:
     """Interpret the content of a config.json."""
-    model_type = settings.get("model_type")
+    model_type = values.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise CheckpointError(
             f"unknown architecture: config.json has model_type {model_type!r} and architectures "
-            f"{settings.get('architectures')}. The supported types are {', '.join(FAMILIES)}"
+            f"{values.get('architectures')}. The supported types are {', '.join(FAMILIES)}"
         )
-    if settings.get("quantization_config"):
+    if values.get("quantization_config"):
         raise CheckpointError(
             "config.json has a quantization_config, and quantized checkpoints cannot be loaded. "
             "Serve the unquantized checkpoint with --quantize"
         )
-    try:
-        # A null means the default, as it does to transformers.
-        given = {key: value for key, value in settings.items() if value is not None}
-        return FAMILIES[model_type].model_validate(given).to_config()
-    except pydantic.ValidationError as error:
-        faults = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-        raise CheckpointError(f"config.json is not supported: {'; '.join(faults)}") from error
+    return FAMILIES[model_type].read(Settings(values))

@@ -1,102 +1,90 @@
-"""The settings of config.json that every family has. Unsupported values fail validation."""
+"""The part of config.json that every family has."""
 
 import math
-from typing import ClassVar, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
-
-from callwright.model.checkpoint import CheckpointError
 from callwright.model.config import ExpertsConfig, ModelConfig
+from callwright.model.families.settings import Settings
 from callwright.model.rotary import RotaryConfig, Yarn
 
 
-class RopeSettings(BaseModel):
-    rope_type: Literal["default", "yarn"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
-    )
-    rope_theta: PositiveFloat | None = None
-    partial_rotary_factor: Literal[1] = 1
-    factor: PositiveFloat | None = None
-    original_max_position_embeddings: PositiveInt | None = None
-    attention_factor: float | None = None
-    mscale: float | None = None
-    mscale_all_dim: float | None = None
-    beta_fast: float | None = None
-    beta_slow: float | None = None
-    truncate: bool = True
-
-    def to_yarn(self, context: int) -> Yarn | None:
-        if self.rope_type != "yarn":
-            return None
-        original_context = self.original_max_position_embeddings or context
-        factor = self.factor or context / original_context
-        growth = 0.1 * math.log(max(factor, 1))
-        amplitude = 1 + growth
-        if self.mscale and self.mscale_all_dim:
-            amplitude = (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return Yarn(
-            factor=factor,
-            original_context=original_context,
-            amplitude=self.attention_factor or amplitude,
-            beta_fast=self.beta_fast or 32,
-            beta_slow=self.beta_slow or 1,
-            truncate=self.truncate,
-        )
-
-
-class Family(BaseModel):
-    renames: ClassVar[dict[str, str]] = {}
+@dataclass(frozen=True)
+class Family:
+    read: Callable[[Settings], ModelConfig]
+    renames: Mapping[str, str] = field(default_factory=dict)
     """Parts of this family's tensor names, and what `tensor_map` calls them."""
 
-    model_type: str
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt
-    rms_norm_eps: PositiveFloat = 1e-6
-    attention_bias: bool = False
-    tie_word_embeddings: bool = False
-    hidden_act: Literal["silu"] = "silu"
-    use_sliding_window: Literal[False] = False
+
+def read_common(settings: Settings, family: str, head_size: int | None = None) -> ModelConfig:
+    settings.choice("hidden_act", "silu")
+    settings.choice("use_sliding_window", False)
+    hidden_size, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+    head_size = settings.count("head_dim", head_size or hidden_size // heads)
+    kv_heads = settings.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        settings.refuse("num_key_value_heads", "a divisor of num_attention_heads")
+    context = settings.count("max_position_embeddings")
+    rotary = _read_rotary(settings, context)
+    if rotary.yarn:
+        context = max(context, int(rotary.yarn.original_context * rotary.yarn.factor))
+    return ModelConfig(
+        family=family,
+        vocabulary_size=settings.count("vocab_size"),
+        hidden_size=hidden_size,
+        layer_count=settings.count("num_hidden_layers"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        mlp_width=settings.count("intermediate_size"),
+        max_context=context,
+        norm_epsilon=settings.number("rms_norm_eps", 1e-6),
+        rotary=rotary,
+        attention_scale=head_size**-0.5,
+        attention_bias=settings.flag("attention_bias"),
+        tied_embeddings=settings.flag("tie_word_embeddings"),
+    )
+
+
+def read_experts(
+    settings: Settings, *, width: int, normalize: bool, layers: tuple[int, ...]
+) -> ExpertsConfig:
+    count = settings.count(
+        "num_local_experts" if "num_local_experts" in settings else "num_experts"
+    )
+    chosen = settings.count("num_experts_per_tok")
+    if chosen > count:
+        settings.refuse("num_experts_per_tok", "at most the number of experts")
+    return ExpertsConfig(
+        count=count, chosen=chosen, width=width, normalize=normalize, layers=layers
+    )
+
+
+def _read_rotary(settings: Settings, context: int) -> RotaryConfig:
     # transformers 5 writes `rope_parameters`. Qwen's guide to long contexts adds `rope_scaling`.
-    rope_theta: PositiveFloat = 10_000.0
-    rope_parameters: RopeSettings = RopeSettings()
-    rope_scaling: RopeSettings | None = None
+    parameters = settings.section("rope_parameters")
+    rope = settings.section("rope_scaling") if "rope_scaling" in settings else parameters
+    theta = 10_000.0
+    for source in (settings, parameters, rope):
+        source.choice("partial_rotary_factor", 1)
+        theta = source.number("rope_theta", theta)
+    if rope.choice("rope_type" if "rope_type" in rope else "type", "default", "yarn") == "default":
+        return RotaryConfig(theta)
 
-    def to_config(self) -> ModelConfig:
-        head_size = self.head_dim or self.hidden_size // self.num_attention_heads
-        kv_heads = self.num_key_value_heads or self.num_attention_heads
-        experts = self.experts()
-        if self.num_attention_heads % kv_heads:
-            raise CheckpointError("config.json: num_key_value_heads must divide num_attention_heads")
-        if experts and experts.chosen > experts.count:
-            raise CheckpointError("config.json: num_experts_per_tok exceeds the number of experts")
-
-        rope = self.rope_scaling or self.rope_parameters
-        theta = rope.rope_theta or self.rope_parameters.rope_theta or self.rope_theta
-        yarn = rope.to_yarn(self.max_position_embeddings)
-        stretched_context = int(yarn.original_context * yarn.factor) if yarn else 0
-        return ModelConfig(
-            family=self.model_type,
-            vocabulary_size=self.vocab_size,
-            hidden_size=self.hidden_size,
-            layer_count=self.num_hidden_layers,
-            heads=self.num_attention_heads,
-            kv_heads=kv_heads,
-            head_size=head_size,
-            mlp_width=self.intermediate_size,
-            max_context=max(self.max_position_embeddings, stretched_context),
-            norm_epsilon=self.rms_norm_eps,
-            rotary=RotaryConfig(theta, yarn),
-            attention_scale=head_size**-0.5,
-            attention_bias=self.attention_bias,
-            tied_embeddings=self.tie_word_embeddings,
-            experts=experts,
+    original_context = rope.count("original_max_position_embeddings", context)
+    factor = rope.number("factor", context / original_context)
+    growth = 0.1 * math.log(max(factor, 1))
+    amplitude = 1 + growth
+    if "mscale" in rope and "mscale_all_dim" in rope:
+        amplitude = (1 + growth * rope.number("mscale")) / (
+            1 + growth * rope.number("mscale_all_dim")
         )
-
-    def experts(self) -> ExpertsConfig | None:
-        return None
+    yarn = Yarn(
+        factor=factor,
+        original_context=original_context,
+        amplitude=rope.number("attention_factor", amplitude),
+        beta_fast=rope.number("beta_fast", 32),
+        beta_slow=rope.number("beta_slow", 1),
+        truncate=rope.flag("truncate", True),
+    )
+    return RotaryConfig(theta, yarn)

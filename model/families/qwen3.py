@@ -2,40 +2,28 @@
 
 import dataclasses
 
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
-
-from callwright.model.config import ExpertsConfig, ModelConfig
-from callwright.model.families.common import Family
-
-
-class Qwen3(Family):
-    head_dim: PositiveInt | None = 128
-
-    def to_config(self) -> ModelConfig:
-        return dataclasses.replace(super().to_config(), query_key_norm=True)
+from callwright.model.config import ModelConfig
+from callwright.model.families.common import Family, read_common, read_experts
+from callwright.model.families.settings import Settings
 
 
-class Qwen3Moe(Qwen3):
-    head_dim: PositiveInt | None = None
-    num_experts: NonNegativeInt = Field(
-        validation_alias=AliasChoices("num_experts", "num_local_experts")
+def _read_dense(settings: Settings) -> ModelConfig:
+    return dataclasses.replace(read_common(settings, "qwen3", head_size=128), query_key_norm=True)
+
+
+def _read_moe(settings: Settings) -> ModelConfig:
+    config = read_common(settings, "qwen3_moe")
+    every, dense = settings.count("decoder_sparse_step", 1), settings.items("mlp_only_layers")
+    experts = read_experts(
+        settings,
+        width=settings.count("moe_intermediate_size"),
+        normalize=settings.flag("norm_topk_prob"),
+        layers=tuple(i for i in range(every - 1, config.layer_count, every) if i not in dense),
     )
-    num_experts_per_tok: PositiveInt
-    moe_intermediate_size: PositiveInt
-    norm_topk_prob: bool = False
-    decoder_sparse_step: PositiveInt = 1
-    mlp_only_layers: tuple[int, ...] = ()
+    return dataclasses.replace(
+        config, query_key_norm=True, experts=experts if experts.layers else None
+    )
 
-    def experts(self) -> ExpertsConfig | None:
-        every = self.decoder_sparse_step
-        sparse = range(every - 1, self.num_hidden_layers, every)
-        layers = tuple(layer for layer in sparse if layer not in self.mlp_only_layers)
-        if not layers or not self.num_experts:
-            return None
-        return ExpertsConfig(
-            count=self.num_experts,
-            chosen=self.num_experts_per_tok,
-            width=self.moe_intermediate_size,
-            normalize=self.norm_topk_prob,
-            layers=layers,
-        )
+
+QWEN3 = Family(_read_dense)
+QWEN3_MOE = Family(_read_moe)

@@ -1,0 +1,47 @@
+"""Typed access to config.json, with errors that name the setting."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from callwright.model.checkpoint import CheckpointError
+
+
+class Settings:
+    """A null means the default, as it does to transformers. With no default, a key is required."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.number(key, default)
+        return int(value) if value.is_integer() else self.refuse(key, "a whole number")
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._values.get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+            self.refuse(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self._values.get(key, default)
+        return value if isinstance(value, bool) else self.refuse(key, "true or false")
+
+    def items(self, key: str) -> list[Any]:
+        value = self._values.get(key, [])
+        return value if isinstance(value, list) else self.refuse(key, "a list")
+
+    def choice(self, key: str, *supported: Any) -> Any:
+        """The first supported value is the default."""
+        value = self._values.get(key, supported[0])
+        return value if value in supported else self.refuse(key, " or ".join(map(repr, supported)))
+
+    def section(self, key: str) -> "Settings":
+        value = self._values.get(key, {})
+        return Settings(value) if isinstance(value, dict) else self.refuse(key, "an object")
+
+    def refuse(self, key: str, wanted: str) -> NoReturn:
+        found = f"is {self._values[key]!r}" if key in self else "is missing"
+        raise CheckpointError(f"config.json: {key} {found}, and must be {wanted}")
