@@ -1,0 +1,212 @@
+"""Reads a block: a wrapper such as <tool_call>, or the place of one, and the calls inside."""
+
+import re
+
+from callwright.toolcalls.cursor import Cursor, Mark, Reading
+from callwright.toolcalls.dialects import Dialect
+from callwright.toolcalls.draft import Draft
+from callwright.toolcalls.events import Code
+from callwright.toolcalls.json_calls import read_json_call
+from callwright.toolcalls.json_text import write_json
+from callwright.toolcalls.tags import THINK_CLOSE, Tag, peek_tag
+from callwright.toolcalls.toolbox import Toolbox
+from callwright.toolcalls.xml_calls import XmlCallReader
+
+_TAG_START = re.compile("<")
+_FENCES = ("```json", "```xml", "```")
+
+
+class BlockReader:
+    def __init__(self, cursor: Cursor, tools: Toolbox, dialect: Dialect, in_reasoning: bool):
+        self._cursor, self._tools, self._dialect = cursor, tools, dialect
+        self._in_reasoning = in_reasoning
+        self._drafts: list[Draft] = []
+        self._repairs = Draft()  # of the wrapper, which concern each call in it
+        self._text_start = cursor.mark()
+        self._in_list = False
+        self._in_fence = False
+
+    def read(self, opener: str) -> Reading[list[Draft]]:
+        """Consume the block that comes next. The drafts' texts, joined, are all that was taken."""
+        cursor, dialect = self._cursor, self._dialect
+        cursor.take(len(opener))
+        if not opener:
+            self._repairs.note(Code.MISSING_WRAPPER, f"{dialect.opener} was missing")
+        elif opener != dialect.opener:
+            self._repairs.note(Code.DRIFTED_TAG, f"read {opener!r} as {dialect.opener!r}")
+
+        if callable(dialect.body) and opener == dialect.opener:
+            is_closed = yield from self._read_custom_body()
+        else:
+            is_closed = yield from self._read_calls(is_wrapped=bool(opener))
+        if not self._drafts:
+            self._add(Draft())
+        last = self._drafts[-1]
+        last.text += cursor.since(self._text_start)
+        if not is_closed:
+            yield from self._judge_unclosed(last, needs_closer=bool(opener and dialect.closer))
+        for draft in self._drafts:
+            draft.repairs = self._repairs.repairs | draft.repairs
+        return self._drafts
+
+    def _read_calls(self, *, is_wrapped: bool) -> Reading[bool]:
+        """Whether the block was closed."""
+        cursor = self._cursor
+        while True:
+            before_gap = cursor.mark()
+            yield from cursor.skip_space()
+            start, first = cursor.mark(), (yield from cursor.peek())
+            if is_wrapped and (yield from self._skip_fence()):
+                continue
+            if first and first in "[],}":
+                if not self._take_punctuation(first):
+                    cursor.rewind(before_gap)
+                    return False
+                if first == "]" and not self._dialect.closer:
+                    yield from self._take_surplus_closer()
+                    return True
+                continue
+
+            tag = yield from peek_tag(cursor)
+            if tag and tag.closes_wrapper:
+                cursor.take(len(tag.text))
+                if tag.text != self._dialect.closer:
+                    self._repairs.note(Code.DRIFTED_TAG, f"the block ended with {tag.text!r}")
+                return True
+            is_surplus = tag is not None and tag.text != THINK_CLOSE and tag.text.startswith("</")
+            if tag and (is_surplus or (tag.opens_wrapper and not self._drafts)):
+                cursor.take(len(tag.text))
+                self._repairs.note(Code.STRAY_MARKER, f"skipped {tag.text!r}")
+                continue
+
+            draft = yield from self._read_call(first, tag)
+            if draft is None and (self._drafts or not first):
+                cursor.rewind(before_gap)
+                return False
+            if draft is None or (draft.name is None and not draft.is_closed):
+                return (yield from self._skip_unreadable(start))
+            self._add(draft)
+
+    def _read_call(self, first: str, tag: Tag | None) -> Reading[Draft | None]:
+        cursor = self._cursor
+        if first == "{" or (first == '"' and not self._drafts):
+            syntax, draft = "json", (yield from read_json_call(cursor))
+        elif tag is None or (self._drafts and not (first == "<" and tag.name)):
+            return None
+        else:
+            if tag.text in ("<function>", "<function=", "<name>"):  # the name follows as text
+                opener = cursor.take(len(tag.text))
+                self._repairs.note(Code.DRIFTED_TAG, f"the name followed {opener!r}")
+                yield from cursor.skip_space()
+                tag = yield from peek_tag(cursor)
+            name = tag.function_name(self._tools) if tag else None
+            if tag is None or name is None:
+                return None
+            reader = XmlCallReader(cursor, self._tools, name, self._in_reasoning)
+            syntax, draft = "xml", (yield from reader.read(tag))
+        if syntax != self._dialect.body:
+            draft.note(Code.FOREIGN_DIALECT, f"{syntax.upper()} is not {self._dialect.name}")
+        return draft
+
+    def _take_punctuation(self, mark: str) -> bool:
+        """A JSON list is read an item at a time, so that a bad item does not cost the others."""
+        if mark == "[" and self._drafts:
+            return False
+        self._cursor.take(1)
+        if mark == "}" or (mark != "[" and not self._in_list):
+            self._repairs.note(Code.REPAIRED_JSON, f"skipped a surplus {mark!r}")
+        elif mark == "[" and self._dialect.closer:
+            self._repairs.note(Code.FOREIGN_DIALECT, f"a list of calls is not {self._dialect.name}")
+        if mark in "[]":
+            self._in_list = mark == "["
+        return True
+
+    def _skip_fence(self) -> Reading[bool]:
+        if self._drafts and not self._in_fence:
+            return False
+        if fence := (yield from self._cursor.peek_literal(_FENCES)):
+            self._cursor.take(len(fence))
+            self._in_fence = not self._in_fence
+            self._repairs.note(Code.STRAY_MARKER, "skipped a code fence inside the block")
+        return fence is not None
+
+    def _take_surplus_closer(self) -> Reading[None]:
+        cursor, start = self._cursor, self._cursor.mark()
+        yield from cursor.skip_space()
+        if closer := (yield from cursor.peek_literal(["</tool_call>"])):
+            self._repairs.note(Code.STRAY_MARKER, f"skipped {cursor.take(len(closer))!r}")
+        else:
+            cursor.rewind(start)
+
+    def _skip_unreadable(self, start: Mark) -> Reading[bool]:
+        """Pass over a bad call, as far as its closer or the next block."""
+        cursor = self._cursor
+        # A string that never closed has run on through the blocks after it.
+        if cursor.may_look_far(start) and not self._was_cut_in(start):
+            cursor.rewind(start)
+        while True:
+            yield from cursor.take_before(_TAG_START)
+            if not (yield from cursor.peek()):
+                self._add(Draft())
+                return False
+            tag = yield from peek_tag(cursor)
+            is_closer = tag is not None and tag.closes_wrapper
+            starts_next = tag is not None and (
+                (tag.opens_wrapper and cursor.at_line_start)
+                or (tag.text == THINK_CLOSE and self._in_reasoning)
+            )
+            if not starts_next:
+                cursor.take(len(tag.text) if tag and is_closer else 1)
+            if is_closer or starts_next:
+                self._add(Draft())
+                return True
+
+    def _was_cut_in(self, start: Mark) -> bool:
+        """Whether the token limit came inside this call, with no later block begun."""
+        text = self._cursor.since(start)
+        boundary = f"\n{self._dialect.closer or self._dialect.opener}"
+        return self._cursor.is_cut_at_end and boundary not in text
+
+    def _read_custom_body(self) -> Reading[bool]:
+        cursor, dialect = self._cursor, self._dialect
+        assert callable(dialect.body)
+        start, closer = cursor.mark(), None
+        stop = re.compile(re.escape(dialect.closer[:1]) or r"(?!)")
+        while not closer and (yield from cursor.peek()):
+            yield from cursor.take_before(stop)
+            if not (closer := (yield from cursor.peek_literal([dialect.closer]))):
+                cursor.take(len((yield from cursor.peek())))
+        try:
+            calls = dialect.body(cursor.since(start))
+            write_json([call.arguments for call in calls])
+        except Exception:  # whatever a dialect's reader raises, no text may make the parser raise
+            calls = []
+        cursor.take(len(closer or ""))
+        for call in calls if closer or not cursor.is_cut_short else []:
+            self._add(Draft(name=call.name, arguments=call.arguments, is_closed=True))
+        return bool(closer)
+
+    def _judge_unclosed(self, last: Draft, *, needs_closer: bool) -> Reading[None]:
+        cursor, start = self._cursor, self._cursor.mark()
+        yield from cursor.skip_space()
+        tag = yield from peek_tag(cursor)
+        is_half_tag = tag is not None and tag.is_unfinished
+        cursor.take(len(tag.text) if tag and is_half_tag else 0)
+        if not (yield from cursor.peek()) and cursor.is_cut_short:
+            rest = cursor.since(start)
+            if last.is_closed and (not needs_closer or self._in_list or rest.strip()[:2] == "<f"):
+                if rest.strip():
+                    self._drafts.append(Draft(rest, is_cut_short=True))
+                    return
+            else:
+                last.text, last.is_cut_short = last.text + rest, True
+                return
+        cursor.rewind(start)
+        if needs_closer or self._in_list:
+            missing = "]" if self._in_list else self._dialect.closer
+            last.note(Code.MISSING_CLOSER, f"{missing} was missing")
+
+    def _add(self, draft: Draft) -> None:
+        draft.text = self._cursor.since(self._text_start)
+        self._text_start = self._cursor.mark()
+        self._drafts.append(draft)

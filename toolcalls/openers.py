@@ -1,0 +1,99 @@
+"""Tells a marker that begins a call from one that is only named in prose."""
+
+from callwright.toolcalls.cursor import Cursor, Reading
+from callwright.toolcalls.dialects import Dialect
+from callwright.toolcalls.draft import Draft
+from callwright.toolcalls.json_calls import read_json_call
+from callwright.toolcalls.tags import THINK_CLOSE, Tag, peek_tag
+from callwright.toolcalls.toolbox import Toolbox
+
+_ANYWHERE = ("<tool_call", "<|tool_call", "<function=")
+_AT_LINE_START = ("<tool", "<func", "<invoke", "<=", "<:", "<fn", "<call")
+_JSON_STARTS = ('{"name"', '{"arguments"', '[{"name"', '[{"arguments"')
+
+
+class Openers:
+    def __init__(self, cursor: Cursor, tools: Toolbox, dialect: Dialect) -> None:
+        self._cursor, self._tools, self._dialect = cursor, tools, dialect
+        self._anywhere = (dialect.opener, *_ANYWHERE)
+        self._at_line_start = (*self._anywhere, *_AT_LINE_START, *(f"<{n}" for n in tools.names))
+
+    def peek(self, *, is_first: bool) -> Reading[str | None]:
+        """If a block comes next, its wrapper's opener, which is empty if it has none.
+
+        `is_first` says that the answer has no text yet.
+        """
+        cursor, start = self._cursor, self._cursor.mark()
+        literals = self._at_line_start if start.at_line_start else self._anywhere
+        literal = yield from cursor.peek_literal(literals)
+        opener: str | None = None
+        if literal == self._dialect.opener and callable(self._dialect.body):
+            opener = literal if start.at_line_start else None
+        elif literal:
+            opener = yield from self._read_tag(start.at_line_start)
+        elif start.at_line_start and self._tools.names and cursor.may_look_far(start):
+            opener = "" if (yield from self._is_bare_json(is_first)) else None
+        cursor.rewind(start)
+        return opener
+
+    def _read_tag(self, at_line_start: bool) -> Reading[str | None]:
+        cursor = self._cursor
+        tag = yield from peek_tag(cursor)
+        if tag is None:
+            return None
+        cursor.take(len(tag.text))
+        name = tag.function_name(self._tools)
+        if not tag.opens_wrapper and name is None:
+            is_cut = tag.is_unfinished and not (yield from cursor.peek())
+            return "" if at_line_start and is_cut and cursor.is_cut_short else None
+
+        gap = yield from cursor.skip_space()
+        first = yield from cursor.peek()
+        if name is None:
+            stands_alone = at_line_start and ("\n" in gap or not first)
+            return (
+                tag.text if stands_alone or (yield from self._body_follows(at_line_start)) else None
+            )
+        if not first or tag.text.endswith("/>"):
+            return "" if at_line_start and tag.name else None
+        if first == "{":
+            return "" if tag.name else None
+        following = (yield from peek_tag(cursor)) if first == "<" else None
+        if following and self._continues_function(tag, name, following):
+            return ""
+        return "" if at_line_start and "\n" in gap and tag.text.startswith("<function=") else None
+
+    def _body_follows(self, at_line_start: bool) -> Reading[bool]:
+        cursor = self._cursor
+        if (first := (yield from cursor.peek())) in ("{", "["):
+            cursor.take(1)
+            yield from cursor.skip_space()
+            return at_line_start or (yield from cursor.peek()) in ('"', "'", "{", "")
+        tag = yield from peek_tag(cursor)
+        if tag is None:
+            return False
+        if at_line_start and (tag.is_closing or tag.says_parameter):
+            return True
+        return (first == "<" or at_line_start) and tag.function_name(self._tools) is not None
+
+    def _continues_function(self, opener: Tag, name: str, following: Tag) -> bool:
+        declared = self._tools.schema(self._tools.resolve(name)).properties
+        if following.parameter_name(declared) or following.closes_wrapper:
+            return True
+        if opener.name is None:  # a tool named `summary` must not claim <summary></summary>
+            return following.text == "</function>"
+        return following.closes_function(name) or following.text == THINK_CLOSE
+
+    def _is_bare_json(self, is_first: bool) -> Reading[bool]:
+        """With no marker, JSON is a call only as the whole answer, or before a closer."""
+        cursor = self._cursor
+        if not (yield from cursor.peek_literal(_JSON_STARTS)):
+            return False
+        cursor.take((yield from cursor.peek()) == "[")
+        draft: Draft = yield from read_json_call(cursor)
+        if draft.name is None or draft.repairs or not self._tools.resolve(draft.name):
+            return False
+        yield from cursor.skip_space()
+        following = yield from cursor.peek_literal(("</tool_call>", "]", ","))
+        is_whole = following is not None or not (yield from cursor.peek())
+        return following == "</tool_call>" or (is_first and is_whole)

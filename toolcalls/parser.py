@@ -1,0 +1,171 @@
+"""One incremental parser for reasoning, content and calls. docs/tool-calls.md has its rules."""
+
+import re
+from typing import Literal
+
+from callwright.toolcalls.blocks import BlockReader
+from callwright.toolcalls.cursor import Cursor, Reading
+from callwright.toolcalls.dialects import Dialect
+from callwright.toolcalls.draft import Draft
+from callwright.toolcalls.events import Call, Code, Content, Diagnostic, Event, Parsed, Reasoning
+from callwright.toolcalls.openers import Openers
+from callwright.toolcalls.quoting import Quoting
+from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
+from callwright.toolcalls.toolbox import Toolbox
+from callwright.toolcalls.transcript import Transcript
+
+Stopped = Literal["eos", "length"]
+
+_STRAYS = ("</tool_call>", "<parameter=")
+_SURPLUS_CLOSERS = ("</tool_call>", "</function>", "</parameter>")
+
+
+class Parser:
+    """Feed it one turn's text in any pieces, then finish it. No text makes it raise."""
+
+    def __init__(
+        self,
+        tools: Toolbox,
+        dialect: Dialect,
+        *,
+        starts_in_reasoning: bool = False,
+        prefill: str = "",
+    ) -> None:
+        """`prefill` is the start of the turn that the client wrote. It is read but not repeated."""
+        self._tools, self._dialect = tools, dialect
+        self._in_reasoning = starts_in_reasoning
+        self._cursor = Cursor()
+        self._openers = Openers(self._cursor, tools, dialect)
+        self._quoting = Quoting(self._cursor)
+        self._transcript = Transcript()
+        self._reasoned: list[Draft] = []
+        self._fenced_opener: str | None = None
+        own = "" if dialect.opener[0] == "<" else re.escape(dialect.opener[0])
+        self._special = re.compile(rf"<(?![<\s])|[`~\n{{\[{own}]")
+        self._reading = self._read_turn()
+        self._cursor.append(prefill)
+        next(self._reading)
+        self._transcript.discard_text()
+
+    def feed(self, text: str) -> list[Event]:
+        self._cursor.append(text)
+        next(self._reading)
+        return self._transcript.drain()
+
+    def finish(self, stopped: Stopped) -> list[Event]:
+        self._cursor.close(cut_short=stopped == "length")
+        next(self._reading, None)
+        return self._transcript.drain()
+
+    def _read_turn(self) -> Reading[None]:
+        cursor, transcript = self._cursor, self._transcript
+        space = yield from cursor.skip_space()
+        if (yield from cursor.peek_literal([THINK_OPEN])):
+            cursor.take(len(THINK_OPEN))
+            self._in_reasoning, cursor.at_line_start = True, True
+        if self._in_reasoning:
+            transcript.begin_section()
+        self._write(space)
+
+        while first := (yield from cursor.peek()):
+            cursor.forget()
+            if text := (yield from cursor.take_available(self._special)):
+                self._write(text)
+            elif first in "`~":
+                self._write((yield from self._quoting.take_run(first)))
+                self._fenced_opener = self._fenced_opener if self._quoting.fence else None
+            elif first == "\n":
+                self._quoting.end_line()
+                self._write(cursor.take(1))
+            else:
+                yield from self._read_marker()
+
+        if self._fenced_opener and not self._in_reasoning and not cursor.is_cut_short:
+            message = "a call stands in a code fence that never closes, so it is content"
+            transcript.add(Diagnostic(Code.UNCLOSED_FENCE, message, self._fenced_opener))
+        self._settle_reasoned_calls()
+        transcript.end(Reasoning if self._in_reasoning else Content)
+
+    def _read_marker(self) -> Reading[None]:
+        cursor = self._cursor
+        strays = _SURPLUS_CLOSERS if self._transcript.follows_call else _STRAYS
+        if self._in_reasoning and (yield from cursor.peek_literal([THINK_CLOSE])):
+            yield from self._close_reasoning()
+        elif self._quoting.fence:
+            if cursor.at_line_start and not self._fenced_opener:
+                self._fenced_opener = yield from cursor.peek_literal([self._dialect.opener])
+            self._write(cursor.take(1))
+        elif cursor.at_line_start and (stray := (yield from cursor.peek_literal(strays))):
+            self._stray(cursor.take(len(stray)))
+        elif (opener := (yield from self._openers.peek(is_first=self._is_first))) is None:
+            self._write(cursor.take(len((yield from cursor.peek()))))
+        elif quoted := (yield from self._quoting.take_rest_of_span()):
+            self._write(quoted)
+        else:
+            yield from self._read_block(opener)
+
+    def _close_reasoning(self) -> Reading[None]:
+        cursor = self._cursor
+        if quoted := (yield from self._quoting.take_rest_of_span()):
+            self._write(quoted)
+            return
+        cursor.take(len((yield from cursor.peek(len(THINK_CLOSE)))))
+        self._in_reasoning, cursor.at_line_start = False, True
+        self._quoting, self._fenced_opener = Quoting(cursor), None
+        self._transcript.begin_section()
+
+    def _read_block(self, opener: str) -> Reading[None]:
+        cursor = self._cursor
+        yield from cursor.peek(len(opener))
+        reader = BlockReader(cursor, self._tools, self._dialect, self._in_reasoning)
+        for draft in (yield from reader.read(opener)):
+            if self._in_reasoning:
+                self._write(draft.text)
+                self._reasoned.append(draft)
+            else:
+                for event in draft.events(self._tools):
+                    self._transcript.add(event)
+        cursor.at_line_start = True  # another block may follow directly
+
+    def _stray(self, marker: str) -> None:
+        if not self._transcript.follows_call:
+            self._write(marker)
+        if not self._in_reasoning:
+            message = "this belongs to no block; a call may have lost its opener"
+            self._transcript.add(Diagnostic(Code.STRAY_MARKER, message, marker))
+
+    def _settle_reasoned_calls(self) -> None:
+        """A call in the reasoning was meant if the model then stopped with nothing else to say."""
+        were_meant = not self._transcript.has_answer and not self._cursor.is_cut_short
+        made: list[Call] = []
+        for draft in self._reasoned:
+            draft.note(Code.CALL_IN_REASONING, "the call was written inside the reasoning")
+            events = [e for e in draft.events(self._tools) if not isinstance(e, Content)]
+            if isinstance(call := events[0], Call):
+                if were_meant and call not in made:
+                    made.append(call)
+                else:
+                    message = "a call inside the reasoning was taken as a rehearsal"
+                    events = [Diagnostic(Code.REHEARSED_CALL, message, draft.text)]
+            for event in events:
+                self._transcript.add(event)
+
+    @property
+    def _is_first(self) -> bool:
+        return not self._in_reasoning and not self._transcript.has_answer
+
+    def _write(self, text: str) -> None:
+        self._transcript.write(Reasoning if self._in_reasoning else Content, text)
+
+
+def parse(
+    text: str,
+    tools: Toolbox,
+    dialect: Dialect,
+    *,
+    starts_in_reasoning: bool = False,
+    stopped: Stopped = "eos",
+) -> Parsed:
+    """Parse a whole turn."""
+    parser = Parser(tools, dialect, starts_in_reasoning=starts_in_reasoning)
+    return Parsed.of([*parser.feed(text), *parser.finish(stopped)])

@@ -1,0 +1,154 @@
+"""Reading JSON Schema for the type of an argument that was written as plain text."""
+
+import decimal
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from callwright.toolcalls.json_text import read_json
+
+_TYPE_OF = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_ALIASES = {
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
+_NUMBER = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d{1,4})?", re.ASCII)
+_Types = frozenset[str] | None  # None allows any
+
+
+class Schema:
+    """A tool's `parameters`. Any JSON is accepted here; what makes no sense is ignored."""
+
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._parts = list(self._reachable(root))
+        self.properties = {name for part in self._parts for name in _mapping(part, "properties")}
+
+    def typed(self, name: str, text: str) -> Any:
+        """The value that the text stands for. Unless the schema allows another type, a string."""
+        schema = {"anyOf": self._schemas_of(name)}
+        types = self._types(schema, ()) or frozenset({"string"})
+        if types == {"string"} or any(text in _choices(part) for part in self._reachable(schema)):
+            return text
+        try:
+            value = _read_value(text.strip(), prefer_integer="number" not in types)
+        except (ValueError, ArithmeticError):
+            return text
+        if _TYPE_OF[type(value)] not in types:
+            return text
+        if "string" in types and not _is_spelling_of(value, text):
+            return text
+        return value
+
+    def _schemas_of(self, name: str) -> list[Any]:
+        def matches(pattern: str) -> bool:
+            try:
+                return re.search(pattern, name) is not None
+            except re.error:
+                return False
+
+        named = [p["properties"][name] for p in self._parts if name in _mapping(p, "properties")]
+        patterned = [
+            schema
+            for part in self._parts
+            for pattern, schema in _mapping(part, "patternProperties").items()
+            if matches(pattern)
+        ]
+        additional = [_mapping(part, "additionalProperties") for part in self._parts]
+        return [s for s in named or patterned or additional if self._types(s, ()) is not None]
+
+    def _types(self, schema: Any, path: tuple[int, ...]) -> _Types:
+        if not isinstance(schema, dict) or id(schema) in path or len(path) > 16:
+            return None
+        path = (*path, id(schema))
+        limits = [self._types(part, path) for part in _items(schema, "allOf")]
+        limits += [self._types(self._target(schema), path), _own_types(schema)]
+        for keyword in ("anyOf", "oneOf"):
+            known = [t for part in _items(schema, keyword) if (t := self._types(part, path))]
+            if known and len(known) < len(_items(schema, keyword)):
+                known.append(frozenset({"string"}))
+            limits.append(frozenset().union(*known) or None)
+        known = [limit for limit in limits if limit is not None]
+        if not known:
+            return None
+        nullable = {"null"} if schema.get("nullable") is True else set()
+        return frozenset.intersection(*known) | nullable
+
+    def _reachable(self, schema: Any) -> Iterator[dict[str, Any]]:
+        """The schema, and all that apply to the same value through references and combinators."""
+        pending, seen = [schema], set()
+        while pending:
+            if isinstance(part := pending.pop(), dict) and id(part) not in seen:
+                seen.add(id(part))
+                yield part
+                pending += [self._target(part), part.get("then"), part.get("else")]
+                pending += [one for key in ("allOf", "anyOf", "oneOf") for one in _items(part, key)]
+
+    def _target(self, schema: dict[str, Any]) -> Any:
+        reference = schema.get("$ref")
+        if not isinstance(reference, str) or not reference.startswith("#"):
+            return None
+        target = self._root
+        for step in unquote(reference).split("/")[1:]:
+            step = step.replace("~1", "/").replace("~0", "~")
+            try:
+                target = target[int(step) if isinstance(target, list) else step]
+            except (LookupError, TypeError, ValueError):
+                return None
+        return target
+
+
+def _own_types(schema: dict[str, Any]) -> _Types:
+    declared = schema.get("type")
+    names = [declared] if isinstance(declared, str) else _items(schema, "type")
+    types = {_ALIASES.get(name, name) for name in names if isinstance(name, str)}
+    types = types or {_TYPE_OF.get(type(choice), "string") for choice in _choices(schema)}
+    if not types and ("properties" in schema or "items" in schema):
+        types = {"object" if "properties" in schema else "array"}
+    return frozenset(types | {"integer"} if "number" in types else types) or None
+
+
+def _read_value(text: str, *, prefer_integer: bool) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if not _NUMBER.fullmatch(text):
+        return read_json(text)[0]
+    if not math.isfinite(float(text)):
+        raise ValueError("the number is too large")
+    exact = decimal.Decimal(text)  # a float would round a long id
+    is_integer = text.lstrip("+-").isdigit() or (prefer_integer and exact == int(exact))
+    return int(exact) if is_integer else float(text)
+
+
+def _is_spelling_of(value: Any, text: str) -> bool:
+    """Where a string is allowed too, only an exact spelling is read as another type: not `1.10`."""
+    if isinstance(value, list | dict):
+        return not read_json(text)[1]
+    return not isinstance(value, str) and text in (json.dumps(value), str(value))
+
+
+def _choices(schema: dict[str, Any]) -> list[Any]:
+    return [schema["const"]] if "const" in schema else _items(schema, "enum")
+
+
+def _mapping(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
+    return value if isinstance(value := schema.get(keyword), dict) else {}
+
+
+def _items(schema: dict[str, Any], keyword: str) -> list[Any]:
+    return value if isinstance(value := schema.get(keyword), list) else []

@@ -1,0 +1,55 @@
+"""Collects the parser's events, and decides what the whitespace around markers belongs to."""
+
+from callwright.toolcalls.events import Call, Content, Event, Reasoning
+
+
+class Transcript:
+    """Whitespace next to a marker is markup. All other text is kept exactly."""
+
+    def __init__(self) -> None:
+        self.has_answer = False
+        """Whether there has been content or a call."""
+        self.follows_call = False
+        self._events: list[Event] = []
+        self._space: list[str] = []
+        self._at_section_start = False
+
+    def write(self, kind: type[Content] | type[Reasoning], text: str) -> None:
+        visible = text.rstrip()
+        if visible:
+            whole = "".join([*self._space, visible])
+            if self._at_section_start:
+                whole = whole.lstrip("\r\n") if "\n" in whole[:2] else whole.lstrip()
+            self._events.append(kind(whole))
+            self._space.clear()
+            self._at_section_start = self.follows_call = False
+            self.has_answer |= kind is Content
+        self._space.append(text[len(visible) :])
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Content):
+            self.write(Content, event.text)
+            return
+        self._events.append(event)
+        if isinstance(event, Call):
+            self._at_section_start |= not self.has_answer
+            self.has_answer = self.follows_call = True
+
+    def begin_section(self) -> None:
+        self._space.clear()
+        self._at_section_start = True
+
+    def end(self, kind: type[Content] | type[Reasoning]) -> None:
+        space = "".join(self._space)
+        if space and not self.follows_call and not self._at_section_start:
+            self._events.append(kind(space))
+
+    def drain(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def discard_text(self) -> None:
+        self._space.clear()
+        self._events = [
+            event for event in self._events if not isinstance(event, Content | Reasoning)
+        ]
