@@ -1,5 +1,7 @@
 """Text to tokens, and tokens to the exact bytes they stand for."""
 
+import copy
+import functools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,18 +30,25 @@ class Tokenizer:
             raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from error
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._added = {
-            index: token.content.encode()
-            for index, token in self._backend.get_added_tokens_decoder().items()
+        added = self._backend.get_added_tokens_decoder()
+        self._added = {index: token.content.encode() for index, token in added.items()}
+        self.control_tokens: dict[str, int] = {
+            token.content: index for index, token in added.items() if token.special
         }
         self._is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        # JSON can carry half of a surrogate pair, which UTF-8 cannot.
-        text = _SURROGATE.sub("\ufffd", text)
-        # Unlike `encode`, the batch form lets other threads run.
-        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return _encode(self._backend, text, add_special_tokens)
+
+    def encode_literally(self, text: str) -> list[int]:
+        """Spell out even the text of a control token."""
+        return _encode(self._literal_backend, text, False)
+
+    @functools.cached_property
+    def _literal_backend(self) -> tokenizers.Tokenizer:
+        backend = copy.deepcopy(self._backend)
+        backend.encode_special_tokens = True
+        return backend
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
@@ -66,6 +75,14 @@ class Tokenizer:
     def known_tokens(self, vocabulary_size: int) -> np.ndarray:
         """bool [vocabulary]: which of a model's logits stand for a token and are not padding."""
         return np.isin(np.arange(vocabulary_size), list(self._backend.get_vocab().values()))
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # JSON can carry half of a surrogate pair, which UTF-8 cannot.
+    text = _SURROGATE.sub("\ufffd", text)
+    # Unlike `encode`, the batch form lets other threads run.
+    (encoding,) = backend.encode_batch([text], add_special_tokens=add_special_tokens)
+    return list(encoding.ids)
 
 
 def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:

@@ -12,7 +12,7 @@ from callwright.serve.engine.scheduler import Chunk
 
 
 def pack_batch(chunks: Sequence[Chunk], limits: Limits, bucket: int | None = None) -> Batch:
-    """Row i is chunk i, with logits for its last token. The default bucket is the least that fits."""
+    """Row i is chunk i, with logits for its last token. By default, the least bucket that fits."""
     token_count = sum(chunk.end - chunk.start for chunk in chunks)
     bucket = bucket or next(size for size in limits.buckets if size >= token_count)
     rows = limits.rows_for(bucket)

@@ -19,7 +19,9 @@ _SETTINGS = (
 
 def default_sampling(checkpoint: Checkpoint) -> SamplingParams:
     config = checkpoint.read_json("generation_config.json", required=False)
-    settings: dict[str, Any] = {key: config[key] for key in _SETTINGS if config.get(key) is not None}
+    settings: dict[str, Any] = {
+        key: config[key] for key in _SETTINGS if config.get(key) is not None
+    }
     if config.get("do_sample") is False:
         settings["temperature"] = 0.0
     try:

@@ -64,4 +64,6 @@ class Generation:
         elif is_full:
             reason = "length"
         scored = dataclasses.replace(sampled, top=sampled.top[: self.request.top_logprobs])
-        return dataclasses.replace(first, text=text, tokens=(scored,), finish_reason=reason)
+        return dataclasses.replace(
+            first, text=text, tokens=(scored,), finish_reason=reason, ended_turn=is_end
+        )

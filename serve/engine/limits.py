@@ -12,7 +12,7 @@ from callwright.serve.errors import StartupError
 
 _CPU_CACHE_BYTES = 1 << 30
 _INTERPRETED_CACHE_TOKENS = 2048  # an interpreter copies the whole cache on every call
-_STEP_RESERVE_BYTES = 3 << 29  # for a step's activations and logits
+STEP_RESERVE_BYTES = 3 << 29  # for a step's activations and logits
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +43,9 @@ class Limits:
         return min(bucket, self.max_batch)
 
 
-def plan_limits(model: Transformer, kernels: Kernels, device: Any, options: EngineOptions) -> Limits:
+def plan_limits(
+    model: Transformer, kernels: Kernels, device: Any, options: EngineOptions
+) -> Limits:
     """Fill in what was not given. The weights must be on the device already."""
     on_cpu = device.platform == "cpu"
     attention = kernels.paged_attention
@@ -63,7 +65,7 @@ def plan_limits(model: Transformer, kernels: Kernels, device: Any, options: Engi
     else:
         memory = device.memory_stats()
         free = memory["bytes_limit"] - memory["bytes_in_use"]
-        page_count = int(0.95 * (free - _STEP_RESERVE_BYTES)) // bytes_per_page
+        page_count = int(0.95 * (free - STEP_RESERVE_BYTES)) // bytes_per_page
         needed = pages_for(cache_tokens or 1) * bytes_per_page
         if needed > free or (page_count < 1 and not cache_tokens):
             raise StartupError(

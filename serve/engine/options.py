@@ -1,7 +1,7 @@
 """How to load and run a model. Importable without JAX, so that `--help` is quick."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from callwright.serve.errors import StartupError
 
@@ -28,5 +28,5 @@ class EngineOptions:
 
 
 def option_choices(name: str) -> tuple[str, ...]:
-    annotation = EngineOptions.__annotations__[name]
+    annotation: Any = EngineOptions.__annotations__[name]
     return get_args(annotation) if get_origin(annotation) is Literal else ()

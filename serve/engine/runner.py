@@ -76,7 +76,7 @@ class Runner:
         return logits, hidden
 
     def sample(self, logits: jax.Array, slot_of_row: dict[int, int], top: int) -> list[ScoredToken]:
-        """A token for each row, with `top` alternatives. Only the rows with a slot mean anything."""
+        """A token for each row, with `top` alternatives. Only rows with a slot mean anything."""
         slots = np.full(len(logits), self._limits.max_batch, np.int32)
         slots[list(slot_of_row)] = list(slot_of_row.values())
         tokens, logprobs, self._slots = _sample_slots(

@@ -1,9 +1,7 @@
 """Turns a request's bytes into text that is safe to send."""
 
 import codecs
-from collections.abc import Sequence
-
-from callwright.toolcalls.markers import partial_marker_start
+from collections.abc import Iterator, Sequence
 
 
 class TextStream:
@@ -22,6 +20,16 @@ class TextStream:
         if matches:
             self.stopped = True
             return text[: min(matches)]
-        certain = len(text) if final else partial_marker_start(text, self._stop)
+        certain = len(text) if final else min(self._partial_starts(text))
         self._held = text[certain:]
         return text[:certain]
+
+    def _partial_starts(self, text: str) -> Iterator[int]:
+        """Where a tail starts that could grow into a stop string. The empty tail always could."""
+        yield len(text)
+        for stop in self._stop:
+            start = text.find(stop[0], max(0, len(text) - len(stop)))
+            while start >= 0 and not stop.startswith(text[start:]):
+                start = text.find(stop[0], start + 1)
+            if start >= 0:
+                yield start

@@ -1,0 +1,1 @@
+"""The HTTP layer: a module for each protocol, and what they share."""

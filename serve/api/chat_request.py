@@ -1,0 +1,148 @@
+"""The body of a Chat Completions request, and the conversation that it describes."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, field_validator
+
+from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
+from callwright.serve.api.generation_fields import GenerationFields
+from callwright.serve.conversation import Conversation, Message, NamedTool, PastCall
+from callwright.serve.errors import RequestError
+from callwright.toolcalls.events import Call
+from callwright.toolcalls.history import arguments_as_object
+from callwright.toolcalls.json_text import write_json
+
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "video", "video_url", "file")
+
+
+class FunctionCall(BaseModel):
+    name: str
+    arguments: Any = None
+
+
+class ToolCall(BaseModel):
+    id: str | None = None
+    function: FunctionCall
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    def to_message(self, path: str) -> Message:
+        calls = [
+            PastCall(
+                call.id, Call(call.function.name, arguments_as_object(call.function.arguments))
+            )
+            for call in self.tool_calls or []
+        ]
+        return Message(
+            "system" if self.role == "developer" else self.role,
+            self._text(f"{path}.content"),
+            reasoning=self.reasoning_content or self.reasoning or "",
+            calls=calls,
+            call_id=self.tool_call_id,
+            name=self.name,
+        )
+
+    def _text(self, path: str) -> str:
+        if self.content is None or isinstance(self.content, str):
+            return self.content or ""
+        parts = self.content if isinstance(self.content, list) else [None]
+        texts = [_part_text(part, path) for part in parts]
+        if None not in texts and (parts or self.role != "tool"):
+            return "".join(text or "" for text in texts)
+        if self.role == "tool":
+            return write_json(self.content)
+        raise RequestError(f"{path} must be a string or a list of text parts", param=path)
+
+
+class FunctionDefinition(BaseModel):
+    name: str = Field(min_length=1, max_length=128, pattern=r"^[^<>\"\r\n]+$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ToolDefinition(BaseModel):
+    type: Literal["function"] = "function"
+    function: FunctionDefinition
+
+
+class ResponseFormat(BaseModel):
+    type: str
+
+    @field_validator("type")
+    @classmethod
+    def _is_text(cls, value: str) -> str:
+        if value != "text":
+            raise ValueError(f"{value!r} cannot be enforced by this server; only 'text' can")
+        return value
+
+
+class ChatBody(GenerationFields):
+    messages: list[ChatMessage] = Field(min_length=1)
+    tools: list[dict[str, Any]] = Field([])
+    """As sent: templates print the keys in the client's order, unknown ones too."""
+    checked_tools: list[ToolDefinition] = Field([], validation_alias="tools")
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    response_format: ResponseFormat | None = None
+    chat_template_kwargs: dict[str, Any] = Field({})
+    continue_final_message: bool | None = None
+
+    @field_validator("tool_choice", mode="plain")
+    @classmethod
+    def _as_choice(cls, value: Any) -> Any:
+        match value:
+            case "auto" | "none" | "required":
+                return value
+            case {"function": {"name": str(name)}}:
+                return NamedTool(name)
+        raise ValueError(
+            'must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+        )
+
+    def to_conversation(self) -> Conversation:
+        names = [tool.function.name for tool in self.checked_tools]
+        if len(set(names)) < len(names):
+            repeated = next(name for name in names if names.count(name) > 1)
+            raise RequestError(f"tools declares {repeated!r} twice", param="tools")
+        messages = [one.to_message(f"messages[{i}]") for i, one in enumerate(self.messages)]
+        can_continue = messages[-1].role == "assistant" and not messages[-1].calls
+        if self.continue_final_message and not can_continue:
+            message = (
+                "continue_final_message needs a last message from the assistant, with no calls"
+            )
+            raise RequestError(message, param="continue_final_message")
+        return Conversation(
+            messages,
+            tools=[{**tool, "function": _without_nulls(tool["function"])} for tool in self.tools],
+            tool_choice=self.tool_choice,
+            parallel_calls=self.parallel_tool_calls,
+            template_arguments=self.chat_template_kwargs,
+            continue_last=can_continue and self.continue_final_message is not False,
+        )
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _part_text(part: Any, path: str) -> str | None:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in _MEDIA_PARTS and (kind in part or "image_url" in part or "source" in part):
+        raise RequestError(
+            f"{path} has a part of type {kind}; this model reads only text", param=path
+        )
+    text = part.get(_TEXT_PARTS.get(str(kind))) if isinstance(part, dict) else None
+    return text if isinstance(text, str) else None

@@ -1,0 +1,153 @@
+"""POST /v1/completions: text or token ids in, text out, with no template."""
+
+import codecs
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Literal
+
+import starlette.requests
+from pydantic import Field, field_validator
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+
+from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
+from callwright.serve.api.generation_fields import (
+    MAX_CHOICES,
+    GenerationFields,
+    Usage,
+    finite,
+    reply_header,
+    token_label,
+)
+from callwright.serve.api.service import Service, service_of
+from callwright.serve.api.wire import EventStream, Json, read_body, unless_abandoned
+from callwright.serve.engine.request import Output, Request, ScoredToken, fold
+from callwright.serve.errors import RequestError
+from callwright.serve.tokenizer import Tokenizer
+
+
+class CompletionBody(GenerationFields):
+    prompt: list[str | list[int]]
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    suffix: Literal[""] = ""
+    best_of: Literal[1] = 1
+
+    @field_validator("prompt", mode="plain")
+    @classmethod
+    def _as_prompts(cls, value: Any) -> Any:
+        def is_prompt(item: Any) -> bool:
+            is_tokens = isinstance(item, list) and all(type(token) is int for token in item)
+            return is_tokens or isinstance(item, str)
+
+        if is_prompt(value):
+            return [value]
+        if isinstance(value, list) and all(map(is_prompt, value)):
+            return value
+        raise ValueError("must be text, a list of token ids, or a list of either")
+
+
+async def create_completion(http: starlette.requests.Request) -> Response:
+    service = service_of(http)
+    body = await read_body(http, CompletionBody)
+    completion = await run_in_threadpool(_Completion, service, body)
+    if body.stream:
+        return EventStream(completion.chunks())
+    return await unless_abandoned(http, completion.whole())
+
+
+class _Completion:
+    def __init__(self, service: Service, body: CompletionBody) -> None:
+        engine = service.engine
+        if len(body.prompt) * body.n > MAX_CHOICES:
+            raise RequestError(f"at most {MAX_CHOICES} choices can be asked for", param="prompt")
+        prompts = [
+            engine.tokenizer.encode(one, add_special_tokens=True) if isinstance(one, str) else one
+            for one in body.prompt
+        ]
+        self._requests = [
+            Request(
+                prompt,
+                sampling=sampling,
+                max_tokens=body.max_tokens,
+                stop=body.stop_strings,
+                ignore_eos=body.ignore_eos,
+                top_logprobs=body.logprobs or 0,
+                prompt_logprobs=body.echo and body.logprobs is not None,
+            )
+            for prompt in prompts
+            for sampling in body.sampling(engine.default_sampling)
+        ]
+        for request in self._requests:
+            engine.check(request)
+        self._worker, self._body = service.worker, body
+        self._header = reply_header("cmpl-", "text_completion", service.model_name)
+        self._usage = Usage(prompts, body.n)
+        self._choices = [
+            _Choice(index, request.prompt, body, engine.tokenizer)
+            for index, request in enumerate(self._requests)
+        ]
+
+    async def chunks(self) -> AsyncGenerator[Json]:
+        async with contextlib.aclosing(self._worker.generate(self._requests)) as outputs:
+            async for index, output in outputs:
+                self._usage.add(index, output)
+                yield {**self._header, "choices": [self._choices[index].encode(output)]}
+        if self._body.stream_options.include_usage:
+            yield {**self._header, "choices": [], "usage": self._usage.to_json()}
+
+    async def whole(self) -> Json:
+        pieces: list[list[Output]] = [[] for _ in self._requests]
+        async for index, output in self._worker.generate(self._requests):
+            self._usage.add(index, output)
+            pieces[index].append(output)
+        choices = [one.encode(fold(own)) for one, own in zip(self._choices, pieces, strict=True)]
+        return {**self._header, "choices": choices, "usage": self._usage.to_json()}
+
+
+class _Choice:
+    """Encodes one choice's outputs in order, keeping count of the characters so far."""
+
+    def __init__(
+        self, index: int, prompt: Sequence[int], body: CompletionBody, tokenizer: Tokenizer
+    ) -> None:
+        self._index, self._tokenizer = index, tokenizer
+        self._wants_logprobs = body.logprobs is not None
+        given = body.prompt[index // body.n]
+        text = given if isinstance(given, str) else tokenizer.decode(given)
+        self._echo = (text, prompt[0]) if body.echo else None
+        self._offset = 0 if body.echo else len(text)
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def encode(self, output: Output) -> Json:
+        text, scores = output.text, [*output.prompt_scores, *output.tokens]
+        unscored = []
+        if self._echo:
+            text, unscored = self._echo[0] + text, [self._echo[1]]
+            self._echo = None
+        return {
+            "index": self._index,
+            "text": text,
+            "logprobs": self._logprobs(unscored, scores) if self._wants_logprobs else None,
+            "finish_reason": output.finish_reason,
+        }
+
+    def _logprobs(self, unscored: list[int], scores: list[ScoredToken]) -> Json:
+        """Nothing predicts a prompt's first token, so it has nulls."""
+        tokens, nulls = unscored + [score.token for score in scores], [None] * len(unscored)
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
+        return {
+            "tokens": [token_label(self._tokenizer, token) for token in tokens],
+            "token_logprobs": [*nulls, *(finite(score.logprob) for score in scores)],
+            "top_logprobs": [*nulls, *map(self._alternatives, scores)],
+            "text_offset": offsets,
+        }
+
+    def _alternatives(self, score: ScoredToken) -> dict[str, float]:
+        """As on OpenAI's route, the chosen token is listed even when it is not among the top."""
+        entries = (*score.top, (score.token, score.logprob))
+        return {token_label(self._tokenizer, token): finite(value) for token, value in entries}

@@ -1,0 +1,1 @@
+"""From a conversation to prompt tokens, through the checkpoint's own template."""
