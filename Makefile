@@ -1,0 +1,57 @@
+# Each target sets up what it needs. Pass flags with ARGS, as in: make serve ARGS="--quantize int8"
+VENV ?= .venv
+PYTHON ?= $(shell scripts/python 11 14)
+EXTRA ?= $(shell scripts/extra)
+SOURCES := kernels_pallas model sampling serve toolcalls
+LINKS := $(addprefix .build/path/callwright/,$(SOURCES))
+BIN := $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test lint test-compile test-install accelerator
+
+serve: $(VENV)/.serve
+	$(BIN)/callwright serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+lint: $(VENV)/.dev $(LINKS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The real TPU and H100 compilers, on the oldest JAX that the kernels support and on the newest.
+test-compile:
+	scripts/test-compile oldest '==0.11.2'
+	scripts/test-compile newest '>=0.11.2,<0.13'
+
+# A wheel and a git URL, installed and served outside the checkout on Python 3.11.
+test-install: $(VENV)/.dev
+	$(BIN)/pytest tests/installed
+
+# Kernel and model tests, then timings, on this machine's TPU or GPU. It installs nothing, so it
+# runs offline, in any Python that has JAX, Flax, pytest, safetensors, tqdm and transformers.
+ACCELERATOR_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
+accelerator: export PYTHONPATH := $(CURDIR)/.build/path
+accelerator: $(LINKS)
+	$(ACCELERATOR_PYTHON) -m pytest --accelerator tests/kernels_pallas tests/model $(ARGS)
+	$(ACCELERATOR_PYTHON) -m benchmarks.kernels
+
+$(BIN)/python:
+	@test -n "$(PYTHON)"
+	"$(PYTHON)" -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing Callwright into $(VENV)"
+	$(INSTALL) --editable '.$(EXTRA)'
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.serve
+	@echo "Installing the test tools, PyTorch among them"
+	$(INSTALL) --editable '.[dev]'
+	@touch $@
+
+# The five folders under one name, for mypy, editors and machines that cannot install.
+$(LINKS):
+	@mkdir -p $(@D)
+	ln -s ../../../$(@F) $@

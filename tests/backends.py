@@ -1,0 +1,46 @@
+"""The implementations that the kernel and model tests run: interpreted, or on an accelerator."""
+
+import dataclasses
+import functools
+
+import jax
+import pytest
+
+from callwright.kernels_pallas.kernels import Kernels, kernels_for
+from tests.conftest import unavailable
+
+BACKENDS = ("xla", "xla-batched", "tpu", "gpu")
+
+
+def kernels_under_test(backend, config, *, strict=False):
+    """`strict` takes the slow interpreters, which catch reads out of bounds and races."""
+    platform = jax.default_backend()
+    if config.getoption("--accelerator"):
+        assert platform != "cpu", "--accelerator was given, but JAX found no TPU or GPU"
+        if backend == "xla-batched":
+            return kernels_for("xla", platform)
+        if backend != platform:
+            pytest.skip(f"{backend} does not run on this {platform}")
+        if platform == "gpu" and jax.devices()[0].compute_capability != "9.0":
+            pytest.skip("the Pallas kernels need a Hopper GPU")
+        return kernels_for(f"pallas-{platform}", platform)
+
+    if backend.startswith("xla"):
+        return kernels_for("xla", "gpu" if backend == "xla-batched" else "cpu")
+    if jax.__version_info__ < ((0, 11, 2) if backend == "tpu" else (0, 12, 1)):
+        unavailable(f"jax {jax.__version__} is too old for the {backend} interpreter")
+    kernels = kernels_for("interpret" if backend == "tpu" else "interpret-gpu", "cpu")
+    if not strict:
+        return kernels
+
+    from jax.experimental.pallas import mosaic_gpu, tpu
+
+    params = tpu.InterpretParams if backend == "tpu" else mosaic_gpu.InterpretGPUParams
+    return Kernels(
+        *(
+            dataclasses.replace(
+                k, run=functools.partial(k.run, interpret=params(detect_races=True))
+            )
+            for k in vars(kernels).values()
+        )
+    )

@@ -1,0 +1,99 @@
+"""Each kernel, at every shape in the published Qwen configs."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
+from callwright.kernels_pallas.weight import WeightFormat, round_up
+from callwright.model.quantize import Precision
+
+FORMATS = {
+    "float32": (WeightFormat(), jnp.float32),
+    "bfloat16": (WeightFormat(), jnp.bfloat16),
+    "int8": (Precision.named("bfloat16", "int8").mlp_format, jnp.bfloat16),
+    "int4": (Precision.named("bfloat16", "int4").mlp_format, jnp.bfloat16),
+    "fp8 blocks": (WeightFormat("fp8", (128, 128)), jnp.bfloat16),
+}
+RARER_FORMATS = {
+    "fp8": (Precision.named("bfloat16", "fp8").mlp_format, jnp.bfloat16),
+    "int4 in groups of 128": (WeightFormat("int4", (1, 128), True), jnp.bfloat16),
+    "int4 under float32": (Precision.named("float32", "int4").mlp_format, jnp.float32),
+}
+
+
+@pytest.fixture(scope="module")
+def configs(shared):
+    whole = [json.loads(path.read_text()) for path in (shared / "qwen" / "configs").glob("*.json")]
+    assert whole
+    return [config.get("text_config", config) for config in whole]
+
+
+def integers(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def compile_matmuls(target, weight_format, dtype, shapes, heights):
+    """All in one program, which is quicker than a program each."""
+    kernel = target.kernels.grouped_matmul
+    problems = [
+        (
+            jax.ShapeDtypeStruct((8, height, inputs), dtype),
+            weight_format.describe((groups, round_up(outputs), inputs), dtype),
+        )
+        for groups, outputs, inputs in sorted(shapes)
+        for height in heights
+    ]
+
+    def run(problems, groups, count):
+        return [kernel.run(x, weight, groups, count, jnp.float32) for x, weight in problems]
+
+    assert target.kernel_count(target.compile(run, problems, integers(8), integers())) == len(
+        problems
+    )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_mlps(target, configs, name):
+    shapes = set()
+    for config in configs:
+        width = config.get("moe_intermediate_size") or config["intermediate_size"]
+        groups, hidden = 16 if "num_experts" in config else 1, config["hidden_size"]
+        shapes |= {(groups, 2 * width, hidden), (groups, hidden, width)}
+    heights = target.kernels.grouped_matmul.tile_heights
+    compile_matmuls(target, *FORMATS[name], shapes, [heights[0], heights[-1]])
+
+
+def test_projections_and_output_heads(target, configs):
+    shapes = set()
+    for config in configs:
+        hidden, head = config["hidden_size"], config["head_dim"]
+        queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
+        shapes |= {(1, side, hidden) for side in (queries, keys, config["vocab_size"])}
+        shapes.add((1, hidden, queries))
+    heights = target.kernels.grouped_matmul.tile_heights
+    compile_matmuls(target, *FORMATS["int8"], shapes, heights[-1:])
+
+
+@pytest.mark.parametrize("name", RARER_FORMATS)
+def test_every_tile_height(target, name):
+    heights = target.kernels.grouped_matmul.tile_heights
+    compile_matmuls(target, *RARER_FORMATS[name], [(128, 1536, 2048)], heights)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("tokens", [64, 2048], ids=["decode", "prefill"])
+def test_attention(target, configs, tokens, dtype):
+    kernel = target.kernels.paged_attention
+    shapes = {(c["num_attention_heads"], c["num_key_value_heads"], c["head_dim"]) for c in configs}
+    shapes.add((16, 8, kernel.head_alignment))  # Granite's, with heads of 64
+    layout = TokenLayout(
+        integers(tokens), integers(tokens), integers(64, 262144 // kernel.page_size)
+    )
+    for heads, kv_heads, head_size in sorted(shapes):
+        pages = jax.ShapeDtypeStruct((2, 4096, kernel.page_size, kv_heads * head_size), dtype)
+        queries = jax.ShapeDtypeStruct((tokens, heads, head_size), dtype)
+        operands = queries, KVPages(pages, pages), integers(), layout
+        assert target.kernel_count(target.compile(lambda *o: kernel.run(*o, 0.1), *operands)) == 1

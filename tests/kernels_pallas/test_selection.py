@@ -1,0 +1,87 @@
+import dataclasses
+import functools
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from callwright.kernels_pallas import selection
+from callwright.kernels_pallas.kernels import attention_kernel, matmul_kernel
+from callwright.kernels_pallas.selection import KernelError, Workload, select_kernels
+from callwright.kernels_pallas.weight import WeightFormat
+from tests.backends import kernels_under_test
+
+WORKLOAD = Workload(
+    [WeightFormat("int8").describe((2, 128, 128), jnp.bfloat16)], 2, 1, 64, jnp.bfloat16
+)
+CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
+A100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0")
+TPU = SimpleNamespace(platform="tpu", device_kind="TPU v6 lite")
+
+
+@pytest.fixture
+def interpreted_tpu(request, monkeypatch):
+    """Stands the interpreter in for a TPU. Returns a way to spoil the matmul's result."""
+    if request.config.getoption("--accelerator"):
+        pytest.skip("there is a real device to check")
+    interpreted, fault = kernels_under_test("tpu", request.config), [lambda result: result]
+
+    def stand_in(build, run):
+        def built(implementation, *rest):
+            kernel, fresh = build(implementation, *rest), functools.partial(run)  # not yet traced
+            return kernel if implementation == "xla" else dataclasses.replace(kernel, run=fresh)
+
+        return built
+
+    def matmul(*operands):
+        return fault[-1](interpreted.grouped_matmul.run(*operands))
+
+    attention = interpreted.paged_attention.run
+    monkeypatch.setattr(selection, "matmul_kernel", stand_in(matmul_kernel, matmul))
+    monkeypatch.setattr(selection, "attention_kernel", stand_in(attention_kernel, attention))
+    return fault.append
+
+
+@pytest.mark.parametrize("device", [CPU, A100])
+def test_auto_says_why_it_takes_plain_jax(device):
+    for entry in select_kernels("auto", WORKLOAD, device).report().values():
+        assert entry["implementation"] == "xla"
+        assert device.device_kind in entry["reason"]
+
+
+def test_pallas_is_refused_where_it_cannot_run():
+    with pytest.raises(KernelError, match=r"Hopper.*A100"):
+        select_kernels("pallas", WORKLOAD, A100)
+
+
+def test_an_old_jax_is_named(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    assert "0.11.2" in select_kernels("auto", WORKLOAD, TPU).grouped_matmul.reason
+    with pytest.raises(KernelError, match=r"needs jax 0\.12\.1"):
+        select_kernels("interpret-gpu", WORKLOAD, CPU)
+
+
+def test_auto_takes_each_kernel_that_passes_its_check(interpreted_tpu):
+    report = select_kernels("auto", WORKLOAD, TPU).report()
+    assert {entry["implementation"] for entry in report.values()} == {"pallas-tpu"}
+
+    interpreted_tpu(lambda result: result * 1.1)
+    kernels = select_kernels("auto", WORKLOAD, TPU)
+    assert kernels.paged_attention.implementation == "pallas-tpu"
+    assert kernels.grouped_matmul.implementation == "xla"
+    assert "off by" in kernels.grouped_matmul.reason
+
+
+@pytest.mark.parametrize("fault", [lambda result: result * jnp.nan, lambda result: 1 / 0])
+def test_pallas_does_not_fall_back(interpreted_tpu, fault):
+    interpreted_tpu(fault)
+    with pytest.raises(KernelError, match="failed its check"):
+        select_kernels("pallas", WORKLOAD, TPU)
+
+
+def test_this_device_gets_the_best_kernels_that_it_can_run():
+    device = jax.devices()[0]
+    is_fit = device.platform == "tpu" or getattr(device, "compute_capability", "") == "9.0"
+    for entry in select_kernels("auto", WORKLOAD).report().values():
+        assert entry["implementation"] == (f"pallas-{device.platform}" if is_fit else "xla")

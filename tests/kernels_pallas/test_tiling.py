@@ -1,0 +1,26 @@
+import jax
+import numpy as np
+import pytest
+
+from callwright.kernels_pallas.tiling import tile_by_group
+
+
+@pytest.mark.parametrize("size", [1, 4, 16])
+@pytest.mark.parametrize("group_count", [1, 7, 50])
+def test_each_row_lands_in_a_tile_of_its_group(size, group_count):
+    @jax.jit
+    def tile(groups):
+        return vars(tile_by_group(groups, group_count, size))
+
+    generator = np.random.default_rng(0)
+    for real in generator.integers(1, 41, 50):
+        groups = np.append(generator.integers(0, group_count, real), [group_count] * (40 - real))
+        tiling = jax.device_get(tile(groups))
+        places = tiling["places"][:real]
+
+        assert tiling["count"] == sum(-(-np.bincount(groups[:real]) // size))
+        assert places.max() < tiling["count"] * size
+        assert list(tiling["sources"].ravel()[places]) == list(range(real))
+        # Spare places and spare tiles too name only rows and groups that are in use.
+        assert (groups[tiling["sources"]] == tiling["groups"][:, None]).all()
+        assert set(tiling["groups"]) == set(groups[:real])

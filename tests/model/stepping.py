@@ -1,0 +1,48 @@
+"""Drives a model by hand, with no engine."""
+
+import jax
+import numpy as np
+
+from callwright.kernels_pallas.kernels import compiler_options
+from callwright.kernels_pallas.paged_attention import TokenLayout
+from callwright.model.cache import empty_cache
+from callwright.model.checkpoint import Checkpoint
+from callwright.model.families import read_config
+from callwright.model.loading import load_model
+from callwright.model.quantize import Precision
+from callwright.model.step import Batch
+
+
+def load(folder, dtype="float32", quantize="none"):
+    checkpoint = Checkpoint(folder)
+    config = read_config(checkpoint.read_json("config.json"))
+    return load_model(checkpoint, config, Precision.named(dtype, quantize))
+
+
+def stepped_logprobs(model, kernels, sequences, chunk, decoded=0):
+    """Each sequence's [tokens, vocabulary]. All advance together, a chunk a step, and then their
+    last `decoded` tokens one at a time."""
+    attention, count = kernels.paged_attention, len(sequences)
+    width = -(-max(map(len, sequences)) // attention.page_size)
+    page_table = np.random.default_rng(0).permutation(count * width).reshape(count, width)
+    cache = empty_cache(model.config, model.precision.dtype, attention, page_table.size)
+
+    @jax.jit(compiler_options=compiler_options(jax.default_backend()), donate_argnums=1)
+    def step(model, cache, batch):
+        hidden, cache = model(batch, cache, kernels)
+        return jax.nn.log_softmax(model.logits(hidden, kernels)), cache
+
+    results = [[] for _ in sequences]
+    for size, spare in ((chunk, decoded), (1, 0)):
+        while places := [
+            (tokens[position], row, position)
+            for row, tokens in enumerate(sequences)
+            for position in range(len(results[row]), len(tokens) - spare)[:size]
+        ]:
+            padding = [(0, count, 0)] * (count * size - len(places))
+            tokens, rows, positions = np.array(places + padding, np.int32).T
+            batch = Batch(tokens, TokenLayout(rows, positions, page_table), None)
+            logprobs, cache = step(model, cache, batch)
+            for (_, row, _), one in zip(places, np.asarray(logprobs), strict=False):
+                results[row].append(one)
+    return [np.array(one) for one in results]

@@ -1,0 +1,137 @@
+import json
+import math
+import shutil
+
+import jax
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from callwright.model.checkpoint import Checkpoint, CheckpointError
+from callwright.model.families import read_config
+from callwright.model.quantize import Precision
+from callwright.model.transformer import abstract_model
+from tests.checkpoints import edit_json, write_checkpoint
+from tests.model.stepping import load
+
+EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "copy")
+
+
+def edit_tensors(folder, edit):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    edit(tensors)
+    safetensors.torch.save_file(tensors, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+def assert_same_weights(left, right, **tolerances):
+    for ours, theirs in zip(jax.tree.leaves(left), jax.tree.leaves(right), strict=True):
+        np.testing.assert_allclose(np.asarray(ours, float), np.asarray(theirs, float), **tolerances)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "unknown architecture.*'mamba'.*qwen3_moe"),
+        ({"model_type": None}, "unknown architecture"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"num_hidden_layers": "2"}, "num_hidden_layers is '2'"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads is 4"),
+        ({"num_experts_per_tok": 7}, "num_experts_per_tok is 7"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"rope_scaling": {"rope_type": "llama3"}}, "rope_type is 'llama3'"),
+        ({"quantization_config": {"quant_method": "awq"}}, "--quantize"),
+        ({"moe_intermediate_size": 48}, r"gate_proj.weight has the shape \(40, 72\).*\(48, 72\)"),
+        ({"num_hidden_layers": 1}, "unexpected tensors: model.layers.1"),
+    ],
+)
+def test_a_bad_config_is_named(folder, changes, cause):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(CheckpointError, match=cause):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda tensors: tensors.pop(EXPERT), f"lacks tensors: {EXPERT}"),
+        (lambda tensors: tensors.update(extra=torch.ones(1)), "unexpected tensors: extra"),
+        (lambda tensors: tensors.update({EXPERT: tensors[EXPERT].char()}), f"{EXPERT}.* is I8"),
+    ],
+)
+def test_a_bad_tensor_is_named(folder, edit, cause):
+    edit_tensors(folder, edit)
+    with pytest.raises(CheckpointError, match=cause):
+        load(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 1000, -1])
+def test_a_truncated_file_is_named(folder, kept):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(CheckpointError, match=r"model\.safetensors is truncated"):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_missing_file_is_named(folder, name):
+    (folder / name).unlink()
+    with pytest.raises(CheckpointError, match=f"{name} is missing"):
+        load(folder)
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    write_checkpoint(tmp_path, save={"max_shard_size": "200KB"})
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(CheckpointError, match=f"{shard.name} is missing"):
+        load(tmp_path)
+
+
+def test_a_path_that_is_not_a_folder_is_named(folder):
+    with pytest.raises(CheckpointError, match="nowhere is not a folder"):
+        Checkpoint(folder / "nowhere")
+    with pytest.raises(CheckpointError, match="is a file"):
+        Checkpoint(folder / "config.json")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_loads(folder, original, encoding):
+    path = folder / "config.json"
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert load(folder).config == load(original).config
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_files_load(folder, original, dtype):
+    edit_tensors(
+        folder, lambda tensors: tensors.update({k: v.to(dtype) for k, v in tensors.items()})
+    )
+    assert_same_weights(load(folder), load(original), rtol=2**-8, atol=1e-7)
+
+
+def test_fused_and_separate_experts_quantize_alike(original, tmp_path):
+    fused = write_checkpoint(tmp_path, save={"save_original_format": False})
+    assert any(name.endswith("gate_up_proj") for name in Checkpoint(fused).tensor_shapes())
+    assert EXPERT in Checkpoint(original).tensor_shapes()
+    assert_same_weights(load(fused, quantize="int4"), load(original, quantize="int4"), rtol=0)
+
+
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "Qwen3-Coder-30B-A3B-Instruct"])
+def test_real_configs_have_the_published_size_in_a_few_arrays(shared, name):
+    config = read_config(json.loads((shared / "qwen" / "configs" / f"{name}.json").read_text()))
+    leaves = jax.tree.leaves(abstract_model(config, Precision.named("bfloat16", "none")))
+    assert round(sum(math.prod(leaf.shape) for leaf in leaves) / 1e9, 1) == 30.5
+    assert len(leaves) < 20

@@ -1,0 +1,45 @@
+"""The trained Granite model, whose weights have the outliers that random ones lack."""
+
+import jax
+import numpy as np
+import pytest
+import tokenizers
+
+from callwright.kernels_pallas.selection import select_kernels
+from tests.checkpoints import TEXT, reference_logprobs
+from tests.model.stepping import load, stepped_logprobs
+
+
+@pytest.fixture(scope="module")
+def tokens(granite):
+    return tokenizers.Tokenizer.from_file(str(granite / "tokenizer.json")).encode(TEXT).ids
+
+
+@pytest.fixture(scope="module")
+def reference(granite, tokens):
+    return reference_logprobs(granite, tokens)[0]
+
+
+def our_logprobs(model, tokens, **stepping):
+    kernels = select_kernels("auto", model.workload(), jax.devices()[0])
+    return stepped_logprobs(model, kernels, [tokens], **stepping)[0]
+
+
+def perplexity(logprobs, tokens):
+    return np.exp(-logprobs[np.arange(len(tokens) - 1), tokens[1:]].mean())
+
+
+def test_float32_matches_transformers(granite, tokens, reference):
+    actual = our_logprobs(load(granite), tokens[:150], chunk=50, decoded=12)
+    gap = np.abs(actual - reference[:150]).max()
+    print(f"largest gap over all logits: {gap:.1e}")
+    assert gap < 1e-3
+
+
+@pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.01), ("int4", 0.10), ("fp8", 0.02)])
+def test_quantizing_barely_raises_perplexity(granite, tokens, reference, quantize, limit):
+    actual = our_logprobs(load(granite, "bfloat16", quantize), tokens, chunk=256)
+    baseline = perplexity(reference, tokens)
+    rise = perplexity(actual, tokens) / baseline - 1
+    print(f"{quantize}: {rise:+.2%} on {baseline:.3f} over {len(tokens)} tokens")
+    assert abs(rise) < limit

@@ -1,0 +1,51 @@
+from types import SimpleNamespace
+
+import pytest
+
+from callwright.kernels_pallas.kernels import kernels_for
+from callwright.model.families import read_config
+from callwright.model.quantize import Precision
+from callwright.model.transformer import abstract_model
+from callwright.serve.engine.limits import plan_limits
+from callwright.serve.engine.options import EngineOptions
+from callwright.serve.errors import StartupError
+
+GIB = 2**30
+TOKEN_BYTES = 32 * 2 * 2 * 128 * 2  # layers, keys and values, KV heads, head size, bfloat16
+CONFIG = {
+    "model_type": "qwen3",
+    "vocab_size": 128,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 100_000,
+}
+
+
+def plan(free=None, **options):
+    model = abstract_model(read_config(CONFIG), Precision.named("bfloat16", "none"))
+    stats = {"bytes_limit": 80 * GIB, "bytes_in_use": 80 * GIB - (free or 0)}
+    device = SimpleNamespace(platform="gpu" if free else "cpu", memory_stats=lambda: stats)
+    return plan_limits(model, kernels_for("xla", device.platform), device, EngineOptions(**options))
+
+
+def test_an_accelerator_gives_most_of_its_free_memory_to_the_cache():
+    assert 16 * GIB < plan(free=20 * GIB).cache_tokens * TOKEN_BYTES < 19 * GIB
+
+
+def test_a_cpu_takes_a_modest_cache_unless_the_context_needs_more():
+    assert plan().cache_tokens == plan().max_context == GIB // TOKEN_BYTES
+    assert plan(max_context=50_000).max_context == 50_000
+    assert plan(max_context=64, max_batch=2).cache_tokens == 128
+
+
+def test_a_context_beyond_the_cache_is_cut_with_a_warning(caplog):
+    assert plan(max_context=4096, cache_tokens=512).max_context == 512
+    assert "cut to that from 4096" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{"free": GIB}, {"free": 9 * GIB, "cache_tokens": 10**6}])
+def test_too_little_memory_is_explained(options):
+    with pytest.raises(StartupError, match="--quantize"):
+        plan(**options)

@@ -1,0 +1,102 @@
+import random
+
+import pytest
+
+from callwright.serve.engine.scheduler import Job, Scheduler
+
+PAGE = 4
+
+
+def make(page_count=16, max_batch=4, step_tokens=8):
+    return Scheduler(
+        page_count=page_count, page_size=PAGE, max_batch=max_batch, step_tokens=step_tokens
+    )
+
+
+def step(scheduler):
+    chunks = scheduler.schedule()
+    for chunk in chunks:
+        scheduler.commit(chunk)
+        if chunk.is_last:
+            chunk.job.tokens.append(0)
+    return [(chunk.job.id, chunk.start, chunk.end) for chunk in chunks]
+
+
+def first_computed(scheduler, tokens, **fields):
+    job = Job(0, list(tokens), **fields)
+    scheduler.add(job)
+    ((_, start, _),) = step(scheduler)
+    scheduler.remove(job)
+    return start
+
+
+def test_a_long_prompt_goes_in_chunks_and_never_stalls_decoding():
+    scheduler = make()
+    scheduler.add(Job(0, [1, 2]))
+    scheduler.add(Job(1, list(range(10, 25))))
+    assert [step(scheduler) for _ in range(3)] == [
+        [(0, 0, 2), (1, 0, 6)],
+        [(0, 2, 3), (1, 6, 13)],
+        [(0, 3, 4), (1, 13, 15)],
+    ]
+
+
+def test_only_whole_pages_with_the_same_past_are_reused():
+    scheduler, prompt = make(step_tokens=64), list(range(12))
+    assert first_computed(scheduler, prompt) == 0
+    assert first_computed(scheduler, [*prompt, 1]) == 12
+    assert first_computed(scheduler, prompt) == 8
+    assert first_computed(scheduler, [*prompt[:7], 99, *prompt[8:]]) == 4
+    assert first_computed(scheduler, prompt[4:]) == 0
+    assert first_computed(scheduler, prompt, reuse_limit=0) == 0
+
+
+def test_the_tail_of_a_cached_prompt_is_overwritten_first():
+    scheduler, prompt = make(page_count=4, step_tokens=64), list(range(13))
+    first_computed(scheduler, prompt)
+    first_computed(scheduler, range(100, 108))
+    assert first_computed(scheduler, prompt) == 8
+
+
+def test_the_youngest_is_preempted_and_keeps_its_place_in_line():
+    scheduler = make(page_count=2)
+    for index in range(3):
+        scheduler.add(Job(index, [index + 1] * 4))
+    assert step(scheduler) == [(0, 0, 4), (1, 0, 4)]
+    assert step(scheduler) == [(0, 4, 5)]
+    assert [job.id for job in scheduler.waiting] == [1, 2]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_pressure_each_job_reads_only_its_own_past_and_every_page_returns(seed):
+    generator, scheduler = random.Random(seed), make(page_count=8)
+    cache, lengths = {}, {}
+    for index in range(40):
+        job = Job(index, generator.choices([0, 1], [9, 1], k=generator.randint(1, 20)))
+        lengths[job] = generator.randint(len(job.tokens) + 1, 8 * PAGE)
+        scheduler.add(job)
+
+    while lengths:
+        chunks = scheduler.schedule()
+        assert 0 < sum(chunk.end - chunk.start for chunk in chunks) <= 8
+        assert len({chunk.job.slot for chunk in chunks}) == len(chunks)
+        for chunk in chunks:
+            job = chunk.job
+            for position in range(chunk.end):
+                place, past = (
+                    (job.pages[position // PAGE], position % PAGE),
+                    job.tokens[: position + 1],
+                )
+                if position >= chunk.start:
+                    cache[place] = past
+                assert cache[place] == past
+        for chunk in chunks:
+            scheduler.commit(chunk)
+            chunk.job.tokens += [generator.randint(0, 1)] * chunk.is_last
+        for job in [
+            j for j, n in lengths.items() if len(j.tokens) == n or generator.random() < 0.002
+        ]:
+            scheduler.remove(job)
+            del lengths[job]
+    assert scheduler.pool.free_count == 8
+    assert scheduler.preemptions > 0

@@ -1,0 +1,26 @@
+import json
+import shutil
+
+import pytest
+import tokenizers
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+QWEN_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@pytest.fixture(scope="session")
+def qwen_tokenizer(shared, tmp_path_factory):
+    """A folder with the real Qwen3 vocabulary and special tokens."""
+    source, folder = shared / "qwen" / "tokenizer", tmp_path_factory.mktemp("qwen")
+    config = shutil.copyfile(next(source.glob("*config.json")), folder / "tokenizer_config.json")
+    converter = TikTokenConverter(str(source / "qwen.tiktoken"), pattern=QWEN_SPLIT)
+    tokenizer = converter.converted()
+    tokenizer.normalizer = tokenizers.normalizers.NFC()
+    for index, token in json.loads(config.read_text())["added_tokens_decoder"].items():
+        tokenizer.add_tokens([tokenizers.AddedToken(**token)])
+        assert tokenizer.token_to_id(token["content"]) == int(index)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
