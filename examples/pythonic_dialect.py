@@ -6,8 +6,7 @@ Serve with it: callwright serve MODEL --tool-format examples/pythonic_dialect.py
 import ast
 from collections.abc import Sequence
 
-from callwright.toolcalls.dialects import Dialect
-from callwright.toolcalls.events import Call
+from callwright.toolcalls import Call, Dialect
 
 
 def read(body: str) -> list[Call]:

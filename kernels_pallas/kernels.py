@@ -5,11 +5,16 @@ import importlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
+import jax.numpy as jnp
+
 from callwright.kernels_pallas.grouped_matmul import GroupedMatmul
 from callwright.kernels_pallas.paged_attention import PagedAttention
+from callwright.kernels_pallas.weight import Weight
 
 Implementation = Literal["xla", "pallas-tpu", "pallas-gpu", "interpret", "interpret-gpu"]
 
+_MOST_INTERPRETED_WEIGHTS = 1 << 23
 _MODULES = {
     "xla": "reference",
     "pallas-tpu": "tpu",
@@ -56,8 +61,9 @@ class Kernels:
 
 def matmul_kernel(implementation: Implementation, platform: str, reason: str = "") -> MatmulKernel:
     module, run = _load("grouped_matmul", implementation, platform)
-    on_cpu = implementation == "xla" and platform == "cpu"
-    heights = module.CPU_TILE_ROWS if on_cpu else module.TILE_ROWS
+    if implementation.startswith("interpret"):
+        run = functools.partial(_run_on_chosen, run)
+    heights = module.TILE_ROWS[platform] if implementation == "xla" else module.TILE_ROWS
     return MatmulKernel(implementation, reason, run, heights)
 
 
@@ -89,12 +95,21 @@ def compiler_options(platform: str) -> dict[str, Any]:
     }
 
 
+def _run_on_chosen(
+    run: Any, x: jax.Array, weight: Weight, groups: jax.Array, *rest: Any, **options: Any
+) -> Any:
+    """An interpreter copies its operands on every call, so spare it a real model's whole stack."""
+    if weight.values.size > _MOST_INTERPRETED_WEIGHTS and len(groups) < len(weight.values):
+        weight, groups = weight.map(lambda part: part[groups]), jnp.arange(len(groups))
+    return run(x, weight, groups, *rest, **options)
+
+
 def _load(operation: str, implementation: Implementation, platform: str) -> tuple[Any, Any]:
     # Imported on demand: the plain path runs on a JAX too old for the Pallas kernels.
     module = importlib.import_module(f"{__package__}.{operation}.{_MODULES[implementation]}")
     options: dict[str, Any] = {}
     if implementation == "xla":
-        options["batched"] = platform != "cpu"
+        options["platform"] = platform
     elif implementation == "interpret":
         options["interpret"] = True
     elif implementation == "interpret-gpu":

@@ -92,8 +92,9 @@ class Linear(nnx.Module):
         scales, zero_points = jax.tree.map(
             lambda part: part[0][:, indices // block_rows], (weight.scales, weight.zero_points)
         )
-        block_shape = (1, weight.block_shape[1])
-        rows = Weight(weight.values[0, indices], scales, zero_points, weight.encoding, block_shape)
+        # Asked for a single row of bytes, a TPU first copies the whole table to another layout.
+        values = weight.values[0, pad_axis(indices, 0, round_up(len(indices), 8))][: len(indices)]
+        rows = Weight(values, scales, zero_points, weight.encoding, (1, weight.block_shape[1]))
         return dequantize(rows)[:, : self.inputs]
 
     def _multiply(

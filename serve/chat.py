@@ -9,7 +9,9 @@ from typing import Literal
 from callwright.serve.engine.request import Output, Request
 from callwright.serve.engine.worker import Worker
 from callwright.serve.prompts.builder import Prompt
+from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Call, Code, Diagnostic, Event
+from callwright.toolcalls.parser import Stopped
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ async def run_turn(
             found = [*unreported, *parsers[reply].feed(output.text)]
             unreported.clear()
             if output.finish_reason:
-                found += parsers[reply].finish("eos" if output.ended_turn else "length")
+                found += parsers[reply].finish(_stopped(output, prompt.dialect))
             events = []
             for event in found:
                 if isinstance(event, Call) and has_called[reply] and not parallel_calls:
@@ -52,6 +54,14 @@ async def run_turn(
                 has_called[reply] |= isinstance(event, Call)
                 events.append(event)
             yield Progress(reply, events, output, _finish(output, has_called[reply]))
+
+
+def _stopped(output: Output, dialect: Dialect) -> Stopped:
+    """A stop string cuts a call off as the limit does, unless it is the call's own closer."""
+    is_cut = output.stop_string is not None and not (
+        dialect.closer and dialect.closer in output.stop_string
+    )
+    return "length" if is_cut or output.finish_reason == "length" else "eos"
 
 
 def _finish(output: Output, has_called: bool) -> Literal["stop", "length", "calls"] | None:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from callwright.serve.engine.options import EngineOptions, option_choices
 from callwright.serve.errors import StartupError
+from callwright.serve.options import EngineOptions, option_choices
 from callwright.serve.parse_command import add_parse_arguments, run_parse
 from callwright.toolcalls.dialects import DIALECTS, Dialect, load_dialect
 

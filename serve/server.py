@@ -16,9 +16,9 @@ from callwright.model.families import read_config
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
 from callwright.serve.engine.engine import Engine
-from callwright.serve.engine.options import EngineOptions
 from callwright.serve.engine.worker import Worker
 from callwright.serve.errors import StartupError
+from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.builder import PromptBuilder
 from callwright.toolcalls.dialects import Dialect
 
@@ -38,7 +38,7 @@ def run_server(
     repair_history: bool,
 ) -> None:
     """Serve until interrupted. The main thread loads, so that Ctrl-C works at every stage."""
-    _use_compilation_cache()
+    _configure_jax()
     listener, url = _listen(host, port)
     app = create_app()
     server = uvicorn.Server(
@@ -81,7 +81,10 @@ def _listen(host: str, port: int) -> tuple[socket.socket, str]:
     return listener, f"http://{f'[{host}]' if is_ipv6 else host}:{listener.getsockname()[1]}"
 
 
-def _use_compilation_cache() -> None:
+def _configure_jax() -> None:
+    """Defaults that suit a server. JAX's own environment variables override them."""
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")  # JAX leaves a GPU 25% unused
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "callwright" / "jax"))

@@ -137,13 +137,13 @@ class Parser:
     def _settle_reasoned_calls(self) -> None:
         """A call in the reasoning was meant if the model then stopped with nothing else to say."""
         were_meant = not self._transcript.has_answer and not self._cursor.is_cut_short
-        made: list[Call] = []
+        made: set[str] = set()
         for draft in self._reasoned:
             draft.note(Code.CALL_IN_REASONING, "the call was written inside the reasoning")
             events = [e for e in draft.events(self._tools) if not isinstance(e, Content)]
             if isinstance(call := events[0], Call):
-                if were_meant and call not in made:
-                    made.append(call)
+                if were_meant and repr(call) not in made:
+                    made.add(repr(call))
                 else:
                     message = "a call inside the reasoning was taken as a rehearsal"
                     events = [Diagnostic(Code.REHEARSED_CALL, message, draft.text)]

@@ -21,13 +21,16 @@ from callwright.kernels_pallas.weight import (
     join_planes,
 )
 
-TILE_ROWS = (1, 8, 16, 32, 64, 128, 256)
-CPU_TILE_ROWS = (1, 8, 16, 32, 64)
-"""The tile heights to choose from. A few rows are quickest one by one."""
+TILE_ROWS = {
+    "cpu": (1, 8, 16, 32, 64),
+    "gpu": (1, 8, 16, 32, 64, 128, 256),
+    "tpu": (16, 32, 64, 128, 256),
+}
+"""The tile heights to choose from. Except on a TPU, a few rows are quickest one by one."""
 
-# How many weights may be dequantized at one time: about a CPU's cache, or enough to fill a GPU.
-_CPU_WEIGHTS = 1 << 20
-_BATCHED_WEIGHTS = 1 << 25
+# How many weights are dequantized at one time: about a CPU's cache, or enough to fill a GPU.
+# A TPU dequantizes inside the product, and needs no limit.
+_WEIGHTS_AT_ONCE = {"cpu": 1 << 20, "gpu": 1 << 25, "tpu": 1 << 40}
 
 
 def grouped_matmul(
@@ -37,17 +40,17 @@ def grouped_matmul(
     count: jax.Array,
     out_dtype: DTypeLike,
     *,
-    batched: bool = False,
+    platform: str,
 ) -> jax.Array:
-    """A CPU is quickest a tile at a time, in float32. `batched` suits an accelerator."""
+    """A GPU gets many tiles at once. A TPU must not: there, a gather copies the whole stack."""
+    is_batched = platform == "gpu"
     if x.shape[1] == 1:
         multiply = functools.partial(_multiply_vectors, weight)
-        at_once = len(x) if batched else 8
+        at_once = len(x) if is_batched else 8
     else:
-        limit = _BATCHED_WEIGHTS if batched else _CPU_WEIGHTS
-        dtype = x.dtype if batched else jnp.float32
+        limit, dtype = _WEIGHTS_AT_ONCE[platform], jnp.float32 if platform == "cpu" else x.dtype
         multiply = functools.partial(_multiply_tiles, weight, limit, dtype)
-        at_once = max(1, limit // (weight.out_features * weight.in_features)) if batched else 1
+        at_once = max(1, limit // (weight.out_features * weight.in_features)) if is_batched else 1
     return map_tiles(multiply, (x, groups), count, at_once).astype(out_dtype)
 
 
@@ -90,7 +93,10 @@ def _multiply_tiles(
 
     def add_band(index: jax.Array | int, result: jax.Array) -> jax.Array:
         start = jnp.minimum(index * band, outputs - band)
-        matrices = dequantize(jax.vmap(lambda group: _band(weight, group, start, band))(groups))
+        if len(groups) == 1:
+            matrices = dequantize(_band(weight, groups[0], start, band))[None]
+        else:
+            matrices = dequantize(jax.vmap(lambda group: _band(weight, group, start, band))(groups))
         product = jnp.einsum(
             "tok,trk->tor",
             matrices.astype(dtype),

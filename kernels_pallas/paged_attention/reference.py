@@ -20,11 +20,12 @@ def paged_attention(
     layout: TokenLayout,
     scale: float,
     *,
-    batched: bool = False,
+    platform: str,
 ) -> jax.Array:
-    """A CPU is quickest a tile at a time, in float32. `batched` suits an accelerator."""
-    most_rows, block_keys, at_once = (256, 1024, 64) if batched else (64, 128, 1)
-    dtype = queries.dtype if batched else jnp.float32
+    """A CPU is quickest a tile at a time, in float32. An accelerator gets many at once."""
+    on_cpu = platform == "cpu"
+    most_rows, block_keys, at_once = (64, 128, 1) if on_cpu else (256, 1024, 64)
+    dtype = jnp.float32 if on_cpu else queries.dtype
     tiled = tile_queries(queries, cache, layout, most_rows=most_rows, row_multiple=1)
     _, kv_heads, _, head_size = tiled.queries.shape
     page_size = cache.keys.shape[2]

@@ -60,36 +60,27 @@ class _ChatCompletion:
     async def chunks(self) -> AsyncGenerator[Json]:
         replies = range(self._body.n)
         for reply in replies:
-            opening = {"index": reply, "delta": {"role": "assistant", "content": ""}}
-            yield {**self._header, "choices": [{**opening, "finish_reason": None}]}
+            yield self._chunk(reply, {"role": "assistant", "content": ""})
 
         call_counts, unfinished = [0 for _ in replies], len(replies)
         diagnostics: list[Json] = []
         async with contextlib.aclosing(self._turn):
             async for progress in self._turn:
-                self._usage.add(progress.reply, progress.output)
-                parsed = Parsed.of(progress.events)
+                reply, parsed = progress.reply, Parsed.of(progress.events)
+                self._usage.add(reply, progress.output)
                 diagnostics += map(dataclasses.asdict, parsed.diagnostics)
-                delta = _fields(parsed, first_call_index=call_counts[progress.reply])
-                call_counts[progress.reply] += len(parsed.calls)
-                choice: Json = {"index": progress.reply, "finish_reason": None}
+                delta = _fields(parsed, first_call_index=call_counts[reply])
+                call_counts[reply] += len(parsed.calls)
                 if delta or self._body.logprobs:
-                    logprobs = self._logprobs([progress])
-                    yield {
-                        **self._header,
-                        "choices": [{**choice, "delta": delta, "logprobs": logprobs}],
-                    }
+                    yield self._chunk(reply, delta, logprobs=self._logprobs([progress]))
                 if progress.finish:
-                    unfinished -= 1
-                    ending = {
-                        **choice,
-                        "delta": {},
-                        "finish_reason": _FINISH_REASONS[progress.finish],
-                    }
-                    report = {} if unfinished else {"diagnostics": diagnostics}
-                    yield {**self._header, "choices": [ending], **report}
+                    last = self._chunk(reply, {}, finish_reason=_FINISH_REASONS[progress.finish])
+                    if unfinished := unfinished - 1:
+                        yield last
         if self._body.stream_options.include_usage:
-            yield {**self._header, "choices": [], "usage": self._usage.to_json()}
+            yield last
+            last = {**self._header, "choices": [], "usage": self._usage.to_json()}
+        yield {**last, "diagnostics": diagnostics}
 
     async def whole(self) -> Json:
         replies: list[list[Progress]] = [[] for _ in range(self._body.n)]
@@ -113,6 +104,10 @@ class _ChatCompletion:
             )
         usage = self._usage.to_json()
         return {**self._header, "choices": choices, "usage": usage, "diagnostics": diagnostics}
+
+    def _chunk(self, reply: int, delta: Json, **fields: object) -> Json:
+        choice = {"index": reply, "delta": delta, "finish_reason": None, **fields}
+        return {**self._header, "choices": [choice]}
 
     def _logprobs(self, progress: Sequence[Progress]) -> Json | None:
         def entry(token: int, logprob: float) -> Json:

@@ -1,1 +1,7 @@
-"""Generation from token ids, with no HTTP. Start at `engine.Engine`."""
+"""Generation from token ids, with no HTTP."""
+
+from callwright.serve.engine.engine import Engine
+from callwright.serve.engine.request import Output, Request
+from callwright.serve.options import EngineOptions
+
+__all__ = ["Engine", "EngineOptions", "Output", "Request"]

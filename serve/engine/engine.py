@@ -17,12 +17,12 @@ from callwright.model.transformer import abstract_model
 from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
 from callwright.serve.engine.defaults import default_sampling, end_tokens
 from callwright.serve.engine.generation import Generation
-from callwright.serve.engine.limits import plan_limits
-from callwright.serve.engine.options import EngineOptions
+from callwright.serve.engine.limits import check_weights_fit, plan_limits
 from callwright.serve.engine.request import Output, Request, fold
 from callwright.serve.engine.runner import Runner
 from callwright.serve.engine.scheduler import Chunk, Scheduler
 from callwright.serve.errors import GenerationError, RequestError, StartupError
+from callwright.serve.options import EngineOptions
 from callwright.serve.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -46,11 +46,13 @@ class Engine:
         self.end_tokens = end_tokens(checkpoint, self.tokenizer)
 
         precision = Precision.named(options.dtype, options.quantize)
-        self.kernels = select_kernels(options.kernels, abstract_model(config, precision).workload())
+        abstract, device = abstract_model(config, precision), jax.devices()[0]
+        check_weights_fit(abstract, device)
+        self.kernels = select_kernels(options.kernels, abstract.workload(), device)
         for operation, entry in self.kernels.report().items():
             logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])
         transformer = load_model(checkpoint, config, precision)
-        self.limits = limits = plan_limits(transformer, self.kernels, jax.devices()[0], options)
+        self.limits = limits = plan_limits(transformer, self.kernels, device, options)
         self._known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
         self._runner = Runner(transformer, self.kernels, limits, self._known_tokens)
         self._runner.warm_up()

@@ -59,11 +59,15 @@ class Generation:
         data = b"" if is_end else self._tokenizer.token_bytes(sampled.token)
         text = self._text.push(data, final=is_end or is_full)
         reason: FinishReason | None = None
-        if is_end or self._text.stopped:
+        if is_end or self._text.stop_string:
             reason = "stop"
         elif is_full:
             reason = "length"
         scored = dataclasses.replace(sampled, top=sampled.top[: self.request.top_logprobs])
         return dataclasses.replace(
-            first, text=text, tokens=(scored,), finish_reason=reason, ended_turn=is_end
+            first,
+            text=text,
+            tokens=(scored,),
+            finish_reason=reason,
+            stop_string=self._text.stop_string,
         )

@@ -1,14 +1,17 @@
 """How much the engine takes on at once, from the options and the device's memory."""
 
 import logging
+import os
 from dataclasses import dataclass
 from typing import Any
+
+import jax
 
 from callwright.kernels_pallas.kernels import Kernels
 from callwright.model.cache import page_bytes
 from callwright.model.transformer import Transformer
-from callwright.serve.engine.options import EngineOptions
 from callwright.serve.errors import StartupError
+from callwright.serve.options import EngineOptions
 
 _CPU_CACHE_BYTES = 1 << 30
 _INTERPRETED_CACHE_TOKENS = 2048  # an interpreter copies the whole cache on every call
@@ -41,6 +44,20 @@ class Limits:
 
     def rows_for(self, bucket: int) -> int:
         return min(bucket, self.max_batch)
+
+
+def check_weights_fit(model: Transformer, device: Any) -> None:
+    """Refuse a model, which may be abstract, before its weights are downloaded."""
+    needed = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(model))
+    if device.platform == "cpu":
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        available = device.memory_stats()["bytes_limit"]
+    if needed > available:
+        raise StartupError(
+            f"the weights need {needed / 2**30:.1f} GiB, and this device ({device.device_kind}) "
+            f"has {available / 2**30:.1f} GiB. Try --quantize int8 or int4"
+        )
 
 
 def plan_limits(

@@ -51,8 +51,8 @@ class Output:
     """With `prompt_logprobs`, the first piece scores every prompt token but the first."""
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
-    ended_turn: bool = False
-    """Whether it was the model that stopped, and not a stop string or the limit."""
+    stop_string: str | None = None
+    """The stop string that ended the text, if one did."""
     error: str | None = None
 
 
@@ -64,6 +64,6 @@ def fold(pieces: Sequence[Output]) -> Output:
         prompt_scores=pieces[0].prompt_scores,
         cached_tokens=pieces[0].cached_tokens,
         finish_reason=pieces[-1].finish_reason,
-        ended_turn=pieces[-1].ended_turn,
+        stop_string=pieces[-1].stop_string,
         error=pieces[-1].error,
     )

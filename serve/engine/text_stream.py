@@ -8,18 +8,18 @@ class TextStream:
     """Holds back half a character, and any tail that could still become a stop string."""
 
     def __init__(self, stop: Sequence[str]) -> None:
-        self.stopped = False
+        self.stop_string: str | None = None
         self._stop = stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
 
     def push(self, data: bytes, *, final: bool = False) -> str:
-        """The text that is now certain. It ends before a stop string, which sets `stopped`."""
+        """The text that is now certain. It ends before a stop string, and notes which."""
         text = self._held + self._decoder.decode(data, final)
-        matches = [start for stop in self._stop if (start := text.find(stop)) >= 0]
+        matches = [(start, stop) for stop in self._stop if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            return text[: min(matches)]
+            start, self.stop_string = min(matches)
+            return text[:start]
         certain = len(text) if final else min(self._partial_starts(text))
         self._held = text[certain:]
         return text[:certain]

@@ -63,7 +63,7 @@ def test_mlps(target, configs, name):
         groups, hidden = 16 if "num_experts" in config else 1, config["hidden_size"]
         shapes |= {(groups, 2 * width, hidden), (groups, hidden, width)}
     heights = target.kernels.grouped_matmul.tile_heights
-    compile_matmuls(target, *FORMATS[name], shapes, [heights[0], heights[-1]])
+    compile_matmuls(target, *FORMATS[name], shapes, heights[-1:])  # the highest needs most memory
 
 
 def test_projections_and_output_heads(target, configs):
@@ -77,10 +77,12 @@ def test_projections_and_output_heads(target, configs):
     compile_matmuls(target, *FORMATS["int8"], shapes, heights[-1:])
 
 
-@pytest.mark.parametrize("name", RARER_FORMATS)
-def test_every_tile_height(target, name):
+@pytest.mark.parametrize("name", FORMATS | RARER_FORMATS)
+def test_other_tile_heights_and_formats(target, name):
     heights = target.kernels.grouped_matmul.tile_heights
-    compile_matmuls(target, *RARER_FORMATS[name], [(128, 1536, 2048)], heights)
+    if name != "int8":
+        heights = heights[:1] if name in FORMATS else [heights[0], heights[-1]]
+    compile_matmuls(target, *(FORMATS | RARER_FORMATS)[name], [(128, 2048, 768)], heights)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

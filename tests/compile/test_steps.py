@@ -45,7 +45,6 @@ def test_a_forward_pass_copies_neither_weights_nor_cache(
 
     assert bool(target.kernel_count(compiled)) == (implementation == "pallas")
     temporary = compiled.memory_analysis().temp_size_in_bytes
-    print(f"{temporary / 2**20:.0f} MiB")
     # Half of the cache is 1.5 GiB, and one layer's experts are 300 MiB at int4.
     assert temporary < (2**26 if tokens == 1 else STEP_RESERVE_BYTES * 0.9)
 

@@ -1,6 +1,8 @@
 """The default model, started as a user would start it, through the official client."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -22,8 +24,16 @@ def ask(client, messages, **fields):
         return stream.get_final_completion()
 
 
+def test_the_example_in_the_readme(client, capsys):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
+    exec(example.replace("http://127.0.0.1:8000/v1", str(client.base_url)), {})
+    assert """arguments='{"city": "Porto"}', name='get_weather'""" in capsys.readouterr().out
+
+
 def test_a_streamed_answer(client):
-    (choice,) = ask(client, [{"role": "user", "content": "What is Portugal's capital?"}]).choices
+    question = {"role": "user", "content": "Name the capital of Portugal, in one word."}
+    (choice,) = ask(client, [question]).choices
     assert "Lisbon" in choice.message.content
     assert choice.finish_reason == "stop"
 

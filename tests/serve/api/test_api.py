@@ -12,8 +12,8 @@ import pytest
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
 from callwright.serve.engine.engine import Engine
-from callwright.serve.engine.options import EngineOptions
 from callwright.serve.engine.worker import Worker
+from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.builder import PromptBuilder
 from tests.checkpoints import random_tokens, reference_logprobs, write_checkpoint
 from tests.servers import WEATHER, client_for, serving, wait_until
@@ -132,6 +132,19 @@ def test_a_call_that_is_cut_off_is_reported_and_not_returned(chat, script, limit
     script(WRAPPED)
     choice, codes = chat(**limit)
     assert (calls_of(choice), choice.finish_reason, codes) == ([], reason, ["truncated_call"])
+
+
+def test_a_stop_string_that_is_the_closer_keeps_the_call(chat, script):
+    script(WRAPPED)
+    assert calls_of(chat(stop="</tool_call>")[0]) == [("get_weather", {"city": "Porto"})]
+
+
+def test_diagnostics_come_once_in_the_last_event_even_after_usage(client, script):
+    script(CALL)
+    fields = {"messages": HELLO, "tools": [WEATHER], "stream_options": {"include_usage": True}}
+    *others, last = client.chat.completions.create(model="any", stream=True, **fields)
+    assert (len(last.diagnostics), last.choices) == (1, [])
+    assert not any(hasattr(chunk, "diagnostics") for chunk in others)
 
 
 def test_choices_that_limit_calls(chat, script):

@@ -8,9 +8,9 @@ from callwright.model.checkpoint import Checkpoint
 from callwright.sampling.params import SamplingParams
 from callwright.serve.engine.defaults import default_sampling
 from callwright.serve.engine.engine import Engine
-from callwright.serve.engine.options import EngineOptions
 from callwright.serve.engine.request import Request
 from callwright.serve.errors import RequestError
+from callwright.serve.options import EngineOptions
 from tests.checkpoints import (
     TOKENIZER_SIZE,
     VOCABULARY_SIZE,
@@ -151,14 +151,14 @@ def test_an_end_token_from_any_of_the_checkpoints_files_stops(engine, end):
     stopped, ignored = engine.generate(
         [request(3, 52, sampling, ignore_eos=b) for b in (False, True)]
     )
-    assert (stopped.text, stopped.finish_reason, stopped.ended_turn) == ("hi", "stop", True)
+    assert (stopped.text, stopped.finish_reason, stopped.stop_string) == ("hi", "stop", None)
     assert (len(ignored.tokens), ignored.finish_reason) == (12, "length")
 
 
 def test_a_stop_string_across_tokens(engine):
     sampling = SamplingParams(forced_prefix=tuple(engine.tokenizer.encode("a 日本語 b")))
     (output,) = engine.generate([request(3, 53, sampling, stop=["本語"], max_tokens=50)])
-    assert (output.text, output.finish_reason, output.ended_turn) == ("a 日", "stop", False)
+    assert (output.text, output.finish_reason, output.stop_string) == ("a 日", "stop", "本語")
 
 
 def test_the_context_bounds_prompt_and_reply(engine):

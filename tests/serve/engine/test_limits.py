@@ -6,9 +6,9 @@ from callwright.kernels_pallas.kernels import kernels_for
 from callwright.model.families import read_config
 from callwright.model.quantize import Precision
 from callwright.model.transformer import abstract_model
-from callwright.serve.engine.limits import plan_limits
-from callwright.serve.engine.options import EngineOptions
+from callwright.serve.engine.limits import check_weights_fit, plan_limits
 from callwright.serve.errors import StartupError
+from callwright.serve.options import EngineOptions
 
 GIB = 2**30
 TOKEN_BYTES = 32 * 2 * 2 * 128 * 2  # layers, keys and values, KV heads, head size, bfloat16
@@ -38,6 +38,13 @@ def test_a_cpu_takes_a_modest_cache_unless_the_context_needs_more():
     assert plan().cache_tokens == plan().max_context == GIB // TOKEN_BYTES
     assert plan(max_context=50_000).max_context == 50_000
     assert plan(max_context=64, max_batch=2).cache_tokens == 128
+
+
+def test_weights_that_cannot_fit_are_refused():
+    config = read_config(CONFIG | {"intermediate_size": 2**30})
+    cpu = SimpleNamespace(platform="cpu", device_kind="cpu")
+    with pytest.raises(StartupError, match=r"need 24576\.0 GiB"):
+        check_weights_fit(abstract_model(config, Precision.named("bfloat16", "none")), cpu)
 
 
 def test_a_context_beyond_the_cache_is_cut_with_a_warning(caplog):
