@@ -67,8 +67,14 @@ def seconds(call: Callable[[], Any]) -> float:
 def copy_bandwidth() -> float:
     """Bytes read and written each second."""
     block = jnp.zeros(1 << 26, jnp.int32)
-    add = jit(lambda x: x + 1)
-    return 2 * block.nbytes / seconds(lambda: add(block))
+    add = jit(lambda x: x + 1, donate_argnums=0)  # in place, so that no allocation is timed
+
+    def call() -> jax.Array:
+        nonlocal block
+        block = add(block)
+        return block
+
+    return 2 * block.nbytes / seconds(call)
 
 
 def time_matmul(weight: Weight, experts: np.ndarray, kernels: Kernels) -> float:

@@ -84,8 +84,12 @@ class BlockReader:
                 cursor.rewind(before_gap)
                 return False
             if draft is None or (draft.name is None and not draft.is_closed):
-                return (yield from self._skip_unreadable(start))
-            self._add(draft)
+                is_closed = yield from self._skip_unreadable(start)
+                self._add(Draft())
+                if is_closed is not None:
+                    return is_closed
+            else:
+                self._add(draft)
 
     def _read_call(self, first: str, tag: Tag | None) -> Reading[Draft | None]:
         cursor = self._cursor
@@ -138,28 +142,28 @@ class BlockReader:
         else:
             cursor.rewind(start)
 
-    def _skip_unreadable(self, start: Mark) -> Reading[bool]:
-        """Pass over a bad call, as far as its closer or the next block."""
+    def _skip_unreadable(self, start: Mark) -> Reading[bool | None]:
+        """Pass over a bad call. Returns whether that closed the block, or None if it goes on."""
         cursor = self._cursor
         # A string that never closed has run on through the blocks after it.
         if cursor.may_look_far(start) and not self._was_cut_in(start):
             cursor.rewind(start)
-        while True:
-            yield from cursor.take_before(_TAG_START)
-            if not (yield from cursor.peek()):
-                self._add(Draft())
-                return False
-            tag = yield from peek_tag(cursor)
-            is_closer = tag is not None and tag.closes_wrapper
-            starts_next = tag is not None and (
-                (tag.opens_wrapper and cursor.at_line_start)
-                or (tag.text == THINK_CLOSE and self._in_reasoning)
-            )
-            if not starts_next:
-                cursor.take(len(tag.text) if tag and is_closer else 1)
-            if is_closer or starts_next:
-                self._add(Draft())
+        may_be_in_value = False
+        while (yield from cursor.take_before(_TAG_START)) or (yield from cursor.peek()):
+            tag = (yield from peek_tag(cursor)) or Tag.of("")
+            if tag.closes_wrapper:
+                cursor.take(len(tag.text))
                 return True
+            if tag.text == THINK_CLOSE and self._in_reasoning:
+                return True
+            if tag.opens_call and cursor.at_line_start and cursor.offset > start.offset:
+                if tag.is_wrapper:
+                    return True
+                if not may_be_in_value:
+                    return None
+            may_be_in_value |= tag.says_parameter
+            cursor.take(1)
+        return False
 
     def _was_cut_in(self, start: Mark) -> bool:
         """Whether the token limit came inside this call, with no later block begun."""

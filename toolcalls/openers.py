@@ -2,20 +2,19 @@
 
 from callwright.toolcalls.cursor import Cursor, Reading
 from callwright.toolcalls.dialects import Dialect
-from callwright.toolcalls.draft import Draft
 from callwright.toolcalls.json_calls import read_json_call
 from callwright.toolcalls.tags import THINK_CLOSE, Tag, peek_tag
 from callwright.toolcalls.toolbox import Toolbox
 
-_ANYWHERE = ("<tool_call", "<|tool_call", "<function=")
-_AT_LINE_START = ("<tool", "<func", "<invoke", "<=", "<:", "<fn", "<call")
+_ANYWHERE = ("<tool_call", "<|tool_call", "<function", "<invoke ", "<=functions.")
+_AT_LINE_START = ("<tool", "<func", "<=", "<:", "<fn", "<call")
 _JSON_STARTS = ('{"name"', '{"arguments"', '[{"name"', '[{"arguments"')
 
 
 class Openers:
     def __init__(self, cursor: Cursor, tools: Toolbox, dialect: Dialect) -> None:
         self._cursor, self._tools, self._dialect = cursor, tools, dialect
-        self._anywhere = (dialect.opener, *_ANYWHERE)
+        self._anywhere = (dialect.opener, *_ANYWHERE, *(f"<={name}" for name in tools.names))
         self._at_line_start = (*self._anywhere, *_AT_LINE_START, *(f"<{n}" for n in tools.names))
 
     def peek(self, *, is_first: bool) -> Reading[str | None]:
@@ -31,7 +30,7 @@ class Openers:
             opener = literal if start.at_line_start else None
         elif literal:
             opener = yield from self._read_tag(start.at_line_start)
-        elif start.at_line_start and self._tools.names and cursor.may_look_far(start):
+        elif start.at_line_start:
             opener = "" if (yield from self._is_bare_json(is_first)) else None
         cursor.rewind(start)
         return opener
@@ -44,8 +43,9 @@ class Openers:
         cursor.take(len(tag.text))
         name = tag.function_name(self._tools)
         if not tag.opens_wrapper and name is None:
-            is_cut = tag.is_unfinished and not (yield from cursor.peek())
-            return "" if at_line_start and is_cut and cursor.is_cut_short else None
+            yield from cursor.skip_space()
+            is_wrapper = at_line_start and not tag.name and (yield from self._is_exact_json())
+            return tag.text if is_wrapper else None
 
         gap = yield from cursor.skip_space()
         first = yield from cursor.peek()
@@ -87,13 +87,20 @@ class Openers:
     def _is_bare_json(self, is_first: bool) -> Reading[bool]:
         """With no marker, JSON is a call only as the whole answer, or before a closer."""
         cursor = self._cursor
-        if not (yield from cursor.peek_literal(_JSON_STARTS)):
-            return False
-        cursor.take((yield from cursor.peek()) == "[")
-        draft: Draft = yield from read_json_call(cursor)
-        if draft.name is None or draft.repairs or not self._tools.resolve(draft.name):
+        if not (yield from self._is_exact_json()):
             return False
         yield from cursor.skip_space()
         following = yield from cursor.peek_literal(("</tool_call>", "]", ","))
         is_whole = following is not None or not (yield from cursor.peek())
         return following == "</tool_call>" or (is_first and is_whole)
+
+    def _is_exact_json(self) -> Reading[bool]:
+        """Whether a faultless JSON call of a declared tool comes next. It may be consumed."""
+        cursor = self._cursor
+        if not self._tools.names or not cursor.may_look_far(cursor.mark()):
+            return False
+        if not (yield from cursor.peek_literal(_JSON_STARTS)):
+            return False
+        cursor.take((yield from cursor.peek()) == "[")
+        draft = yield from read_json_call(cursor)
+        return not draft.repairs and self._tools.resolve(draft.name or "") is not None

@@ -106,10 +106,10 @@ class Parser:
 
     def _close_reasoning(self) -> Reading[None]:
         cursor = self._cursor
-        if quoted := (yield from self._quoting.take_rest_of_span()):
-            self._write(quoted)
+        closer = cursor.take(len(THINK_CLOSE))
+        if self._quoting.is_in_span and (yield from cursor.peek()) == "`":
+            self._write(closer)
             return
-        cursor.take(len((yield from cursor.peek(len(THINK_CLOSE)))))
         self._in_reasoning, cursor.at_line_start = False, True
         self._quoting, self._fenced_opener = Quoting(cursor), None
         self._transcript.begin_section()

@@ -16,6 +16,10 @@ class Quoting:
         self._span = ""
         self._on_fence_line = False
 
+    @property
+    def is_in_span(self) -> bool:
+        return bool(self._span)
+
     def take_run(self, character: str) -> Reading[str]:
         """Consume a run of backticks or tildes, and note what it opens or closes."""
         at_line_start = self._cursor.at_line_start

@@ -68,16 +68,18 @@ class Tag:
         return self.keyword in _PARAMETER_WORDS
 
     def closes_function(self, name: str) -> bool:
-        return self.is_closing and (self.says_function or self.inner == name)
+        lost_slash = self.text == "<function>"
+        return lost_slash or (self.is_closing and (self.says_function or self.inner == name))
 
     def closes_parameter(self, name: str) -> bool:
-        return self.is_closing and (self.says_parameter or self.inner in (name, ""))
+        lost_slash = self.text == "<parameter>"
+        return lost_slash or (self.is_closing and (self.says_parameter or self.inner in (name, "")))
 
     def function_name(self, tools: Toolbox) -> str | None:
         """The name in a function's opener. The looser forms count only for a declared tool."""
         if self.is_closing or self.is_wrapper or (self.says_parameter and self.name):
             return None
-        if self.name and (self.says_function or not self.keyword):
+        if self.name and (self.says_function or (not self.keyword and " " not in self.name)):
             return self.name
         glued = self.inner.removeprefix("function").lstrip("_-")
         return next((n for n in (self.inner, self.name, glued) if n and tools.resolve(n)), None)

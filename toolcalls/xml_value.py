@@ -15,6 +15,7 @@ from callwright.toolcalls.tags import THINK_CLOSE, Tag, peek_tag
 from callwright.toolcalls.toolbox import Toolbox
 
 _TAG_START = re.compile(r"<(?![<\s])")
+_FENCE = re.compile(r"^[ \t]*```", re.MULTILINE)
 _MOST_CLOSERS = 8
 _PATIENCE = 256  # characters of prose after a whole call, before that call is taken to be over
 
@@ -105,7 +106,9 @@ class ValueReader:
         in_next_call = self._has_closed and self._inner_is_declared
         if self._inner_parameters or in_next_call:
             self._inner_parameters = max(0, self._inner_parameters - 1)
-            if sequel.is_end or sequel.is_call or (sequel.is_parameter and not self._inner_opener):
+            if sequel.is_parameter and not self._inner_opener:
+                self._suspect(_Doubt.NEXT_PARAMETER_BEGINS, here)
+            elif sequel.is_end or sequel.is_call:
                 self._suspect(_Doubt.UNBALANCED, self._next_call_or(here))
             return False
         closes_function = any(tag.closes_function(self._function) for tag in sequel.closers)
@@ -114,9 +117,9 @@ class ValueReader:
             return True
         if sequel.is_call or (closes_function and (is_placed or is_whole)):
             self._suspect(_Doubt.CALL_CLOSES, here)
-            self._has_closed = True
-            if is_whole and self._deadline is None:
+            if is_whole and not self._has_closed and not self._is_in_fence():
                 self._deadline = self._cursor.offset + _PATIENCE
+            self._has_closed = True
         elif here.at_line_start:
             self._suspect(_Doubt.CLOSER_THEN_PROSE, here)
         return False
@@ -142,6 +145,9 @@ class ValueReader:
             self._inner_opener = self._inner_opener or here
             self._inner_is_declared = bool(tag.name and self._tools.resolve(tag.name))
 
+    def _is_in_fence(self) -> bool:
+        return len(_FENCE.findall(self._cursor.since(self._start))) % 2 == 1
+
     def _next_call_or(self, otherwise: Mark) -> Mark:
         """If nothing closes the value, a call of a declared tool inside it was the next call."""
         return self._inner_opener if self._inner_opener and self._inner_is_declared else otherwise
@@ -152,7 +158,9 @@ class ValueReader:
         while True:
             gap = yield from cursor.skip_space()
             tag = yield from peek_tag(cursor)
-            if tag is None or not tag.text.startswith("</") or len(closers) == _MOST_CLOSERS:
+            if tag is None or len(closers) == _MOST_CLOSERS:
+                break
+            if not tag.text.startswith("</") and tag.text != "<function>":
                 break
             if tag.text == THINK_CLOSE or tag.closes_parameter(self._parameter):
                 break

@@ -81,6 +81,8 @@ def test_labelled_case(case):
         ("\n</parameter>\n</function>\n</tool_call>", ""),
         ("\n</parameter>\n</function>\n</tool_call>", "\n</param"),
         ("</parameter>\n</function>\n", ""),
+        ("</parameter>", "<parameter>"),
+        ("</function>", "<function>"),
         ("<parameter=port>\nCork\n</parameter>", '{"port": "Cork"}'),
     ],
 )
@@ -149,6 +151,50 @@ def test_a_bad_block_is_reported_and_costs_no_good_one(bad, good):
     assert bad in [found.text.strip() for found in parsed.diagnostics]
 
 
+@pytest.mark.parametrize("junk", ["I will look.", "<function=other>\njunk\n</function>"])
+def test_junk_in_a_wrapper_does_not_cost_the_call_after_it(junk):
+    parsed = parse_both_ways(XML.replace("\n", f"\n{junk}\n", 1))
+    assert (calls_of(parsed), codes_of(parsed)) == ([TIDE], [Code.MALFORMED_CALL])
+    assert junk in parsed.content
+
+
+@pytest.mark.parametrize("opener", ["<=get_tide>", '<function name="get_tide">'])
+def test_a_drifted_call_may_follow_a_sentence_on_its_line(opener):
+    parsed = parse_both_ways(XML.replace("<tool_call>\n<function=get_tide>", f"Sure. {opener}"))
+    assert (calls_of(parsed), parsed.content) == ([TIDE], "Sure.")
+
+
+def test_another_wrapper_counts_around_an_exact_call_but_not_around_a_listing():
+    assert calls_of(parse_both_ways(f"<tools>\n{OBJECT}\n</tools>")) == [TIDE]
+    listing = f"<tools>\n{json.dumps(TOOLS[0]['function'])}\n</tools>"
+    assert parse_both_ways(listing).content == listing
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "see\n<parameter=other>\nx",
+        "<parameter=path>\nx\n</parameter>\nmore",
+        "<function>\n<parameter>\n<name>x</name>\n</parameter>\n</function>\n" + "word " * 200,
+        "```\n</parameter>\n</function>\n</tool_call>\n```\n" + "word " * 200,
+    ],
+    ids=lambda text: text[:40],
+)
+def test_markup_in_a_value_stays_in_it(body):
+    calls = [Call("save", {"body": body, "path": "a"}), Call(*TIDE)]
+    parsed = parse_both_ways(QWEN_XML.write(calls))
+    assert (parsed.calls, parsed.diagnostics) == (calls, [])
+
+
+def test_only_backticks_right_around_it_quote_the_end_of_reasoning():
+    assert parse_both_ways("<think>It is `</think>`.</think>Yes").content == "Yes"
+    assert parse_both_ways("<think>It`s so</think>Use `x`").content == "Use `x`"
+
+
+def test_half_a_marker_at_the_limit_is_flushed():
+    assert parse_both_ways("Hi\n<tool_c", stopped="length").content == "Hi\n<tool_c"
+
+
 @pytest.mark.parametrize("missing", [1, 2, 3])
 def test_missing_closers_do_not_swallow_the_next_call(missing):
     parsed = parse_both_ways(XML.rsplit("\n", missing)[0] + "\n" + XML_JOBS)
@@ -159,7 +205,7 @@ def test_missing_closers_do_not_swallow_the_next_call(missing):
 def test_no_cut_returns_part_of_a_call(dialect):
     calls = [Call(*TIDE), Call("save", {"path": "a", "body": f"Like so:\n{XML}\nThe end."})]
     text, seen = dialect.write(calls), set()
-    for length in range(len("<tool_call>"), len(text)):
+    for length in range(len(dialect.opener), len(text)):
         parsed = parse_pieces([text[:length]], dialect=dialect, stopped="length")
         assert parsed.calls == calls[: len(parsed.calls)], text[:length]
         assert parsed.calls or codes_of(parsed) == [Code.TRUNCATED_CALL], text[:length]
