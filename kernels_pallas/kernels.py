@@ -33,7 +33,7 @@ class MatmulKernel:
 
     def tile_rows(self, rows: int, groups: int) -> int:
         """The tile height for this many rows, spread over this many groups."""
-        # A tile that a typical group half fills costs less than reading its weights twice.
+        # A little above the mean, since a group that spills over reads its weights twice.
         return min(self.tile_heights, key=lambda height: abs(height - 1.25 * rows / groups))
 
 

@@ -10,6 +10,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import safetensors
 
+_SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja"]
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
@@ -67,8 +68,10 @@ class Checkpoint:
                     yield name, shard.get_tensor(name)
 
     def _shards(self) -> list[Path]:
-        weight_map = self.read_json(_INDEX, required=False).get("weight_map")
-        names = sorted(set(weight_map.values())) if weight_map else ["model.safetensors"]
+        weight_map = self.read_json(_INDEX, required=False).get("weight_map", {})
+        # Saving one file over shards leaves their index behind.
+        is_sharded = weight_map and not (self.folder / _SINGLE).exists()
+        names = sorted(set(weight_map.values())) if is_sharded else [_SINGLE]
         paths = [self.folder / name for name in names]
         if not self._is_local and not all(path.exists() for path in paths):
             self._download(names, revision=self.folder.name)

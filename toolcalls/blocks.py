@@ -13,6 +13,8 @@ from callwright.toolcalls.toolbox import Toolbox
 from callwright.toolcalls.xml_calls import XmlCallReader
 
 _TAG_START = re.compile("<")
+_NOT_SEPARATOR = re.compile(r"[^\s,]")
+_LISTS = ('[{"',)
 _FENCES = ("```json", "```xml", "```")
 
 
@@ -59,13 +61,19 @@ class BlockReader:
             if is_wrapped and (yield from self._skip_fence()):
                 continue
             if first and first in "[],}":
-                if not self._take_punctuation(first):
+                if first == "[" and self._drafts and not (yield from cursor.peek_literal(_LISTS)):
                     cursor.rewind(before_gap)
                     return False
-                if first == "]" and not self._dialect.closer:
-                    yield from self._take_surplus_closer()
+                self._take_punctuation(first)
+                if first == "]" and not self._dialect.closer and (yield from self._ends_here()):
                     return True
                 continue
+            if (
+                first == '"'
+                and self._drafts
+                and cursor.since(self._text_start).rstrip()[-1:] == ","
+            ):
+                self._drafts[-1].name = None  # it closed too soon, and lacks what follows
 
             tag = yield from peek_tag(cursor)
             if tag and tag.closes_wrapper:
@@ -112,10 +120,8 @@ class BlockReader:
             draft.note(Code.FOREIGN_DIALECT, f"{syntax.upper()} is not {self._dialect.name}")
         return draft
 
-    def _take_punctuation(self, mark: str) -> bool:
+    def _take_punctuation(self, mark: str) -> None:
         """A JSON list is read an item at a time, so that a bad item does not cost the others."""
-        if mark == "[" and self._drafts:
-            return False
         self._cursor.take(1)
         if mark == "}" or (mark != "[" and not self._in_list):
             self._repairs.note(Code.REPAIRED_JSON, f"skipped a surplus {mark!r}")
@@ -123,7 +129,6 @@ class BlockReader:
             self._repairs.note(Code.FOREIGN_DIALECT, f"a list of calls is not {self._dialect.name}")
         if mark in "[]":
             self._in_list = mark == "["
-        return True
 
     def _skip_fence(self) -> Reading[bool]:
         if self._drafts and not self._in_fence:
@@ -134,13 +139,19 @@ class BlockReader:
             self._repairs.note(Code.STRAY_MARKER, "skipped a code fence inside the block")
         return fence is not None
 
-    def _take_surplus_closer(self) -> Reading[None]:
+    def _ends_here(self) -> Reading[bool]:
+        """After a list that needs no closer: take one anyway, or see that another list follows."""
         cursor, start = self._cursor, self._cursor.mark()
-        yield from cursor.skip_space()
-        if closer := (yield from cursor.peek_literal(["</tool_call>"])):
-            self._repairs.note(Code.STRAY_MARKER, f"skipped {cursor.take(len(closer))!r}")
+        yield from cursor.take_before(_NOT_SEPARATOR)
+        following = yield from cursor.peek_literal(["</tool_call>", *_LISTS])
+        if following in _LISTS:
+            self._repairs.note(Code.REPAIRED_JSON, "the calls were in more than one list")
+            return False
+        if following:
+            self._repairs.note(Code.STRAY_MARKER, f"skipped {cursor.take(len(following))!r}")
         else:
             cursor.rewind(start)
+        return True
 
     def _skip_unreadable(self, start: Mark) -> Reading[bool | None]:
         """Pass over a bad call. Returns whether that closed the block, or None if it goes on."""

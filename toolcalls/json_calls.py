@@ -11,6 +11,7 @@ from callwright.toolcalls.json_text import read_json
 _STRUCTURE = re.compile(r"""[][{}"'<`]""")
 _STRING_STOPS = {'"': re.compile(r'["\\]'), "'": re.compile(r"['\\]")}
 _NAME_KEYS = ("name", "function", "tool", "tool_name")
+_ENVELOPE_KEYS = ("id", "type", "index")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params")
 
 
@@ -50,15 +51,19 @@ def read_json_call(cursor: Cursor) -> Reading[Draft]:
     if name_key is None:
         return draft
     name = fields.pop(name_key)
-    # With no key for them, the arguments stand beside the name.
-    arguments = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), fields)
+    beside = {key: value for key, value in fields.items() if key not in _ENVELOPE_KEYS}
+    # Beside other keys, `args` or `input` is more likely an argument's own name.
+    keys = _ARGUMENT_KEYS if len(beside) == 1 else ("arguments",)
+    arguments_key = next((key for key in keys if key in beside), None)
+    arguments = beside.pop(arguments_key) if arguments_key else None
+    beside = beside if arguments_key else fields
     if isinstance(arguments, str):
         try:
             arguments, _ = read_json(arguments.strip() or "{}")
         except ValueError:
             return draft
     if arguments in (None, []) or isinstance(arguments, dict):
-        draft.name, draft.arguments = name, arguments or {}
+        draft.name, draft.arguments = name, beside | (arguments or {})
         if not is_standard:
             draft.note(Code.REPAIRED_JSON, 'the call was not {"name": ..., "arguments": {...}}')
     return draft

@@ -66,7 +66,7 @@ def _repair(text: str) -> str:
         if kind == "string" and spaced and previous not in ("", "{", "[", ",", ":"):
             tokens += [","] * (text[match.end() : match.end() + 1] == ":")  # lost before a key
         if kind == "string":
-            token = '"' + _IN_STRING.sub(_repair_escape, token[1:-1]) + '"'
+            token = f'"{_repair_string(token[1:-1])}"'
         elif kind == "word":
             token = _PYTHON_WORDS.get(token, token)
         elif token == ":" and previous and not previous.startswith('"') and previous.isidentifier():
@@ -80,6 +80,14 @@ def _repair(text: str) -> str:
                 unclosed.pop()
         tokens.append(token)
     return " ".join([*tokens, *reversed(unclosed)])
+
+
+def _repair_string(inner: str) -> str:
+    escapes = {found[1:] for found in _IN_STRING.findall(inner) if len(found) == 2}
+    if escapes - set("\"'\\/bfnrt") and escapes & set("bfnrt"):
+        # In C:\Users\new, or in \bword\d, there is no telling which backslashes were meant.
+        raise ValueError("a string mixes unknown escapes with known ones")
+    return _IN_STRING.sub(_repair_escape, inner)
 
 
 def _repair_escape(match: re.Match[str]) -> str:

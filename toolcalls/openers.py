@@ -50,10 +50,13 @@ class Openers:
         gap = yield from cursor.skip_space()
         first = yield from cursor.peek()
         if name is None:
+            is_set_off = at_line_start or "\n" in gap
             stands_alone = at_line_start and ("\n" in gap or not first)
-            return (
-                tag.text if stands_alone or (yield from self._body_follows(at_line_start)) else None
-            )
+            is_cut = not first and cursor.is_cut_short
+            is_glued = not gap and first.isalpha()  # a sentence would have a space here
+            if stands_alone or is_cut or is_glued or (yield from self._body_follows(is_set_off)):
+                return tag.text
+            return None
         if not first or tag.text.endswith("/>"):
             return "" if at_line_start and tag.name else None
         if first == "{":
@@ -63,18 +66,18 @@ class Openers:
             return ""
         return "" if at_line_start and "\n" in gap and tag.text.startswith("<function=") else None
 
-    def _body_follows(self, at_line_start: bool) -> Reading[bool]:
+    def _body_follows(self, is_set_off: bool) -> Reading[bool]:
         cursor = self._cursor
         if (first := (yield from cursor.peek())) in ("{", "["):
             cursor.take(1)
             yield from cursor.skip_space()
-            return at_line_start or (yield from cursor.peek()) in ('"', "'", "{", "")
+            return is_set_off or (yield from cursor.peek()) in ('"', "'", "{", "")
         tag = yield from peek_tag(cursor)
         if tag is None:
             return False
-        if at_line_start and (tag.is_closing or tag.says_parameter):
+        if is_set_off and (tag.is_closing or tag.says_parameter):
             return True
-        return (first == "<" or at_line_start) and tag.function_name(self._tools) is not None
+        return (first == "<" or is_set_off) and tag.function_name(self._tools) is not None
 
     def _continues_function(self, opener: Tag, name: str, following: Tag) -> bool:
         declared = self._tools.schema(self._tools.resolve(name)).properties
@@ -89,10 +92,16 @@ class Openers:
         cursor = self._cursor
         if not (yield from self._is_exact_json()):
             return False
-        yield from cursor.skip_space()
-        following = yield from cursor.peek_literal(("</tool_call>", "]", ","))
-        is_whole = following is not None or not (yield from cursor.peek())
-        return following == "</tool_call>" or (is_first and is_whole)
+        while True:
+            yield from cursor.skip_space()
+            if (separator := (yield from cursor.peek())) not in (",", "]"):
+                break
+            cursor.take(1)
+            yield from cursor.skip_space()
+            if separator == "," and not (yield from self._is_exact_json()):
+                return False
+        has_closer = (yield from cursor.peek_literal(["</tool_call>"])) is not None
+        return has_closer or (is_first and not separator)
 
     def _is_exact_json(self) -> Reading[bool]:
         """Whether a faultless JSON call of a declared tool comes next. It may be consumed."""

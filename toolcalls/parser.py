@@ -40,12 +40,13 @@ class Parser:
         self._transcript = Transcript()
         self._reasoned: list[Draft] = []
         self._fenced_opener: str | None = None
+        self._settled = 0  # how much of the text has become events
         own = "" if dialect.opener[0] == "<" else re.escape(dialect.opener[0])
         self._special = re.compile(rf"<(?![<\s])|[`~\n{{\[{own}]")
         self._reading = self._read_turn()
         self._cursor.append(prefill)
         next(self._reading)
-        self._transcript.discard_text()
+        self._transcript.discard_text(still_held=len(prefill) - self._settled)
 
     def feed(self, text: str) -> list[Event]:
         self._cursor.append(text)
@@ -67,21 +68,25 @@ class Parser:
             transcript.begin_section()
         self._write(space)
 
+        self._settled = cursor.offset
         while first := (yield from cursor.peek()):
             cursor.forget()
             if text := (yield from cursor.take_available(self._special)):
                 self._write(text)
             elif first in "`~":
                 self._write((yield from self._quoting.take_run(first)))
-                self._fenced_opener = self._fenced_opener if self._quoting.fence else None
             elif first == "\n":
                 self._quoting.end_line()
                 self._write(cursor.take(1))
             else:
                 yield from self._read_marker()
+            self._settled = cursor.offset
+            # A fence that closed quoted its call. So did the reasoning's, if an answer came after.
+            if not self._quoting.fence and (first in "`~" or transcript.has_answer):
+                self._fenced_opener = None
 
-        if self._fenced_opener and not self._in_reasoning and not cursor.is_cut_short:
-            message = "a call stands in a code fence that never closes, so it is content"
+        if self._fenced_opener and not cursor.is_cut_short:
+            message = "a call stands in a code fence that never closes, so it counts as quoted"
             transcript.add(Diagnostic(Code.UNCLOSED_FENCE, message, self._fenced_opener))
         self._settle_reasoned_calls()
         transcript.end(Reasoning if self._in_reasoning else Content)
@@ -93,7 +98,8 @@ class Parser:
             yield from self._close_reasoning()
         elif self._quoting.fence:
             if cursor.at_line_start and not self._fenced_opener:
-                self._fenced_opener = yield from cursor.peek_literal([self._dialect.opener])
+                openers = (self._dialect.opener, "<tool_call>", "<function=")
+                self._fenced_opener = yield from cursor.peek_literal(openers)
             self._write(cursor.take(1))
         elif cursor.at_line_start and (stray := (yield from cursor.peek_literal(strays))):
             self._stray(cursor.take(len(stray)))
@@ -111,7 +117,7 @@ class Parser:
             self._write(closer)
             return
         self._in_reasoning, cursor.at_line_start = False, True
-        self._quoting, self._fenced_opener = Quoting(cursor), None
+        self._quoting = Quoting(cursor)
         self._transcript.begin_section()
 
     def _read_block(self, opener: str) -> Reading[None]:

@@ -13,8 +13,10 @@ class Transcript:
         self._events: list[Event] = []
         self._space: list[str] = []
         self._at_section_start = False
+        self._to_skip = 0
 
     def write(self, kind: type[Content] | type[Reasoning], text: str) -> None:
+        text, self._to_skip = text[self._to_skip :], max(0, self._to_skip - len(text))
         visible = text.rstrip()
         if visible:
             whole = "".join([*self._space, visible])
@@ -34,10 +36,11 @@ class Transcript:
         if isinstance(event, Call):
             self._at_section_start |= not self.has_answer
             self.has_answer = self.follows_call = True
+            self._to_skip = 0
 
     def begin_section(self) -> None:
         self._space.clear()
-        self._at_section_start = True
+        self._at_section_start, self._to_skip = True, 0
 
     def end(self, kind: type[Content] | type[Reasoning]) -> None:
         space = "".join(self._space)
@@ -48,7 +51,9 @@ class Transcript:
         events, self._events = self._events, []
         return events
 
-    def discard_text(self) -> None:
+    def discard_text(self, still_held: int) -> None:
+        """Drop the text so far, and as many more characters if they turn out to be text."""
+        self._to_skip = still_held
         self._space.clear()
         self._events = [
             event for event in self._events if not isinstance(event, Content | Reasoning)

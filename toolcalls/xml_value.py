@@ -88,7 +88,9 @@ class ValueReader:
         if tag is None:
             return None
         if tag.text == THINK_CLOSE and self._in_reasoning and here.at_line_start:
-            return self._likeliest(here)
+            self._doubt = _Doubt.CALL_CLOSES, self._likeliest(here)
+            self._deadline = self._deadline or cursor.offset + _PATIENCE
+            self._has_closed = True
         is_placed = here.at_line_start or self._is_inline
         # Within a line, </title> is more likely a page's own than the end of the `title` parameter.
         if tag.closes_parameter(self._parameter) and (is_placed or tag.says_parameter):
@@ -108,7 +110,7 @@ class ValueReader:
             self._inner_parameters = max(0, self._inner_parameters - 1)
             if sequel.is_parameter and not self._inner_opener:
                 self._suspect(_Doubt.NEXT_PARAMETER_BEGINS, here)
-            elif sequel.is_end or sequel.is_call:
+            elif sequel.is_end or sequel.is_call or (sequel.closers and not self._inner_opener):
                 self._suspect(_Doubt.UNBALANCED, self._next_call_or(here))
             return False
         closes_function = any(tag.closes_function(self._function) for tag in sequel.closers)
@@ -137,7 +139,7 @@ class ValueReader:
             self._has_closed |= tag.closes_wrapper and is_last
 
     def _note_opener(self, tag: Tag, here: Mark) -> None:
-        if tag.says_parameter and tag.name:
+        if tag.keyword == "parameter" and tag.name and not tag.text.endswith("/>"):
             if tag.name in self._awaited and not self._inner_opener:
                 self._suspect(_Doubt.NEXT_PARAMETER_BEGINS, here)
             self._inner_parameters += 1

@@ -12,9 +12,6 @@ from callwright.toolcalls.events import Call
 from callwright.toolcalls.history import arguments_as_object
 from callwright.toolcalls.json_text import write_json
 
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "video", "video_url", "file")
-
 
 class FunctionCall(BaseModel):
     name: str
@@ -54,13 +51,12 @@ class ChatMessage(BaseModel):
     def _text(self, path: str) -> str:
         if self.content is None or isinstance(self.content, str):
             return self.content or ""
-        parts = self.content if isinstance(self.content, list) else [None]
-        texts = [_part_text(part, path) for part in parts]
-        if None not in texts and (parts or self.role != "tool"):
-            return "".join(text or "" for text in texts)
-        if self.role == "tool":
+        parts = self.content if isinstance(self.content, list) else []
+        if self.role == "tool" and not (parts and all(map(_is_part, parts))):
             return write_json(self.content)
-        raise RequestError(f"{path} must be a string or a list of text parts", param=path)
+        if not isinstance(self.content, list):
+            raise RequestError(f"{path} must be a string or a list of parts", param=path)
+        return "".join(_part_text(part, f"{path}[{i}]") for i, part in enumerate(parts))
 
 
 class FunctionDefinition(BaseModel):
@@ -138,11 +134,20 @@ def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def _part_text(part: Any, path: str) -> str | None:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind in _MEDIA_PARTS and (kind in part or "image_url" in part or "source" in part):
-        raise RequestError(
-            f"{path} has a part of type {kind}; this model reads only text", param=path
-        )
-    text = part.get(_TEXT_PARTS.get(str(kind))) if isinstance(part, dict) else None
-    return text if isinstance(text, str) else None
+def _is_part(item: Any) -> bool:
+    """Whether an item of a tool's result is a content part, and not data that has a `type`."""
+    match item:
+        case {"type": "text" | "input_text", "text": str(), **rest}:
+            return rest.keys() <= {"cache_control", "annotations"}
+        case {"type": "image_url" | "input_image", "image_url": _}:
+            return True
+    return False
+
+
+def _part_text(part: Any, path: str) -> str:
+    match part:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
+            return text
+        case {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise RequestError(f"{path} is not a text part, and this model reads only text", param=path)

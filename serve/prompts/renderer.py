@@ -33,7 +33,7 @@ class Renderer:
         turns = [self._turn(message) for message in messages]
         if tools:
             turns = self._with_instruction(turns, tools)
-        if self._abilities.needs_user and not any(map(_is_query, turns)):
+        if not turns or (self._abilities.needs_user and not any(map(_is_query, turns))):
             place = next(
                 (i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns)
             )

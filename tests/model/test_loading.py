@@ -100,6 +100,11 @@ def test_a_missing_shard_is_named(tmp_path):
         load(tmp_path)
 
 
+def test_an_index_left_over_from_shards_is_ignored(folder, original):
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone"}}')
+    assert Checkpoint(folder).tensor_shapes() == Checkpoint(original).tensor_shapes()
+
+
 def test_a_path_that_is_not_a_folder_is_named(folder):
     with pytest.raises(CheckpointError, match="nowhere is not a folder"):
         Checkpoint(folder / "nowhere")

@@ -141,6 +141,7 @@ def test_granite(text, codes):
         '<tool_call>\n{"name": "save", "arguments": [1]}\n</tool_call>',
         "<tool_call>\n{" + '"a": [' * 5000 + "\n</tool_call>",
         "<tool_call>\nnever closed",
+        '<tool_call>\n{"name": "save", "arguments": {"path": "C:\\Users\\new"}}\n</tool_call>',
     ],
     ids=lambda text: text[:60],
 )
@@ -191,6 +192,56 @@ def test_only_backticks_right_around_it_quote_the_end_of_reasoning():
     assert parse_both_ways("<think>It`s so</think>Use `x`").content == "Use `x`"
 
 
+@pytest.mark.parametrize("body", ['<arg name="x"/>', '<parameter name="x"/>', "<parameter=x>"])
+def test_an_unclosed_tag_in_the_last_value_does_not_take_its_closer(body):
+    call = Call("save", {"body": body})
+    parsed = parse_both_ways(QWEN_XML.write([call]) + "\nDone.")
+    assert (parsed.calls, parsed.content, parsed.diagnostics) == ([call], "Done.", [])
+
+
+def test_a_value_in_the_reasoning_may_hold_its_closer():
+    call = Call("save", {"body": "a\n</think>\nb"})
+    assert parse_both_ways(f"<think>\n{QWEN_XML.write([call])}\n</think>").calls == [call]
+
+
+@pytest.mark.parametrize(
+    ("text", "stopped", "code"),
+    [
+        (f"<think>\n```\n{XML}\n</think>\n", "eos", Code.UNCLOSED_FENCE),
+        ("```\n<function=list_jobs>\n</function>", "eos", Code.UNCLOSED_FENCE),
+        ('I will check.<|tool_call|>get_tide(port="Cork")', "eos", Code.MALFORMED_CALL),
+        ("I will check.<tool_call>\n", "length", Code.TRUNCATED_CALL),
+        (f'<tool_call>\n{OBJECT}, "days": 2}}}}\n</tool_call>', "eos", Code.MALFORMED_CALL),
+    ],
+)
+def test_a_block_that_gives_no_call_is_never_silent(text, stopped, code):
+    parsed = parse_both_ways(text, stopped=stopped)
+    assert (parsed.calls, codes_of(parsed)[:1]) == ([], [code])
+
+
+@pytest.mark.parametrize("joint", ["\n", ", "])
+def test_a_second_list_of_calls_is_read(joint):
+    text = f"<|tool_call|>[{OBJECT}]{joint}[{OBJECT}]"
+    assert calls_of(parse_both_ways(text, dialect=GRANITE_JSON)) == [TIDE, TIDE]
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments"),
+    [
+        ('"arguments": {"port": "Cork"}, "days": 2, "id": 1', {"port": "Cork", "days": 2}),
+        ('"port": "Cork", "args": []', {"port": "Cork", "args": []}),
+    ],
+)
+def test_arguments_beside_the_name_are_kept(fields, arguments):
+    text = f'<tool_call>\n{{"name": "get_tide", {fields}}}\n</tool_call>'
+    assert calls_of(parse_both_ways(text)) == [("get_tide", arguments)]
+
+
+@pytest.mark.parametrize("prefill", ["{", "[", "```", "<", "Use `x`", " ", "a\n<tool_c"])
+def test_the_held_tail_of_a_prefill_is_not_repeated(prefill):
+    assert parse_pieces(['"a": 1'], prefill=prefill).content == '"a": 1'
+
+
 def test_half_a_marker_at_the_limit_is_flushed():
     assert parse_both_ways("Hi\n<tool_c", stopped="length").content == "Hi\n<tool_c"
 
@@ -230,6 +281,8 @@ def test_no_cut_returns_part_of_a_call(dialect):
         f"Like this: ```xml\n{XML}\n```",
         f"Send ``{XML}`` there.",
         f"The JSON would be:\n{OBJECT}",
+        f"{OBJECT}, for example, would do it.",
+        f"[{OBJECT}]\nThat is how it would look.",
         '{"name": "get_tide", "seats": 4}',
         "  indented\n\nand trailing \n",
         "An answer.\n</think>\n<think>",
@@ -241,7 +294,15 @@ def test_prose_and_quoted_calls_come_back_exactly(text):
 
 
 @pytest.mark.parametrize(
-    "prose", ["It`s here.\n", "It`s here. ", "`a` and ```b```\n", "```\na\n```\n"]
+    "prose",
+    [
+        "It`s here.\n",
+        "I use ``` fences.\n",
+        "```markdown\n# A\n```sh\nls\n```\n```\n",
+        "It`s here. ",
+        "`a` and ```b```\n",
+        "```\na\n```\n",
+    ],
 )
 def test_backticks_that_quote_nothing_hide_no_call(prose):
     assert calls_of(parse_both_ways(prose + XML)) == [TIDE]

@@ -129,7 +129,9 @@ def test_system_messages_stand_where_they_were_sent(model):
     assert text.startswith(model.text(*start).partition("RESULT")[0])
 
 
-@pytest.mark.parametrize("messages", [[says("system", "RESULT")], [calls({}), RESULT]])
+@pytest.mark.parametrize(
+    "messages", [[says("system", "RESULT")], [calls({}), RESULT], [says("assistant", "RESULT")]]
+)
 def test_no_user_turn_is_needed(model, messages):
     assert "RESULT" in model.text(*messages)
 
@@ -141,10 +143,15 @@ def test_parts_and_null_content(model):
 
 
 def test_results_of_any_type_follow_the_order_of_their_calls(model):
-    results = [{"a": "é"}, 1234, [{"type": "text", "text": "PART"}], [5678, None]]
+    results = [
+        {"a": "é"},
+        1234,
+        [{"type": "text", "text": "PART"}],
+        [{"type": "file", "file": "A"}],
+    ]
     messages = [says("tool", one, tool_call_id=f"id{i}") for i, one in enumerate(results)]
     text = model.text(USER, calls({}, {}, {}, {}), *reversed(messages))
-    assert_in_order(text, '{"a": "é"}', "1234", "PART", "[5678, null]")
+    assert_in_order(text, '{"a": "é"}', "1234", "PART", '[{"type": "file", "file": "A"}]')
 
 
 @pytest.mark.parametrize("arguments", ['{"port": "KEPT', '["KEPT"]', '"KEPT"', ["KEPT"], "KEPT"])
