@@ -88,9 +88,13 @@ def compiler_options(platform: str) -> dict[str, Any]:
         return {}
     # By default a sum is split in two or sent to a library, and either way its operand, a whole
     # matrix of weights, is first copied. Left alone it is one pass: 2.5 times as quick.
+    skipped_passes = ["tree_reduction_rewriter", "small-while-loop-hoisting"]
+    if jax.__version_info__ < (0, 11):
+        # There, it widens all of a bfloat16 array in order to slice it: the weights, every layer.
+        skipped_passes.append("float-normalization-bf16")
     return {
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-        "xla_disable_hlo_passes": "tree_reduction_rewriter,small-while-loop-hoisting",
+        "xla_disable_hlo_passes": ",".join(skipped_passes),
         "xla_cpu_prefer_vector_width": 512,
     }
 

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from tqdm import tqdm
 
+from callwright.kernels_pallas.kernels import compiler_options
 from callwright.kernels_pallas.weight import Weight, round_up
 from callwright.model.checkpoint import Checkpoint
 from callwright.model.config import ModelConfig
@@ -38,7 +39,7 @@ def _fill(target: Target, tensor: np.ndarray) -> None:
     stored = target.parameter.get_value()
     if isinstance(stored, Weight):
         for index, row, piece in _pieces(target, tensor):
-            stored = _write_rows(stored, piece, np.array(index, np.int32), row)
+            stored = _compiled_write_rows()(stored, piece, np.array(index, np.int32), row)
     else:
         stored = _write_entry(stored, tensor, *target.index)
     # Unawaited, tensors would pile up in the device's queue.
@@ -61,7 +62,12 @@ def _write_entry(stack: jax.Array, tensor: jax.Array, index: int) -> jax.Array:
     return stack.at[index].set(tensor.astype(stack.dtype))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.cache
+def _compiled_write_rows() -> Callable[..., Weight]:
+    options = compiler_options(jax.default_backend())
+    return jax.jit(_write_rows, donate_argnums=0, compiler_options=options)
+
+
 def _write_rows(stack: Weight, matrix: jax.Array, index: jax.Array, row: jax.Array) -> Weight:
     padded = jnp.pad(matrix, [(0, round_up(side) - side) for side in matrix.shape])
     piece = quantize(padded, stack.format, stack.values.dtype)
