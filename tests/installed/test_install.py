@@ -52,7 +52,7 @@ def test_a_wheel_holds_every_module_and_serves_the_default_model(environment, gr
 
 
 def test_a_git_url_installs_and_matches_transformers(environment, tmp_path):
-    command = install(environment, f"callwright @ git+{ROOT.as_uri()}")
+    command = install(environment, f"git+{ROOT.as_uri()}")
     folder, prompt = write_checkpoint(tmp_path / "model"), random_tokens(40)
     with launched(
         folder, "--dtype=float32", "--step-tokens=16", command=command, cwd=tmp_path
