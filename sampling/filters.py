@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from callwright.sampling.state import Array, Settings, State
+from callwright.sampling.spans import Array
+from callwright.sampling.state import Settings, State
 
 
 def penalize(logits: jax.Array, state: State, settings: Settings) -> jax.Array:

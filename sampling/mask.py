@@ -1,10 +1,21 @@
 """Token masks, packed 32 tokens a word with the lowest id in the lowest bit."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from callwright.sampling.spans import Array
+
 WORD_BITS = 32
+
+
+class Mask(NamedTuple):
+    """What a constraint allows in one step."""
+
+    tokens: Array  # uint32 [rows, words]
+    spans: Array  # bool [rows, MAX_SPANS]
 
 
 def pack_mask(allowed: np.ndarray) -> np.ndarray:
@@ -13,7 +24,7 @@ def pack_mask(allowed: np.ndarray) -> np.ndarray:
     return np.packbits(padded, axis=1, bitorder="little").view("<u4")
 
 
-def unpack_mask(mask: jax.Array, vocabulary_size: int) -> jax.Array:
+def unpack_mask(mask: Array, vocabulary_size: int) -> jax.Array:
     """uint32 [rows, words] -> bool [rows, vocabulary]."""
-    bits = (mask[..., None] >> jnp.arange(WORD_BITS, dtype=jnp.uint32)) & 1
+    bits = (jnp.asarray(mask)[..., None] >> jnp.arange(WORD_BITS, dtype=jnp.uint32)) & 1
     return bits.reshape(len(mask), -1)[:, :vocabulary_size].astype(bool)

@@ -1,17 +1,18 @@
 """What a request asks of the sampler, as plain Python values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-MAX_FORCED_TOKENS = 256
+from callwright.sampling.spans import Span
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """The defaults sample from the model's own distribution.
 
-    Penalties and bias apply first, then temperature, top-k, top-p and min-p, in that order.
+    In order: penalties and bias, the mask, processors, temperature, top-k, top-p and min-p.
     """
 
     temperature: float = 1.0
@@ -28,8 +29,9 @@ class SamplingParams:
     """Scales down each token that the prompt or the output holds."""
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
-    forced_prefix: tuple[int, ...] = ()
-    """The output starts with these tokens, whatever the logits say."""
+    spans: Sequence[Span] = ()
+    processors: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Turns on each loaded processor that it names, with these settings."""
 
     def __post_init__(self) -> None:
         _check_range("temperature", self.temperature, 0, 100)
@@ -41,7 +43,6 @@ class SamplingParams:
         _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
         for token, bias in self.logit_bias.items():
             _check_range(f"logit_bias[{token}]", bias, -100, 100)
-        _check_range("the forced prefix's length", len(self.forced_prefix), 0, MAX_FORCED_TOKENS)
 
 
 def _check_range(name: str, value: float, low: float, high: float) -> None:

@@ -1,34 +1,102 @@
-"""One sampling step. A row's token depends on that row's inputs alone."""
+"""One sampling step. A row's tokens depend on that row's inputs alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from callwright.sampling.filters import penalize, truncate
-from callwright.sampling.mask import unpack_mask
+from callwright.sampling.mask import Mask, unpack_mask
+from callwright.sampling.processors import Processor, apply_processor, observe_token
+from callwright.sampling.spans import Array, fire
 from callwright.sampling.state import Settings, State
 
 
+class Choice(NamedTuple):
+    tokens: jax.Array  # [rows, MAX_SPAN_TOKENS] the token that was drawn, or a span
+    length: jax.Array
+    is_span: jax.Array
+
+
 def sample(
-    logits: jax.Array, state: State, settings: Settings, mask: jax.Array
-) -> tuple[jax.Array, State]:
-    """Choose a token [rows] from logits [rows, vocabulary], within a packed mask [rows, words]."""
-    rows = jnp.arange(len(logits))
+    logits: jax.Array,
+    state: State,
+    settings: Settings,
+    mask: Mask,
+    processors: Sequence[Processor] = (),
+) -> tuple[Choice, State]:
+    """Choose what follows logits [rows, vocabulary].
+
+    The new state includes a drawn token. It does not include a span: as with any injected text,
+    `observe` adds that once the constraint has read it.
+    """
     logits = penalize(logits, state, settings)
-    logits = jnp.where(unpack_mask(mask, logits.shape[1]), logits, -jnp.inf)
+    logits = jnp.where(unpack_mask(mask.tokens, logits.shape[1]), logits, -jnp.inf)
+    processed = dict(state.processors)
+    for one in processors:
+        logits, processed[one.name] = apply_processor(
+            one, logits, processed[one.name], settings.processors[one.name]
+        )
 
     greedy = jnp.argmax(logits, axis=-1)
     is_random = settings.temperature > 0
-    chosen = lax.cond(
+    drawn = lax.cond(
         is_random.any(),
         lambda: jnp.where(is_random, _draw(logits, state, settings), greedy),
         lambda: greedy,
     )
-    forced = jnp.asarray(settings.forced_tokens).at[rows, state.step].get(mode="clip")
-    tokens = jnp.where(state.step < settings.forced_length, forced, chosen)
 
-    counts = jnp.asarray(state.output_counts).at[rows, tokens].add(1)
-    return tokens, state._replace(step=state.step + 1, output_counts=counts)
+    is_end = (drawn[:, None] == settings.end_tokens).any(-1)
+    span, spans = fire(settings.spans, state.spans, mask.spans, state.step, drawn, is_end)
+    is_span, entry = span >= 0, (jnp.arange(len(logits)), span)
+    choice = Choice(
+        jnp.where(is_span[:, None], jnp.asarray(settings.spans.tokens)[entry], drawn[:, None]),
+        jnp.where(is_span, jnp.asarray(settings.spans.length)[entry], 1),
+        is_span,
+    )
+    state = state._replace(spans=spans, processors=processed)
+    return choice, _add_token(state, settings, drawn, ~is_span, processors)
+
+
+def observe(
+    state: State,
+    settings: Settings,
+    tokens: Array,
+    counts: Array,
+    processors: Sequence[Processor] = (),
+) -> State:
+    """Add injected tokens to the state: the first `counts` [rows] of `tokens` [rows, any]."""
+
+    def add(index: jax.Array, state: State) -> State:
+        column = jnp.asarray(tokens)[:, index]
+        return _add_token(state, settings, column, index < counts, processors)
+
+    result: State = lax.fori_loop(0, counts.max(), add, state)
+    return result
+
+
+def _add_token(
+    state: State,
+    settings: Settings,
+    tokens: jax.Array,
+    rows: jax.Array,
+    processors: Sequence[Processor],
+) -> State:
+    counts = jnp.asarray(state.output_counts).at[jnp.arange(len(tokens)), tokens].add(rows)
+    is_due = state.spans.is_due | (rows[:, None] & (settings.spans.after == tokens[:, None]))
+    return state._replace(
+        step=state.step + rows,
+        output_counts=counts,
+        spans=state.spans._replace(is_due=is_due),
+        processors={
+            one.name: observe_token(
+                one, state.processors[one.name], tokens, settings.processors[one.name], rows
+            )
+            for one in processors
+        },
+    )
 
 
 def _draw(logits: jax.Array, state: State, settings: Settings) -> jax.Array:

@@ -1,14 +1,24 @@
 """The sampler's inputs as arrays. Every field has a leading axis of rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from callwright.sampling.params import MAX_FORCED_TOKENS, SamplingParams
-
-Array = jax.Array | np.ndarray
+from callwright.sampling.params import SamplingParams
+from callwright.sampling.processors import (
+    Processor,
+    ProcessorSettings,
+    make_processor_settings,
+    make_processor_state,
+)
+from callwright.sampling.spans import (
+    Array,
+    SpanState,
+    SpanTable,
+    make_span_state,
+    make_span_table,
+)
 
 
 class Settings(NamedTuple):
@@ -23,24 +33,32 @@ class Settings(NamedTuple):
     repetition_penalty: Array
     logit_bias: Array  # [rows, vocabulary]
     key: Array  # [rows, 2] threefry key data
-    forced_tokens: Array  # [rows, MAX_FORCED_TOKENS]
-    forced_length: Array
+    end_tokens: Array  # [rows, any]
+    spans: SpanTable
+    processors: dict[str, ProcessorSettings]
 
 
 class State(NamedTuple):
-    """What each sampled token changes."""
+    """What each output token changes."""
 
-    step: Array  # tokens sampled so far
+    step: Array  # output tokens so far
     output_counts: Array  # [rows, vocabulary]
     in_prompt: Array  # [rows, vocabulary]
+    spans: SpanState
+    processors: dict[str, Any]
 
 
-def make_settings(params: SamplingParams, seed: int, vocabulary_size: int) -> Settings:
+def make_settings(
+    params: SamplingParams,
+    seed: int,
+    vocabulary_size: int,
+    *,
+    end_tokens: Sequence[int] = (),
+    processors: Sequence[Processor] = (),
+) -> Settings:
     """One row of settings."""
     bias = np.zeros((1, vocabulary_size), np.float32)
     bias[0, list(params.logit_bias)] = list(params.logit_bias.values())
-    forced = np.zeros((1, MAX_FORCED_TOKENS), np.int32)
-    forced[0, : len(params.forced_prefix)] = params.forced_prefix
     top_k = params.top_k if 0 < params.top_k < vocabulary_size else 0
     return Settings(
         temperature=np.array([params.temperature], np.float32),
@@ -52,19 +70,23 @@ def make_settings(params: SamplingParams, seed: int, vocabulary_size: int) -> Se
         repetition_penalty=np.array([params.repetition_penalty], np.float32),
         logit_bias=bias,
         key=np.array([divmod(seed % 2**64, 2**32)], np.uint32),
-        forced_tokens=forced,
-        forced_length=np.array([len(params.forced_prefix)], np.int32),
+        end_tokens=np.array([[-1, *end_tokens]], np.int32),  # never an empty array
+        spans=make_span_table(params.spans),
+        processors={
+            one.name: make_processor_settings(one, params.processors.get(one.name))
+            for one in processors
+        },
     )
 
 
-def make_state(prompt: Sequence[int], output: Sequence[int], vocabulary_size: int) -> State:
-    """One row of state. It follows from the tokens alone, so a preempted request can resume."""
-
-    def count(tokens: Sequence[int]) -> np.ndarray:
-        return np.bincount(np.array(tokens, np.int32), minlength=vocabulary_size)[None]
-
+def make_state(
+    prompt: Sequence[int], vocabulary_size: int, *, processors: Sequence[Processor] = ()
+) -> State:
+    """One row of state, before any output."""
     return State(
-        step=np.array([len(output)], np.int32),
-        output_counts=count(output).astype(np.int32),
-        in_prompt=count(prompt) > 0,
+        step=np.zeros(1, np.int32),
+        output_counts=np.zeros((1, vocabulary_size), np.int32),
+        in_prompt=np.bincount(np.array(prompt, np.int32), minlength=vocabulary_size)[None] > 0,
+        spans=make_span_state(),
+        processors={one.name: make_processor_state(one) for one in processors},
     )

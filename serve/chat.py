@@ -1,19 +1,36 @@
 """A chat turn as one stream of events, which each protocol then puts in its own words."""
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from callwright.sampling.params import SamplingParams
+from callwright.serve.conversation import Conversation
 from callwright.serve.engine.request import Output, Request
 from callwright.serve.engine.worker import Worker
-from callwright.serve.prompts.builder import Prompt
+from callwright.serve.prompts.builder import Prompt, PromptBuilder
+from callwright.serve.usage import Usage
 from callwright.toolcalls.dialects import Dialect
-from callwright.toolcalls.events import Call, Code, Diagnostic, Event
+from callwright.toolcalls.events import Call, Code, Content, Diagnostic, Event, Reasoning
 from callwright.toolcalls.parser import Stopped
 
+Finish = Literal["stop", "length", "calls"]
+
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyOptions:
+    samplings: Sequence[SamplingParams]
+    """One for each reply."""
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    top_logprobs: int | None = None
+    """None if log-probabilities are not wanted at all."""
 
 
 @dataclass(frozen=True)
@@ -23,37 +40,96 @@ class Progress:
     reply: int
     events: Sequence[Event]
     output: Output
-    finish: Literal["stop", "length", "calls"] | None
+    finish: Finish | None
 
 
-async def run_turn(
-    worker: Worker,
-    prompt: Prompt,
-    requests: Sequence[Request],
-    turn_id: str,
-    *,
-    parallel_calls: bool,
-) -> AsyncGenerator[Progress]:
-    """Generate a reply for each request. Closing this cancels them."""
-    parsers = [prompt.new_parser() for _ in requests]
-    has_called = [False] * len(requests)
-    unreported = list(prompt.diagnostics)
-    async with contextlib.aclosing(worker.generate(requests)) as outputs:
-        async for reply, output in outputs:
-            found = [*unreported, *parsers[reply].feed(output.text)]
-            unreported.clear()
-            if output.finish_reason:
-                found += parsers[reply].finish(_stopped(output, prompt.dialect))
-            events = []
-            for event in found:
-                if isinstance(event, Call) and has_called[reply] and not parallel_calls:
-                    message = "parallel_tool_calls is false, so only the first call is returned"
-                    event = Diagnostic(Code.SURPLUS_CALL, message, prompt.dialect.write([event]))
-                if isinstance(event, Diagnostic):
-                    logger.warning("%s: %s: %r", turn_id, event.code, event.message)
-                has_called[reply] |= isinstance(event, Call)
-                events.append(event)
-            yield Progress(reply, events, output, _finish(output, has_called[reply]))
+class Turn:
+    def __init__(
+        self,
+        turn_id: str,
+        worker: Worker,
+        prompts: PromptBuilder,
+        conversation: Conversation,
+        options: ReplyOptions,
+    ) -> None:
+        """Raises RequestError for a turn that cannot run. Too slow for an event loop."""
+        prompt = prompts.build(conversation)
+        self._id, self._worker = turn_id, worker
+        self._requests = [
+            Request(
+                prompt.tokens,
+                sampling=sampling,
+                max_tokens=options.max_tokens,
+                # A forced reply has no content for a stop string to end, only a call to lose.
+                stop=() if conversation.must_call else options.stop,
+                ignore_eos=options.ignore_eos,
+                constraint=prompt.constraint,
+                logprobs=options.top_logprobs is not None,
+                top_logprobs=options.top_logprobs or 0,
+            )
+            for sampling in options.samplings
+        ]
+        worker.engine.check(self._requests[0])
+        self.usage = Usage(len(prompt.tokens), len(self._requests))
+        self.diagnostics: list[Diagnostic] = []
+        """All so far. They are among no reply's events."""
+        self._report([*conversation.diagnostics, *prompt.diagnostics])
+        self._replies = [_Reply(prompt, conversation.parallel_calls) for _ in self._requests]
+
+    async def run(self) -> AsyncGenerator[Progress]:
+        """Closing this cancels the replies."""
+        async with contextlib.aclosing(self._worker.generate(self._requests)) as outputs:
+            async for index, output in outputs:
+                reply = self._replies[index]
+                events = list(reply.read(output))
+                self.usage.add(index, output)
+                self.usage.reasoning_tokens = sum(one.reasoning_tokens for one in self._replies)
+                self._report([event for event in events if isinstance(event, Diagnostic)])
+                events = [event for event in events if not isinstance(event, Diagnostic)]
+                yield Progress(index, events, output, reply.finish(output))
+
+    def _report(self, diagnostics: Sequence[Diagnostic]) -> None:
+        for diagnostic in diagnostics:
+            logger.warning("%s: %s: %r", self._id, diagnostic.code, diagnostic.message)
+        self.diagnostics += diagnostics
+
+
+class _Reply:
+    def __init__(self, prompt: Prompt, parallel_calls: bool) -> None:
+        self.reasoning_tokens = 0
+        self._parser, self._parallel_calls = prompt.new_parser(), parallel_calls
+        self._has_called = False
+        self._token_count = self._last_drawn = 0
+
+    def read(self, output: Output) -> Iterator[Event]:
+        for token in output.tokens:
+            self._token_count += 1
+            self._last_drawn = self._last_drawn if token.is_forced else self._token_count
+        events = self._parser.feed(output.text)
+        if output.finish_reason:
+            events += self._parser.finish(_stopped(output, self._parser.dialect))
+        for event in events:
+            if isinstance(event, Reasoning):
+                self.reasoning_tokens = self._last_drawn
+            yield (
+                self._as_surplus(event) if self._has_called and not self._parallel_calls else event
+            )
+            self._has_called |= isinstance(event, Call)
+
+    def finish(self, output: Output) -> Finish | None:
+        if output.finish_reason == "stop":
+            return "calls" if self._has_called else "stop"
+        return "length" if output.finish_reason else None
+
+    def _as_surplus(self, event: Event) -> Event:
+        """An unconstrained call is known to be over only once the model has gone past it."""
+        message = "parallel calls are off, so the turn ends with its first call"
+        if isinstance(event, Call):
+            return Diagnostic(Code.SURPLUS_CALL, message, self._parser.dialect.write([event]))
+        if isinstance(event, Diagnostic) and event.code == Code.MALFORMED_CALL:
+            return dataclasses.replace(event, code=Code.SURPLUS_CALL, message=message)
+        is_begun_call = isinstance(event, Content) and event.text.lstrip().startswith("<")
+        return Content("") if is_begun_call else event
 
 
 def _stopped(output: Output, dialect: Dialect) -> Stopped:
@@ -62,9 +138,3 @@ def _stopped(output: Output, dialect: Dialect) -> Stopped:
         dialect.closer and dialect.closer in output.stop_string
     )
     return "length" if is_cut or output.finish_reason == "length" else "eos"
-
-
-def _finish(output: Output, has_called: bool) -> Literal["stop", "length", "calls"] | None:
-    if output.finish_reason == "stop":
-        return "calls" if has_called else "stop"
-    return "length" if output.finish_reason else None

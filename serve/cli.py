@@ -13,7 +13,8 @@ from typing import Any
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions, option_choices
 from callwright.serve.parse_command import add_parse_arguments, run_parse
-from callwright.toolcalls.dialects import DIALECTS, Dialect, load_dialect
+from callwright.serve.plugins import load_dialect
+from callwright.toolcalls.dialects import DIALECTS, Dialect
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -26,6 +27,7 @@ _ENGINE_HELP = {
     "step_tokens": "most tokens in a step, or a prefill chunk (default: 2048, or 256 on a CPU)",
     "cache_tokens": "size of the KV cache (default: what memory is free, or 1 GiB on a CPU)",
 }
+_PROMPT_OPTIONS = ("chat_template", "tool_format", "repair_history", "auto_constraint")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -77,6 +79,19 @@ def _parser() -> argparse.ArgumentParser:
         action="store_false",
         help="show the model its earlier malformed calls as they were",
     )
+    serve.add_argument(
+        "--no-auto-constraint",
+        dest="auto_constraint",
+        action="store_false",
+        help="leave calls that the model opens by itself unconstrained, unless a request says so",
+    )
+    serve.add_argument(
+        "--processor",
+        action="append",
+        default=[],
+        metavar="MODULE:NAME",
+        help="load a logits processor, also as file.py:NAME; may be repeated",
+    )
 
     parse = commands.add_parser(
         "parse", help="find the calls in model output, loading no model", allow_abbrev=False
@@ -105,9 +120,8 @@ def _serve(options: argparse.Namespace) -> int:
             EngineOptions(**{name: getattr(options, name) for name in _ENGINE_HELP}),
             host=options.host,
             port=options.port,
-            chat_template=options.chat_template,
-            tool_format=options.tool_format,
-            repair_history=options.repair_history,
+            processors=options.processor,
+            prompt_options={name: getattr(options, name) for name in _PROMPT_OPTIONS},
         )
     except (CheckpointError, KernelError, StartupError) as error:
         print(f"callwright: error: {error}", file=sys.stderr)

@@ -1,10 +1,12 @@
 """What every chat protocol is decoded into."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
-from callwright.toolcalls.events import Call
+from callwright.toolcalls.events import Call, Diagnostic
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,12 @@ class PastCall:
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
-    reasoning: str = field(default="", kw_only=True)
-    calls: Sequence[PastCall] = field(default=(), kw_only=True)
-    call_id: str | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    reasoning: str = ""
+    calls: Sequence[PastCall] = ()
+    call_id: str | None = None
     """For a tool's result, the call that it answers."""
-    name: str | None = field(default=None, kw_only=True)
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,44 @@ class NamedTool:
 
 
 @dataclass(frozen=True)
+class JsonAnswer:
+    schema: Any
+    _: KW_ONLY
+    strict: bool = False
+    """Refuse a schema that cannot be enforced whole, in place of relaxing it."""
+    field: str = "response_format"
+    """What errors call it."""
+
+
+@dataclass(frozen=True)
+class Grammar:
+    definition: str
+    syntax: Literal["lark", "gbnf", "regex"] = "lark"
+    scope: Literal["answer", "output"] = "answer"
+    """`output` also governs the reasoning and any calls."""
+
+
+@dataclass(frozen=True)
 class Conversation:
     messages: Sequence[Message]
-    tools: Sequence[Mapping[str, Any]] = field(default=(), kw_only=True)
+    _: KW_ONLY
+    tools: Sequence[Mapping[str, Any]] = ()
     """In the form that templates expect: `{"type": "function", "function": {"name": ...}}`."""
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = field(
-        default="auto", kw_only=True
-    )
-    parallel_calls: bool = field(default=True, kw_only=True)
-    template_arguments: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
-    continue_last: bool = field(default=False, kw_only=True)
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    allowed_tools: Sequence[str] | None = None
+    """The model is shown all the tools, but may call only these."""
+    parallel_calls: bool = True
+    auto_constraint: bool | None = None
+    """Whether calls that the model opens by itself are constrained. None: as the server says."""
+    answer: JsonAnswer | Grammar | None = None
+    thinking_budget: int | None = None
+    effort: Effort | None = None
+    template_arguments: Mapping[str, Any] = field(default_factory=dict)
+    continue_last: bool = False
     """The last message is the start of the assistant's reply, which the model goes on with."""
+    diagnostics: Sequence[Diagnostic] = ()
+    """What was left out or changed while the request was read."""
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice == "required" or isinstance(self.tool_choice, NamedTool)

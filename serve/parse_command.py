@@ -11,7 +11,8 @@ from typing import Any
 
 import pydantic
 
-from callwright.toolcalls.dialects import DIALECTS, load_dialect
+from callwright.serve.plugins import load_dialect
+from callwright.toolcalls.dialects import DIALECTS
 from callwright.toolcalls.events import Parsed
 from callwright.toolcalls.json_text import write_json
 from callwright.toolcalls.parser import Stopped, parse

@@ -6,21 +6,24 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import uvicorn
 
 from callwright.model.checkpoint import Checkpoint
 from callwright.model.families import read_config
+from callwright.sampling.processors import Processor
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
 from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.worker import Worker
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
+from callwright.serve.plugins import load_plugin
 from callwright.serve.prompts.builder import PromptBuilder
-from callwright.toolcalls.dialects import Dialect
 
 _SHUTDOWN_SECONDS = 10
 
@@ -33,12 +36,15 @@ def run_server(
     *,
     host: str,
     port: int,
-    chat_template: Path | None,
-    tool_format: Dialect | None,
-    repair_history: bool,
+    processors: Sequence[str],
+    prompt_options: Mapping[str, Any],
 ) -> None:
     """Serve until interrupted. The main thread loads, so that Ctrl-C works at every stage."""
     _configure_jax()
+    try:
+        loaded = [load_plugin(reference, Processor) for reference in processors]
+    except ValueError as error:
+        raise StartupError(f"--processor: {error}") from error
     listener, url = _listen(host, port)
     app = create_app()
     server = uvicorn.Server(
@@ -49,13 +55,9 @@ def run_server(
     try:
         checkpoint = Checkpoint(model)
         read_config(checkpoint.read_json("config.json"))  # the likeliest fault, so the first told
-        prompts = PromptBuilder(
-            checkpoint,
-            chat_template=chat_template,
-            tool_format=tool_format,
-            repair_history=repair_history,
-        )
-        worker = Worker(Engine(checkpoint, options))
+        prompts = PromptBuilder(checkpoint, **prompt_options)
+        worker = Worker(Engine(checkpoint, options, processors=loaded))
+        prompts.warm_up()
         app.state.service = Service(worker, prompts, int(time.time()))
         dialect = prompts.dialect.name if prompts.dialect else "none"
         logger.info("Serving %s at %s/v1 (tool format: %s)", model, url, dialect)

@@ -37,6 +37,11 @@ class Tokenizer:
         }
         self._is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
 
+    @functools.cached_property
+    def size(self) -> int:
+        """One more than the highest id."""
+        return int(max(self._backend.get_vocab().values())) + 1
+
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return _encode(self._backend, text, add_special_tokens)
 
@@ -75,6 +80,12 @@ class Tokenizer:
     def known_tokens(self, vocabulary_size: int) -> np.ndarray:
         """bool [vocabulary]: which of a model's logits stand for a token and are not padding."""
         return np.isin(np.arange(vocabulary_size), list(self._backend.get_vocab().values()))
+
+
+@functools.lru_cache(1)
+def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
+    """Read once for the engine and the prompts alike."""
+    return Tokenizer(checkpoint.folder)
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

@@ -11,6 +11,7 @@ from callwright.toolcalls.json_text import write_json
 from callwright.toolcalls.tags import THINK_CLOSE, Tag, peek_tag
 from callwright.toolcalls.toolbox import Toolbox
 from callwright.toolcalls.xml_calls import XmlCallReader
+from callwright.toolcalls.xml_exact import read_exact_call
 
 _TAG_START = re.compile("<")
 _NOT_SEPARATOR = re.compile(r"[^\s,]")
@@ -19,7 +20,11 @@ _FENCES = ("```json", "```xml", "```")
 
 
 class BlockReader:
-    def __init__(self, cursor: Cursor, tools: Toolbox, dialect: Dialect, in_reasoning: bool):
+    def __init__(
+        self, cursor: Cursor, tools: Toolbox, dialect: Dialect, *, in_reasoning: bool, exact: bool
+    ) -> None:
+        """`exact` says that a grammar may have shaped the calls."""
+        self._tries_exact = exact and not in_reasoning and dialect.body == "xml"
         self._cursor, self._tools, self._dialect = cursor, tools, dialect
         self._in_reasoning = in_reasoning
         self._drafts: list[Draft] = []
@@ -101,6 +106,8 @@ class BlockReader:
 
     def _read_call(self, first: str, tag: Tag | None) -> Reading[Draft | None]:
         cursor = self._cursor
+        if self._tries_exact and (exact := (yield from read_exact_call(cursor, self._tools))):
+            return exact
         if first == "{" or (first == '"' and not self._drafts):
             syntax, draft = "json", (yield from read_json_call(cursor))
         elif tag is None or (self._drafts and not (first == "<" and tag.name)):

@@ -1,8 +1,6 @@
 """The ways that models write calls. Detection, forcing, parsing and history all read one value."""
 
-import importlib
 import re
-import runpy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -94,22 +92,3 @@ def detect_dialect(prompt: str, known: Sequence[Dialect] = ()) -> Dialect | None
     """The dialect that a rendered prompt shows, trying the known ones before the built-in."""
     candidates = (*known, *DIALECTS.values())
     return next((one for one in candidates if re.search(one.signature, prompt)), None)
-
-
-def load_dialect(reference: str) -> Dialect:
-    """A built-in dialect's name, or `module:NAME` or `file.py:NAME` for one's own."""
-    if reference in DIALECTS:
-        return DIALECTS[reference]
-    source, _, name = reference.rpartition(":")
-    if not source:
-        raise ValueError(
-            f"unknown tool format {reference!r}; use {', '.join(DIALECTS)}, or file.py:NAME"
-        )
-    try:
-        is_file = source.endswith(".py")
-        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
-    except (ImportError, OSError) as error:
-        raise ValueError(f"cannot load the tool format {reference!r}: {error}") from error
-    if not isinstance(dialect := names.get(name), Dialect):
-        raise ValueError(f"{source} has no Dialect named {name}")
-    return dialect

@@ -30,7 +30,7 @@ class Draft:
             message = "this looks like a call, but cannot be read as one"
             return [Content(self.text), Diagnostic(Code.MALFORMED_CALL, message, self.text)]
         if (name := tools.resolve(self.name)) is None:
-            message = f"{self.name[:200]!r} is not a declared tool"
+            message = f"{self.name[:200]!r} is not a tool that may be called"
             return [Content(self.text), Diagnostic(Code.UNKNOWN_TOOL, message, self.text)]
         call, notes = Call(name, self.arguments), dict(self.repairs)
         if name != self.name:

@@ -25,6 +25,7 @@ class Code(enum.StrEnum):
     SURPLUS_CALL = "surplus_call"
     UNCLOSED_FENCE = "unclosed_fence"
     SCHEMA_BREACH = "schema_breach"
+    RELAXED_SCHEMA = "relaxed_schema"
     HISTORY_REPAIRED = "history_repaired"
 
 

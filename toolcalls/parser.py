@@ -15,6 +15,10 @@ from callwright.toolcalls.toolbox import Toolbox
 from callwright.toolcalls.transcript import Transcript
 
 Stopped = Literal["eos", "length"]
+Constrained = Literal["nothing", "calls", "forced", "answer"]
+"""What a grammar governed: calls that the model opened; a turn that must call; or its answer."""
+
+AFTER_REASONING = "\n\n"
 
 _STRAYS = ("</tool_call>", "<parameter=")
 _SURPLUS_CLOSERS = ("</tool_call>", "</function>", "</parameter>")
@@ -30,10 +34,14 @@ class Parser:
         *,
         starts_in_reasoning: bool = False,
         prefill: str = "",
+        constrained: Constrained = "nothing",
     ) -> None:
         """`prefill` is the start of the turn that the client wrote. It is read but not repeated."""
-        self._tools, self._dialect = tools, dialect
-        self._in_reasoning = starts_in_reasoning
+        self._tools, self.dialect = tools, dialect
+        self._constrained = constrained
+        self.in_reasoning = starts_in_reasoning
+        self._marker_offset: int | None = None
+        self._length = len(prefill)
         self._cursor = Cursor()
         self._openers = Openers(self._cursor, tools, dialect)
         self._quoting = Quoting(self._cursor)
@@ -48,7 +56,13 @@ class Parser:
         next(self._reading)
         self._transcript.discard_text(still_held=len(prefill) - self._settled)
 
+    @property
+    def undecided(self) -> int:
+        """How many of the last characters may be a call, begun at a line's start in the answer."""
+        return 0 if self._marker_offset is None else self._length - self._marker_offset
+
     def feed(self, text: str) -> list[Event]:
+        self._length += len(text)
         self._cursor.append(text)
         next(self._reading)
         return self._transcript.drain()
@@ -63,10 +77,12 @@ class Parser:
         space = yield from cursor.skip_space()
         if (yield from cursor.peek_literal([THINK_OPEN])):
             cursor.take(len(THINK_OPEN))
-            self._in_reasoning, cursor.at_line_start = True, True
-        if self._in_reasoning:
+            self.in_reasoning, cursor.at_line_start = True, True
+        if self.in_reasoning:
             transcript.begin_section()
         self._write(space)
+        if self._constrained in ("forced", "answer"):
+            yield from self._read_governed_start()
 
         self._settled = cursor.offset
         while first := (yield from cursor.peek()):
@@ -79,7 +95,10 @@ class Parser:
                 self._quoting.end_line()
                 self._write(cursor.take(1))
             else:
+                is_live = cursor.at_line_start and not (self.in_reasoning or self._quoting.fence)
+                self._marker_offset = cursor.offset if is_live else None
                 yield from self._read_marker()
+                self._marker_offset = None
             self._settled = cursor.offset
             # A fence that closed quoted its call. So did the reasoning's, if an answer came after.
             if not self._quoting.fence and (first in "`~" or transcript.has_answer):
@@ -89,16 +108,42 @@ class Parser:
             message = "a call stands in a code fence that never closes, so it counts as quoted"
             transcript.add(Diagnostic(Code.UNCLOSED_FENCE, message, self._fenced_opener))
         self._settle_reasoned_calls()
-        transcript.end(Reasoning if self._in_reasoning else Content)
+        transcript.end(Reasoning if self.in_reasoning else Content)
+
+    def _read_governed_start(self) -> Reading[None]:
+        """Nothing in the reasoning may swallow its end, and an answer is taken as it stands."""
+        cursor, transcript = self._cursor, self._transcript
+        if self.in_reasoning and (yield from self._copy_until(THINK_CLOSE)):
+            cursor.take(len(THINK_CLOSE))
+            self.in_reasoning, cursor.at_line_start = False, True
+            cursor.take(len((yield from cursor.peek_literal([AFTER_REASONING])) or ""))
+            transcript.begin_section(keeps_space=self._constrained == "answer")
+        head = self.dialect.begin_call("\\").partition("\\")[0]
+        if self._constrained == "answer" and not (
+            self._tools.names and (yield from cursor.peek_literal([head]))
+        ):
+            yield from self._copy_until("")
+
+    def _copy_until(self, marker: str) -> Reading[bool]:
+        """Take text for what it is, up to the marker if there is one. False at the end."""
+        cursor, stop = self._cursor, re.compile(re.escape(marker[:1]) or "(?!)")
+        while True:
+            cursor.forget()
+            self._settled = cursor.offset
+            if not (yield from cursor.peek()):
+                return False
+            if marker and (yield from cursor.peek_literal([marker])):
+                return True
+            self._write((yield from cursor.take_available(stop)) or cursor.take(1))
 
     def _read_marker(self) -> Reading[None]:
         cursor = self._cursor
         strays = _SURPLUS_CLOSERS if self._transcript.follows_call else _STRAYS
-        if self._in_reasoning and (yield from cursor.peek_literal([THINK_CLOSE])):
+        if self.in_reasoning and (yield from cursor.peek_literal([THINK_CLOSE])):
             yield from self._close_reasoning()
         elif self._quoting.fence:
             if cursor.at_line_start and not self._fenced_opener:
-                openers = (self._dialect.opener, "<tool_call>", "<function=")
+                openers = (self.dialect.opener, "<tool_call>", "<function=")
                 self._fenced_opener = yield from cursor.peek_literal(openers)
             self._write(cursor.take(1))
         elif cursor.at_line_start and (stray := (yield from cursor.peek_literal(strays))):
@@ -116,16 +161,22 @@ class Parser:
         if self._quoting.is_in_span and (yield from cursor.peek()) == "`":
             self._write(closer)
             return
-        self._in_reasoning, cursor.at_line_start = False, True
+        self.in_reasoning, cursor.at_line_start = False, True
         self._quoting = Quoting(cursor)
         self._transcript.begin_section()
 
     def _read_block(self, opener: str) -> Reading[None]:
         cursor = self._cursor
         yield from cursor.peek(len(opener))
-        reader = BlockReader(cursor, self._tools, self._dialect, self._in_reasoning)
+        reader = BlockReader(
+            cursor,
+            self._tools,
+            self.dialect,
+            in_reasoning=self.in_reasoning,
+            exact=self._constrained != "nothing",
+        )
         for draft in (yield from reader.read(opener)):
-            if self._in_reasoning:
+            if self.in_reasoning:
                 self._write(draft.text)
                 self._reasoned.append(draft)
             else:
@@ -136,7 +187,7 @@ class Parser:
     def _stray(self, marker: str) -> None:
         if not self._transcript.follows_call:
             self._write(marker)
-        if not self._in_reasoning:
+        if not self.in_reasoning:
             message = "this belongs to no block; a call may have lost its opener"
             self._transcript.add(Diagnostic(Code.STRAY_MARKER, message, marker))
 
@@ -158,10 +209,10 @@ class Parser:
 
     @property
     def _is_first(self) -> bool:
-        return not self._in_reasoning and not self._transcript.has_answer
+        return not self.in_reasoning and not self._transcript.has_answer
 
     def _write(self, text: str) -> None:
-        self._transcript.write(Reasoning if self._in_reasoning else Content, text)
+        self._transcript.write(Reasoning if self.in_reasoning else Content, text)
 
 
 def parse(
@@ -171,7 +222,10 @@ def parse(
     *,
     starts_in_reasoning: bool = False,
     stopped: Stopped = "eos",
+    constrained: Constrained = "nothing",
 ) -> Parsed:
     """Parse a whole turn."""
-    parser = Parser(tools, dialect, starts_in_reasoning=starts_in_reasoning)
+    parser = Parser(
+        tools, dialect, starts_in_reasoning=starts_in_reasoning, constrained=constrained
+    )
     return Parsed.of([*parser.feed(text), *parser.finish(stopped)])

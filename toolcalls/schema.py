@@ -1,12 +1,17 @@
-"""Reading JSON Schema for the type of an argument that was written as plain text."""
+"""Reading JSON Schema: whether a value fits, and the type of one that was written as plain text."""
 
+import contextlib
 import decimal
+import functools
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
+
+import jsonschema
+import referencing
 
 from callwright.toolcalls.json_text import read_json
 
@@ -35,7 +40,7 @@ class Schema:
     """A tool's `parameters`. Any JSON is accepted here; what makes no sense is ignored."""
 
     def __init__(self, root: Any) -> None:
-        self._root = root
+        self.root = root
         self._parts = list(self._reachable(root))
         self.properties = {name for part in self._parts for name in _mapping(part, "properties")}
 
@@ -55,19 +60,37 @@ class Schema:
             return text
         return value
 
-    def _schemas_of(self, name: str) -> list[Any]:
-        def matches(pattern: str) -> bool:
-            try:
-                return re.search(pattern, name) is not None
-            except re.error:
-                return False
+    def readings(self, name: str, text: str) -> list[Any]:
+        """Every value that the text could stand for, the likeliest first."""
+        readings = [self.typed(name, text), text]
+        with contextlib.suppress(ValueError, ArithmeticError):
+            readings.append(_read_value(text.strip(), prefer_integer=False))
+        return readings
 
+    def fits(self, value: Any, schemas: Iterable[Any]) -> bool:
+        """Whether the value fits all these parts of the schema."""
+        return not any(self.faults(value, one) for one in schemas if one is not None)
+
+    def faults(self, value: Any, part: Any) -> list[str]:
+        try:
+            errors = self._validator.evolve(schema=part).iter_errors(value)
+            return [f"{error.json_path}: {error.message[:200]}" for error in errors]
+        except Exception:  # a faulty schema fails in many ways, and is no fault of the value
+            return []
+
+    @functools.cached_property
+    def _validator(self) -> Any:
+        draft = jsonschema.validators.validator_for(self.root, jsonschema.Draft202012Validator)
+        # With a registry of its own, a remote $ref is an error and never a download.
+        return _with_nullable(draft)(self.root, registry=referencing.Registry())
+
+    def _schemas_of(self, name: str) -> list[Any]:
         named = [p["properties"][name] for p in self._parts if name in _mapping(p, "properties")]
         patterned = [
             schema
             for part in self._parts
             for pattern, schema in _mapping(part, "patternProperties").items()
-            if matches(pattern)
+            if matches(pattern, name)
         ]
         additional = [_mapping(part, "additionalProperties") for part in self._parts]
         return [s for s in named or patterned or additional if self._types(s, ()) is not None]
@@ -77,7 +100,7 @@ class Schema:
             return None
         path = (*path, id(schema))
         limits = [self._types(part, path) for part in _items(schema, "allOf")]
-        limits += [self._types(self._target(schema), path), _own_types(schema)]
+        limits += [self._types(self.target(schema), path), own_types(schema)]
         for keyword in ("anyOf", "oneOf"):
             known = [t for part in _items(schema, keyword) if (t := self._types(part, path))]
             if known and len(known) < len(_items(schema, keyword)):
@@ -96,14 +119,14 @@ class Schema:
             if isinstance(part := pending.pop(), dict) and id(part) not in seen:
                 seen.add(id(part))
                 yield part
-                pending += [self._target(part), part.get("then"), part.get("else")]
+                pending += [self.target(part), part.get("then"), part.get("else")]
                 pending += [one for key in ("allOf", "anyOf", "oneOf") for one in _items(part, key)]
 
-    def _target(self, schema: dict[str, Any]) -> Any:
+    def target(self, schema: dict[str, Any]) -> Any:
         reference = schema.get("$ref")
         if not isinstance(reference, str) or not reference.startswith("#"):
             return None
-        target = self._root
+        target = self.root
         for step in unquote(reference).split("/")[1:]:
             step = step.replace("~1", "/").replace("~0", "~")
             try:
@@ -113,7 +136,25 @@ class Schema:
         return target
 
 
-def _own_types(schema: dict[str, Any]) -> _Types:
+def matches(pattern: str, text: str) -> bool:
+    try:
+        return re.search(pattern, text) is not None
+    except re.error:
+        return False
+
+
+@functools.cache
+def _with_nullable(draft: Any) -> Any:
+    """Tools that are made from OpenAPI say `nullable`, which JSON Schema lacks."""
+
+    def check_type(validator: Any, types: Any, value: Any, schema: Any) -> Iterator[Any]:
+        if value is not None or schema.get("nullable") is not True:
+            yield from draft.VALIDATORS["type"](validator, types, value, schema)
+
+    return jsonschema.validators.extend(draft, {"type": check_type})  # type: ignore[no-untyped-call]
+
+
+def own_types(schema: dict[str, Any]) -> _Types:
     declared = schema.get("type")
     names = [declared] if isinstance(declared, str) else _items(schema, "type")
     types = {_ALIASES.get(name, name) for name in names if isinstance(name, str)}

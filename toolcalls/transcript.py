@@ -38,9 +38,9 @@ class Transcript:
             self.has_answer = self.follows_call = True
             self._to_skip = 0
 
-    def begin_section(self) -> None:
+    def begin_section(self, *, keeps_space: bool = False) -> None:
         self._space.clear()
-        self._at_section_start, self._to_skip = True, 0
+        self._at_section_start, self._to_skip = not keeps_space, 0
 
     def end(self, kind: type[Content] | type[Reasoning]) -> None:
         space = "".join(self._space)

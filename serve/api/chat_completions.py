@@ -9,11 +9,17 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 
 from callwright.serve.api.chat_request import ChatBody
-from callwright.serve.api.generation_fields import Usage, finite, new_id, reply_header, token_label
+from callwright.serve.api.generation_fields import (
+    finite,
+    new_id,
+    reply_header,
+    token_label,
+    usage_json,
+)
 from callwright.serve.api.service import Service, service_of
 from callwright.serve.api.wire import EventStream, Json, read_body, unless_abandoned
-from callwright.serve.chat import Progress, run_turn
-from callwright.serve.engine.request import Request, ScoredToken
+from callwright.serve.chat import Progress, ReplyOptions, Turn
+from callwright.serve.engine.request import ScoredToken
 from callwright.toolcalls.events import Call, Parsed
 from callwright.toolcalls.json_text import write_json
 
@@ -31,30 +37,19 @@ async def create_chat_completion(http: starlette.requests.Request) -> Response:
 
 class _ChatCompletion:
     def __init__(self, service: Service, body: ChatBody) -> None:
-        conversation = body.to_conversation()
-        prompt = service.prompts.build(conversation)
-        requests = [
-            Request(
-                prompt.tokens,
-                sampling=dataclasses.replace(sampling, forced_prefix=prompt.forced_tokens),
-                max_tokens=body.max_completion_tokens or body.max_tokens,
-                stop=body.stop_strings,
-                ignore_eos=body.ignore_eos,
-                top_logprobs=body.top_logprobs if body.logprobs else 0,
-            )
-            for sampling in body.sampling(service.engine.default_sampling)
-        ]
-        service.engine.check(requests[0])
         self._body, self._tokenizer = body, service.engine.tokenizer
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         self._header = reply_header("chatcmpl-", kind, service.model_name)
-        self._usage = Usage([prompt.tokens], body.n)
-        self._turn = run_turn(
-            service.worker,
-            prompt,
-            requests,
-            self._header["id"],
-            parallel_calls=conversation.parallel_calls,
+        options = ReplyOptions(
+            samplings=body.samplings(service.engine.default_sampling, body.n),
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            stop=body.stop_strings,
+            ignore_eos=body.ignore_eos,
+            top_logprobs=body.top_logprobs if body.logprobs else None,
+        )
+        conversation = body.to_conversation()
+        self._turn = Turn(
+            self._header["id"], service.worker, service.prompts, conversation, options
         )
 
     async def chunks(self) -> AsyncGenerator[Json]:
@@ -63,12 +58,9 @@ class _ChatCompletion:
             yield self._chunk(reply, {"role": "assistant", "content": ""})
 
         call_counts, unfinished = [0 for _ in replies], len(replies)
-        diagnostics: list[Json] = []
-        async with contextlib.aclosing(self._turn):
-            async for progress in self._turn:
+        async with contextlib.aclosing(self._turn.run()) as steps:
+            async for progress in steps:
                 reply, parsed = progress.reply, Parsed.of(progress.events)
-                self._usage.add(reply, progress.output)
-                diagnostics += map(dataclasses.asdict, parsed.diagnostics)
                 delta = _fields(parsed, first_call_index=call_counts[reply])
                 call_counts[reply] += len(parsed.calls)
                 if delta or self._body.logprobs:
@@ -79,20 +71,17 @@ class _ChatCompletion:
                         yield last
         if self._body.stream_options.include_usage:
             yield last
-            last = {**self._header, "choices": [], "usage": self._usage.to_json()}
-        yield {**last, "diagnostics": diagnostics}
+            last = {**self._header, "choices": [], "usage": usage_json(self._turn.usage)}
+        yield {**last, "diagnostics": list(map(dataclasses.asdict, self._turn.diagnostics))}
 
     async def whole(self) -> Json:
         replies: list[list[Progress]] = [[] for _ in range(self._body.n)]
-        async for progress in self._turn:
-            self._usage.add(progress.reply, progress.output)
+        async for progress in self._turn.run():
             replies[progress.reply].append(progress)
 
         choices: list[Json] = []
-        diagnostics: list[Json] = []
         for index, reply in enumerate(replies):
             parsed = Parsed.of(event for progress in reply for event in progress.events)
-            diagnostics += map(dataclasses.asdict, parsed.diagnostics)
             empty = {"role": "assistant", "content": None if parsed.calls else ""}
             choices.append(
                 {
@@ -102,8 +91,13 @@ class _ChatCompletion:
                     "finish_reason": _FINISH_REASONS[reply[-1].finish],
                 }
             )
-        usage = self._usage.to_json()
-        return {**self._header, "choices": choices, "usage": usage, "diagnostics": diagnostics}
+        usage = usage_json(self._turn.usage)
+        return {
+            **self._header,
+            "choices": choices,
+            "usage": usage,
+            "diagnostics": list(map(dataclasses.asdict, self._turn.diagnostics)),
+        }
 
     def _chunk(self, reply: int, delta: Json, **fields: object) -> Json:
         choice = {"index": reply, "delta": delta, "finish_reason": None, **fields}
@@ -116,7 +110,11 @@ class _ChatCompletion:
 
         def with_alternatives(score: ScoredToken) -> Json:
             top = [entry(*alternative) for alternative in score.top]
-            return {**entry(score.token, score.logprob), "top_logprobs": top}
+            return {
+                **entry(score.token, score.logprob),
+                "top_logprobs": top,
+                "forced": score.is_forced,
+            }
 
         if not self._body.logprobs:
             return None

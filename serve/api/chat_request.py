@@ -5,8 +5,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, field_validator
 
 from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
+from callwright.serve.api.extensions import TurnFields
 from callwright.serve.api.generation_fields import GenerationFields
-from callwright.serve.conversation import Conversation, Message, NamedTool, PastCall
+from callwright.serve.conversation import Conversation, Effort, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.history import arguments_as_object
@@ -70,18 +71,7 @@ class ToolDefinition(BaseModel):
     function: FunctionDefinition
 
 
-class ResponseFormat(BaseModel):
-    type: str
-
-    @field_validator("type")
-    @classmethod
-    def _is_text(cls, value: str) -> str:
-        if value != "text":
-            raise ValueError(f"{value!r} cannot be enforced by this server; only 'text' can")
-        return value
-
-
-class ChatBody(GenerationFields):
+class ChatBody(GenerationFields, TurnFields):
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[dict[str, Any]] = Field([])
     """As sent: templates print the keys in the client's order, unknown ones too."""
@@ -92,8 +82,7 @@ class ChatBody(GenerationFields):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    response_format: ResponseFormat | None = None
-    chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: Effort | None = None
     continue_final_message: bool | None = None
 
     @field_validator("tool_choice", mode="plain")
@@ -125,6 +114,10 @@ class ChatBody(GenerationFields):
             tools=[{**tool, "function": _without_nulls(tool["function"])} for tool in self.tools],
             tool_choice=self.tool_choice,
             parallel_calls=self.parallel_tool_calls,
+            auto_constraint=self.auto_constraint,
+            answer=self.answer,
+            thinking_budget=self.thinking_budget,
+            effort=self.reasoning_effort,
             template_arguments=self.chat_template_kwargs,
             continue_last=can_continue and self.continue_final_message is not False,
         )

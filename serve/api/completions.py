@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import dataclasses
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Literal
 
@@ -14,16 +15,17 @@ from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
 from callwright.serve.api.generation_fields import (
     MAX_CHOICES,
     GenerationFields,
-    Usage,
     finite,
     reply_header,
     token_label,
+    usage_json,
 )
 from callwright.serve.api.service import Service, service_of
 from callwright.serve.api.wire import EventStream, Json, read_body, unless_abandoned
 from callwright.serve.engine.request import Output, Request, ScoredToken, fold
 from callwright.serve.errors import RequestError
 from callwright.serve.tokenizer import Tokenizer
+from callwright.serve.usage import Usage
 
 
 class CompletionBody(GenerationFields):
@@ -66,6 +68,10 @@ class _Completion:
             engine.tokenizer.encode(one, add_special_tokens=True) if isinstance(one, str) else one
             for one in body.prompt
         ]
+        constraint, diagnostics = (
+            service.prompts.constrain(body.answer) if body.answer else (None, [])
+        )
+        self._diagnostics = list(map(dataclasses.asdict, diagnostics))
         self._requests = [
             Request(
                 prompt,
@@ -73,17 +79,19 @@ class _Completion:
                 max_tokens=body.max_tokens,
                 stop=body.stop_strings,
                 ignore_eos=body.ignore_eos,
+                constraint=constraint,
+                logprobs=body.logprobs is not None,
                 top_logprobs=body.logprobs or 0,
                 prompt_logprobs=body.echo and body.logprobs is not None,
             )
             for prompt in prompts
-            for sampling in body.sampling(engine.default_sampling)
+            for sampling in body.samplings(engine.default_sampling, body.n)
         ]
         for request in self._requests:
             engine.check(request)
         self._worker, self._body = service.worker, body
         self._header = reply_header("cmpl-", "text_completion", service.model_name)
-        self._usage = Usage(prompts, body.n)
+        self._usage = Usage(sum(map(len, prompts)), body.n)
         self._choices = [
             _Choice(index, request.prompt, body, engine.tokenizer)
             for index, request in enumerate(self._requests)
@@ -93,9 +101,10 @@ class _Completion:
         async with contextlib.aclosing(self._worker.generate(self._requests)) as outputs:
             async for index, output in outputs:
                 self._usage.add(index, output)
-                yield {**self._header, "choices": [self._choices[index].encode(output)]}
+                chunk = {**self._header, "choices": [self._choices[index].encode(output)]}
+                yield chunk | {"diagnostics": self._diagnostics} if output.finish_reason else chunk
         if self._body.stream_options.include_usage:
-            yield {**self._header, "choices": [], "usage": self._usage.to_json()}
+            yield {**self._header, "choices": [], "usage": usage_json(self._usage)}
 
     async def whole(self) -> Json:
         pieces: list[list[Output]] = [[] for _ in self._requests]
@@ -103,7 +112,13 @@ class _Completion:
             self._usage.add(index, output)
             pieces[index].append(output)
         choices = [one.encode(fold(own)) for one, own in zip(self._choices, pieces, strict=True)]
-        return {**self._header, "choices": choices, "usage": self._usage.to_json()}
+        usage = usage_json(self._usage)
+        return {
+            **self._header,
+            "choices": choices,
+            "usage": usage,
+            "diagnostics": self._diagnostics,
+        }
 
 
 class _Choice:
@@ -145,6 +160,7 @@ class _Choice:
             "token_logprobs": [*nulls, *(finite(score.logprob) for score in scores)],
             "top_logprobs": [*nulls, *map(self._alternatives, scores)],
             "text_offset": offsets,
+            "forced": [*(False for _ in unscored), *(score.is_forced for score in scores)],
         }
 
     def _alternatives(self, score: ScoredToken) -> dict[str, float]:

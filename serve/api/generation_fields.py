@@ -1,18 +1,16 @@
 """The request fields and reply parts that OpenAI's two completion routes have in common."""
 
-import dataclasses
 import time
 import uuid
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from callwright.sampling.params import SamplingParams
+from callwright.serve.api.extensions import JsonFormat, SamplingFields
 from callwright.serve.api.wire import Json
-from callwright.serve.engine.request import Output
-from callwright.serve.errors import RequestError
+from callwright.serve.conversation import Grammar, JsonAnswer
 from callwright.serve.tokenizer import Tokenizer
+from callwright.serve.usage import Usage
 
 MAX_CHOICES = 128
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
@@ -26,63 +24,29 @@ class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class GenerationFields(BaseModel):
-    """Unknown fields are ignored. So is `model`: every name reaches the one that is served."""
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    seed: int | None = None
-    stop: Annotated[list[str], BeforeValidator(_as_list)] = []
-    ignore_eos: bool = False
+class GenerationFields(SamplingFields):
+    stop: Annotated[list[str], BeforeValidator(_as_list)] = Field([])
     n: int = Field(1, ge=1, le=MAX_CHOICES)
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-
-    def sampling(self, defaults: SamplingParams) -> list[SamplingParams]:
-        """The settings for each of the `n` choices, whose seeds follow on from `seed`."""
-        names = {field.name for field in dataclasses.fields(SamplingParams)}
-        try:
-            params = dataclasses.replace(
-                defaults, **self.model_dump(include=names, exclude_none=True)
-            )
-        except ValueError as error:
-            raise RequestError(str(error), param=str(error).split()[0]) from error
-        if self.seed is None:
-            return [params] * self.n
-        return [dataclasses.replace(params, seed=self.seed + i) for i in range(self.n)]
+    response_format: JsonFormat = JsonFormat.model_validate({"type": "text"})
 
     @property
     def stop_strings(self) -> list[str]:
         return [stop for stop in self.stop if stop]
 
+    @property
+    def answer(self) -> JsonAnswer | Grammar | None:
+        return self.answer_form(self.response_format.to_answer("response_format"))
 
-class Usage:
-    """Counts tokens as outputs arrive. A prompt counts once, however many choices it has."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], choices_per_prompt: int) -> None:
-        self._prompt_tokens = sum(map(len, prompts))
-        self._choices_per_prompt = choices_per_prompt
-        self._completion_tokens = 0
-        self._cached_tokens = 0
-
-    def add(self, choice: int, output: Output) -> None:
-        self._completion_tokens += len(output.tokens)
-        if output.finish_reason and choice % self._choices_per_prompt == 0:
-            self._cached_tokens += output.cached_tokens
-
-    def to_json(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
-        }
+def usage_json(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+    }
 
 
 def new_id(prefix: str) -> str:

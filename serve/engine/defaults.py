@@ -4,7 +4,7 @@ from typing import Any
 
 from callwright.model.checkpoint import Checkpoint, CheckpointError
 from callwright.sampling.params import SamplingParams
-from callwright.serve.tokenizer import Tokenizer, named_tokens
+from callwright.serve.tokenizer import named_tokens, tokenizer_of
 
 _SETTINGS = (
     "temperature",
@@ -30,10 +30,13 @@ def default_sampling(checkpoint: Checkpoint) -> SamplingParams:
         raise CheckpointError(f"generation_config.json: {error}") from error
 
 
-def end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> frozenset[int]:
-    """Three files can name an end token, and real checkpoints do not keep them in step."""
-    tokens = [tokenizer.token_id(named_tokens(checkpoint).get("eos_token", ""))]
+def end_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
+    """Three files can name an end token, and real checkpoints do not keep them in step.
+
+    The first is the one that ends a turn.
+    """
+    tokens = [tokenizer_of(checkpoint).token_id(named_tokens(checkpoint).get("eos_token", ""))]
     for name in ("generation_config.json", "config.json"):
         named = checkpoint.read_json(name, required=False).get("eos_token_id")
         tokens += named if isinstance(named, list) else [named]
-    return frozenset(token for token in tokens if isinstance(token, int))
+    return tuple(dict.fromkeys(token for token in tokens if isinstance(token, int)))

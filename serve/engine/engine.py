@@ -1,8 +1,11 @@
 """The step loop: schedule, run the model, sample, report."""
 
+import concurrent.futures
+import contextlib
+import dataclasses
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -14,16 +17,21 @@ from callwright.model.families import read_config
 from callwright.model.loading import load_model
 from callwright.model.quantize import Precision
 from callwright.model.transformer import abstract_model
-from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
+from callwright.sampling.processors import Processor
+from callwright.serve.engine.checks import RequestChecker, check_processors
 from callwright.serve.engine.defaults import default_sampling, end_tokens
 from callwright.serve.engine.generation import Generation
 from callwright.serve.engine.limits import check_weights_fit, plan_limits
 from callwright.serve.engine.request import Output, Request, fold
 from callwright.serve.engine.runner import Runner
 from callwright.serve.engine.scheduler import Chunk, Scheduler
-from callwright.serve.errors import GenerationError, RequestError, StartupError
+from callwright.serve.engine.slot_sampler import SlotSampler
+from callwright.serve.engine.steps import Slots
+from callwright.serve.errors import GenerationError, StartupError
 from callwright.serve.options import EngineOptions
-from callwright.serve.tokenizer import Tokenizer
+from callwright.serve.tokenizer import tokenizer_of
+
+_IDLE_SECONDS = 0.01  # the longest that a step waits when every request is waiting for its mask
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +39,13 @@ logger = logging.getLogger(__name__)
 class Engine:
     """A loaded, warm model. Use it from one thread; only `check` is safe from others."""
 
-    def __init__(self, model: str | Path | Checkpoint, options: EngineOptions | None = None):
+    def __init__(
+        self,
+        model: str | Path | Checkpoint,
+        options: EngineOptions | None = None,
+        *,
+        processors: Sequence[Processor] = (),
+    ) -> None:
         """Load a model by hub name or folder, and compile every step that it will run."""
         self.options = options = options or EngineOptions()
         self.checkpoint = checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
@@ -41,9 +55,11 @@ class Engine:
                 f"--max-context {options.max_context} is beyond this model's {config.max_context} "
                 "tokens. A YaRN `rope_scaling` in its config.json extends that"
             )
-        self.tokenizer = Tokenizer(checkpoint.folder)
+        self.processors = tuple(processors)
+        check_processors(processors, config.vocabulary_size)
+        self.tokenizer = tokenizer_of(checkpoint)
         self.default_sampling = default_sampling(checkpoint)
-        self.end_tokens = end_tokens(checkpoint, self.tokenizer)
+        self.end_tokens = end_tokens(checkpoint)
 
         precision = Precision.named(options.dtype, options.quantize)
         abstract, device = abstract_model(config, precision), jax.devices()[0]
@@ -53,9 +69,11 @@ class Engine:
             logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])
         transformer = load_model(checkpoint, config, precision)
         self.limits = limits = plan_limits(transformer, self.kernels, device, options)
-        self._known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
-        self._runner = Runner(transformer, self.kernels, limits, self._known_tokens)
-        self._runner.warm_up()
+        known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
+        self._runner = Runner(transformer, self.kernels, limits)
+        self._sampler = SlotSampler(limits.max_batch, known_tokens, self.end_tokens, processors)
+        for logits in self._runner.warm_up():
+            self._sampler.warm_up(logits)
 
         self.scheduler = Scheduler(
             page_count=limits.page_count,
@@ -63,7 +81,12 @@ class Engine:
             max_batch=limits.max_batch,
             step_tokens=limits.step_tokens,
         )
+        self._checker = RequestChecker(
+            limits.max_context, config.vocabulary_size, processors, self.tokenizer
+        )
         self._generations: dict[int, Generation] = {}
+        self._parked: dict[int, Slots] = {}  # the sampler rows of preempted requests
+        self._slow_masks = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="mask")
         self._ids = itertools.count()
 
     @property
@@ -90,35 +113,17 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Raise RequestError unless this model can run the request."""
-        limit = self.limits.max_context - (request.max_tokens != 0)
-        if len(request.prompt) > limit:
-            raise RequestError(
-                f"prompt is too long: {len(request.prompt)} tokens > {limit} maximum",
-                param="prompt",
-                code="context_length_exceeded",
-            )
-        if not 0 <= request.top_logprobs <= MAX_TOP_LOGPROBS:
-            raise RequestError(
-                f"top_logprobs must be between 0 and {MAX_TOP_LOGPROBS}", param="top_logprobs"
-            )
-        size = self.config.vocabulary_size
-        for param, tokens in (
-            ("prompt", request.prompt),
-            ("logit_bias", request.sampling.logit_bias),
-            ("forced_prefix", request.sampling.forced_prefix),
-        ):
-            for token in tokens:
-                if not 0 <= token < size:
-                    message = f"{param} has the token id {token}, but ids run from 0 to {size - 1}"
-                    raise RequestError(message, param=param)
+        self._checker.check(request)
 
     def submit(self, request: Request) -> int:
         """Queue a request. Its outputs from `step` carry the id that this returns."""
-        self.check(request)
+        spans = self._checker.check(request)
         request_id = next(self._ids)
         generation = Generation(
             request_id, request, self.limits.max_context, self.tokenizer, self.end_tokens
         )
+        with _failing_alone(generation):
+            generation.begin(spans)
         self._generations[request_id] = generation
         self.scheduler.add(generation.job)
         return request_id
@@ -127,47 +132,80 @@ class Engine:
         """Drop a request and free its pages. One that has ended is ignored."""
         if generation := self._generations.pop(request_id, None):
             self.scheduler.remove(generation.job)
+            self._parked.pop(request_id, None)
 
     def step(self) -> list[Output]:
-        """Run one batch. Each request that got a token, or ended, gives one output."""
-        chunks = self.scheduler.schedule()
-        if not chunks:
+        """Run one batch. Each request that got tokens, or ended, gives one output."""
+        if not (chunks := self._schedule()):
             return []
         generations = [self._generations[chunk.job.id] for chunk in chunks]
         logits, hidden = self._runner.forward(chunks)
 
         # The device is busy with the forward pass until its results are asked for.
-        offset = 0
+        rows, offset = {}, 0
+        for row, (chunk, generation) in enumerate(zip(chunks, generations, strict=True)):
+            self._update_slot(chunk, generation)
+            if chunk.is_last:
+                with _failing_alone(generation):
+                    rows[row] = chunk.job.slot, generation.steering.allowed()
         for chunk, generation in zip(chunks, generations, strict=True):
-            if chunk.admitted:
-                self._start(chunk, generation)
             if chunk.job.reuse_limit is not None:
-                self._score_prompt(chunk, generation, np.asarray(hidden)[offset:])
+                self._score(chunk, generation, np.asarray(hidden)[offset:])
             offset += chunk.end - chunk.start
             self.scheduler.commit(chunk)
 
-        slot_of_row = {row: chunk.job.slot for row, chunk in enumerate(chunks) if chunk.is_last}
+        reporting = [one for one, chunk in zip(generations, chunks, strict=True) if chunk.is_last]
         top = max(generation.request.top_logprobs for generation in generations)
-        sampled = self._runner.sample(logits, slot_of_row, top)
-        outputs = [generations[row].accept(sampled[row]) for row in slot_of_row]
+        for row, sampled in self._sampler.sample(logits, rows, top).items():
+            with _failing_alone(generations[row]):
+                generations[row].accept(*sampled)
+            generations[row].steering.work_ahead(self._slow_masks)
+        outputs = [generation.report() for generation in reporting]
         for output in outputs:
             if output.finish_reason:
                 self.cancel(output.request_id)
         return outputs
 
-    def _start(self, chunk: Chunk, generation: Generation) -> None:
-        if generation.cached_tokens is None:
-            generation.cached_tokens = chunk.start
-        request = generation.request
-        self._runner.start(
-            chunk.job.slot, request.sampling, generation.seed, request.prompt, generation.output
-        )
+    def _schedule(self) -> list[Chunk]:
+        waits = {
+            job: self._generations[job.id].steering.unfinished for job in self.scheduler.running
+        }
+        slots = {job: job.slot for job in waits}
+        chunks = self.scheduler.schedule(paused=[job for job, wait in waits.items() if wait])
+        # A processor's state may come from logits, so tokens alone could not restore it.
+        readmitted = [chunk.job for chunk in chunks if chunk.admitted]
+        for job, slot in slots.items():
+            if job.slot != slot or job in readmitted:
+                self._parked[job.id] = self._sampler.read(slot)
+        if not chunks:
+            concurrent.futures.wait(filter(None, waits.values()), _IDLE_SECONDS, "FIRST_COMPLETED")
+        return chunks
 
-    def _score_prompt(self, chunk: Chunk, generation: Generation, hidden: np.ndarray) -> None:
+    def _update_slot(self, chunk: Chunk, generation: Generation) -> None:
+        job, request = chunk.job, generation.request
+        if chunk.admitted:
+            if generation.cached_tokens is None:
+                generation.cached_tokens = min(chunk.start, len(request.prompt))
+            params = dataclasses.replace(request.sampling, spans=generation.steering.spans)
+            row = self._parked.pop(job.id, None)
+            self._sampler.fill(
+                job.slot, row or self._sampler.new_row(params, generation.seed, request.prompt)
+            )
+        self._sampler.observe(job.slot, generation.unobserved)
+        generation.unobserved.clear()
+
+    def _score(self, chunk: Chunk, generation: Generation, hidden: np.ndarray) -> None:
         # After a preemption, the chunk may start among tokens that are scored already.
         first = max(chunk.start, chunk.job.reuse_limit or 0)
-        request = generation.request
-        following = request.prompt[first + 1 : chunk.end + 1]
-        generation.add_prompt_scores(
-            self._runner.score(hidden[first - chunk.start :], following, request.top_logprobs)
-        )
+        following = chunk.job.tokens[first + 1 : chunk.end + 1]
+        top = generation.request.top_logprobs
+        generation.add_scores(self._runner.score(hidden[first - chunk.start :], following, top))
+
+
+@contextlib.contextmanager
+def _failing_alone(generation: Generation) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a constraint is the caller's code, and can fail in any way
+        logger.warning("A request failed: %r", error)
+        generation.error = str(error) or repr(error)

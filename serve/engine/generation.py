@@ -3,15 +3,20 @@
 import dataclasses
 import math
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 
+from callwright.sampling.spans import Span
 from callwright.serve.engine.request import FinishReason, Output, Request, ScoredToken
 from callwright.serve.engine.scheduler import Job
+from callwright.serve.engine.steering import Steering
 from callwright.serve.engine.text_stream import TextStream
+from callwright.serve.errors import GenerationError
 from callwright.serve.tokenizer import Tokenizer
 
 
 class Generation:
+    """Injected tokens join the job at once. The step that reads them scores them, if asked to."""
+
     def __init__(
         self,
         request_id: int,
@@ -23,51 +28,104 @@ class Generation:
         self.request = request
         self.job = Job(request_id, list(request.prompt), 0 if request.prompt_logprobs else None)
         self.seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
+        self.steering = Steering(None, ())
         self.cached_tokens: int | None = None
-        self._prompt_scores: list[ScoredToken] = []
+        self.error: str | None = None
+        self.unobserved: list[int] = []
+        """Injected tokens that the sampler's state has yet to take in."""
         room = max_context - len(request.prompt)
         self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         self._end_tokens = () if request.ignore_eos else end_tokens
         self._tokenizer = tokenizer
         self._text = TextStream(request.stop)
+        self._prompt_scores: list[ScoredToken] = []
+        self._output: list[ScoredToken] = []
+        self._reported = 0
 
     @property
-    def output(self) -> list[int]:
-        return self.job.tokens[len(self.request.prompt) :]
+    def wants_more(self) -> bool:
+        has_ended = bool(self._output) and self._output[-1].token in self._end_tokens
+        return len(self._output) < self._max_tokens and not has_ended and not self.error
 
-    def add_prompt_scores(self, scores: list[ScoredToken]) -> None:
-        self._prompt_scores += scores
-        is_complete = len(self._prompt_scores) == len(self.request.prompt) - 1
-        self.job.reuse_limit = None if is_complete else len(self._prompt_scores)
+    def begin(self, spans: Sequence[Span]) -> None:
+        """Start the constraint. The text that it opens with is read along with the prompt."""
+        constraint = self.request.constraint
+        self.steering = Steering(constraint(self._max_tokens) if constraint else None, spans)
+        self._inject_fixed()
 
-    def accept(self, sampled: ScoredToken) -> Output:
-        produced = len(self.job.tokens) - len(self.request.prompt)
-        first = Output(
+    def accept(self, first: ScoredToken, rest_of_span: Sequence[int]) -> None:
+        if math.isnan(first.logprob):
+            raise GenerationError("the model's logits are not finite; its weights may be damaged")
+        if not self.wants_more:
+            return
+        self._append(dataclasses.replace(first, top=first.top[: self.request.top_logprobs]))
+        self._inject(rest_of_span)
+        self._inject_fixed()
+
+    def add_scores(self, scores: Iterable[ScoredToken]) -> None:
+        """Take the scores of the tokens that follow position `job.reuse_limit`."""
+        position, prompt_length = self.job.reuse_limit or 0, len(self.request.prompt)
+        for score in scores:
+            position += 1
+            if position < prompt_length:
+                self._prompt_scores.append(score)
+            else:
+                self._output[position - prompt_length] = dataclasses.replace(score, is_forced=True)
+        self.job.reuse_limit = position if position < len(self.job.tokens) - 1 else None
+
+    def report(self) -> Output:
+        """All that is new and has its score."""
+        if self.error:
+            return Output(request_id=self.job.id, finish_reason="error", error=self.error)
+        first, limit = self._reported, self.job.reuse_limit
+        scored = len(self._output) if limit is None else limit + 1 - len(self.request.prompt)
+        texts = []
+        while self._reported < scored and not self._text.stop_string:
+            token = self._output[self._reported].token
+            self._reported += 1
+            data = b"" if token in self._end_tokens else self._tokenizer.token_bytes(token)
+            texts.append(self._text.push(data, final=self._is_all_reported))
+        return Output(
             request_id=self.job.id,
-            prompt_scores=() if produced else tuple(self._prompt_scores),
+            text="".join(texts),
+            tokens=tuple(self._output[first : self._reported]),
+            prompt_scores=() if first else tuple(self._prompt_scores),
             cached_tokens=self.cached_tokens or 0,
-        )
-        if math.isnan(sampled.logprob):
-            error = "the model's logits are not finite; its weights may be damaged"
-            return Output(request_id=self.job.id, finish_reason="error", error=error)
-        if self._max_tokens == 0:
-            return dataclasses.replace(first, finish_reason="length")
-
-        self.job.tokens.append(sampled.token)
-        is_end = sampled.token in self._end_tokens
-        is_full = produced + 1 == self._max_tokens
-        data = b"" if is_end else self._tokenizer.token_bytes(sampled.token)
-        text = self._text.push(data, final=is_end or is_full)
-        reason: FinishReason | None = None
-        if is_end or self._text.stop_string:
-            reason = "stop"
-        elif is_full:
-            reason = "length"
-        scored = dataclasses.replace(sampled, top=sampled.top[: self.request.top_logprobs])
-        return dataclasses.replace(
-            first,
-            text=text,
-            tokens=(scored,),
-            finish_reason=reason,
+            finish_reason=self._finish_reason(),
             stop_string=self._text.stop_string,
         )
+
+    @property
+    def _is_all_reported(self) -> bool:
+        return self._reported == len(self._output) and not self.wants_more
+
+    def _finish_reason(self) -> FinishReason | None:
+        if self._text.stop_string:
+            return "stop"
+        if not self._is_all_reported:
+            return None
+        return "stop" if self._output and self._output[-1].token in self._end_tokens else "length"
+
+    def _inject_fixed(self) -> None:
+        guide = self.steering.guide
+        while guide and self.wants_more and self._inject(guide.fixed_tokens()):
+            pass
+
+    def _inject(self, tokens: Sequence[int]) -> bool:
+        """Append as many as fit and are allowed. Whether any were."""
+        guide, before = self.steering.guide, len(self._output)
+        for token in tokens:
+            if not self.wants_more or (guide and not guide.allows([token])):
+                break
+            if self.request.logprobs and self.job.reuse_limit is None:
+                self.job.reuse_limit = len(self.job.tokens) - 1
+            self._append(ScoredToken(token, math.nan, is_forced=True))
+        return len(self._output) > before
+
+    def _append(self, token: ScoredToken) -> None:
+        self._output.append(token)
+        self.job.tokens.append(token.token)
+        if token.is_forced:
+            self.unobserved.append(token.token)
+        if self.steering.guide:
+            self.steering.guide.advance(token.token)

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+
+from callwright.sampling.logprobs import Logprobs
 from callwright.sampling.params import SamplingParams
+from callwright.serve.engine.steering import Constraint
 from callwright.serve.errors import RequestError
 
 FinishReason = Literal["stop", "length", "error"]
@@ -18,6 +22,10 @@ class Request:
     """None, or more than fits, runs to the end of the context. 0 only reads the prompt."""
     stop: Sequence[str] = field(default=(), kw_only=True)
     ignore_eos: bool = field(default=False, kw_only=True)
+    constraint: Constraint | None = field(default=None, kw_only=True)
+    """From `PromptBuilder`."""
+    logprobs: bool = field(default=True, kw_only=True)
+    """False saves scoring the injected tokens, whose log-probabilities are then NaN."""
     top_logprobs: int = field(default=0, kw_only=True)
     """How many of the likeliest tokens to report at each position."""
     prompt_logprobs: bool = field(default=False, kw_only=True)
@@ -38,6 +46,8 @@ class ScoredToken:
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
     """The likeliest tokens at this position, with their log-probabilities."""
+    is_forced: bool = False
+    """A span or a constraint injected it, in place of a draw."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +64,18 @@ class Output:
     stop_string: str | None = None
     """The stop string that ended the text, if one did."""
     error: str | None = None
+
+
+def scored_tokens(
+    tokens: np.ndarray, logprobs: Logprobs, top: int, is_forced: Any = False
+) -> list[ScoredToken]:
+    """From arrays on the host, with a row for each token."""
+    alternatives = logprobs.top_tokens[:, :top], logprobs.top_values[:, :top]
+    columns = (tokens, logprobs.chosen, *alternatives, np.broadcast_to(is_forced, len(tokens)))
+    return [
+        ScoredToken(token, logprob, tuple(zip(ids, values, strict=True)), forced)
+        for token, logprob, ids, values, forced in zip(*(c.tolist() for c in columns), strict=True)
+    ]
 
 
 def fold(pieces: Sequence[Output]) -> Output:

@@ -1,6 +1,7 @@
 """Decides which tokens each step computes: batching, chunking, prefix reuse and preemption."""
 
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from callwright.serve.engine.pages import PagePool, page_digest
@@ -59,9 +60,10 @@ class Scheduler:
         else:
             self.waiting.remove(job)
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, paused: Collection[Job] = ()) -> list[Chunk]:
+        """Paused jobs keep their places, and get no chunk."""
         self._grow_running()
-        candidates = deque(self.running)
+        candidates = deque(job for job in self.running if job not in paused)
         chunks: list[Chunk] = []
         budget = self._step_tokens
         # A job is admitted only into spare budget, so decoding jobs always precede a prefill.

@@ -1,5 +1,6 @@
 """The pure functions that the engine compiles."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,9 @@ from callwright.model.cache import Cache
 from callwright.model.step import Batch
 from callwright.model.transformer import Transformer
 from callwright.sampling.logprobs import Logprobs, logprobs_of
-from callwright.sampling.sampler import sample
+from callwright.sampling.mask import Mask
+from callwright.sampling.processors import Processor
+from callwright.sampling.sampler import Choice, observe, sample
 from callwright.sampling.state import Settings, State
 
 
@@ -40,13 +43,38 @@ def fill_slot(slots: Slots, slot: jax.Array, row: Slots) -> Slots:
     return filled
 
 
+def read_slot(slots: Slots, slot: jax.Array) -> Slots:
+    row: Slots = jax.tree.map(lambda table: table[slot][None], slots)
+    return row
+
+
+def observe_slot(
+    slots: Slots,
+    slot: jax.Array,
+    tokens: jax.Array,
+    count: jax.Array,
+    processors: Sequence[Processor],
+) -> Slots:
+    row = read_slot(slots, slot)
+    state = observe(row.state, row.settings, tokens[None], count[None], processors)
+    return slots._replace(state=_with_rows(slots.state, slot[None], state))
+
+
 def sample_slots(
-    slots: Slots, logits: jax.Array, slot_of_row: jax.Array, mask: jax.Array, with_top: jax.Array
-) -> tuple[jax.Array, Logprobs, Slots]:
+    slots: Slots,
+    logits: jax.Array,
+    slot_of_row: jax.Array,
+    mask: Mask,
+    with_top: jax.Array,
+    processors: Sequence[Processor] = (),
+) -> tuple[Choice, Logprobs, Slots]:
     """Sample each row with its slot. A row whose slot is out of range changes no state."""
     rows = jax.tree.map(lambda table: table.at[slot_of_row].get(mode="fill", fill_value=0), slots)
-    tokens, state = sample(logits, rows.state, rows.settings, mask)
-    state = jax.tree.map(
-        lambda table, new: table.at[slot_of_row].set(new, mode="drop"), slots.state, state
-    )
-    return tokens, logprobs_of(logits, tokens, with_top), slots._replace(state=state)
+    choice, state = sample(logits, rows.state, rows.settings, mask, processors)
+    logprobs = logprobs_of(logits, choice.tokens[:, 0], with_top)
+    return choice, logprobs, slots._replace(state=_with_rows(slots.state, slot_of_row, state))
+
+
+def _with_rows(state: State, slots: jax.Array, rows: State) -> State:
+    new: State = jax.tree.map(lambda table, row: table.at[slots].set(row, mode="drop"), state, rows)
+    return new

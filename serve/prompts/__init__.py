@@ -1,1 +1,22 @@
-"""From a conversation to prompt tokens, through the checkpoint's own template."""
+"""From a conversation to prompt tokens and a constraint, through the checkpoint's own template."""
+
+from callwright.serve.conversation import (
+    Conversation,
+    Grammar,
+    JsonAnswer,
+    Message,
+    NamedTool,
+    PastCall,
+)
+from callwright.serve.prompts.builder import Prompt, PromptBuilder
+
+__all__ = [
+    "Conversation",
+    "Grammar",
+    "JsonAnswer",
+    "Message",
+    "NamedTool",
+    "PastCall",
+    "Prompt",
+    "PromptBuilder",
+]

@@ -1,12 +1,15 @@
 """What a template can do by itself, found by rendering small conversations with it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
+from callwright.serve.conversation import Conversation, Effort
 from callwright.serve.errors import RequestError, StartupError
 from callwright.serve.prompts.template import ChatTemplate
 from callwright.toolcalls.dialects import Dialect, detect_dialect
+from callwright.toolcalls.tags import THINK_CLOSE
 
+_EFFORTS = get_args(Effort)
 _TOOLS = [
     {
         "type": "function",
@@ -45,14 +48,28 @@ class Abilities:
     renders_results: bool
     renders_late_system: bool
     needs_user: bool
+    thinks_unasked: bool
+    """Whether the model reasons unless the template closes the reasoning for it."""
+    efforts: tuple[Effort, ...]
+    """The values of `reasoning_effort` that it takes, from the least."""
+
+    def thinking_arguments(self, conversation: Conversation) -> dict[str, Any]:
+        """How hard to think, in the template's own words."""
+        effort, budget = conversation.effort, conversation.thinking_budget
+        if budget == 0 or (effort == "none" and budget is None):
+            return {"enable_thinking": False}
+        if not effort or not self.efforts:
+            return {}
+        enough = (one for one in self.efforts if _EFFORTS.index(one) >= _EFFORTS.index(effort))
+        return {"reasoning_effort": next(enough, self.efforts[-1])}
 
 
 def probe(template: ChatTemplate, named: Dialect | None = None) -> Abilities:
     """`named` is the dialect that the operator asked for."""
 
-    def render(*messages: dict[str, Any]) -> str:
+    def render(*messages: dict[str, Any], **arguments: Any) -> str:
         try:
-            return template.render(messages, _TOOLS)
+            return template.render(messages, _TOOLS, arguments)
         except RequestError:
             return ""
 
@@ -78,4 +95,6 @@ def probe(template: ChatTemplate, named: Dialect | None = None) -> Abilities:
         renders_results="probe-result" in render(_USER, _ANSWER, _RESULT),
         renders_late_system="probe-system" in render(_USER, _ANSWER, _SYSTEM, _USER),
         needs_user=not render(_SYSTEM),
+        thinks_unasked=render(_USER, enable_thinking=False).rstrip().endswith(THINK_CLOSE),
+        efforts=tuple(one for one in _EFFORTS if render(_USER, reasoning_effort=one)),
     )

@@ -17,7 +17,7 @@ _Turn = dict[str, Any]
 
 class Renderer:
     def __init__(self, template: ChatTemplate, abilities: Abilities, escaper: Escaper) -> None:
-        self._template, self._abilities, self._escaper = template, abilities, escaper
+        self._template, self.abilities, self._escaper = template, abilities, escaper
         self._mark = unguessable_mark()
         # Qwen's templates drop the reasoning before each user turn, unless it is a tool's response.
         self._stand_in = f"<tool_response>{self._mark}</tool_response>"
@@ -33,7 +33,7 @@ class Renderer:
         turns = [self._turn(message) for message in messages]
         if tools:
             turns = self._with_instruction(turns, tools)
-        if not turns or (self._abilities.needs_user and not any(map(_is_query, turns))):
+        if not turns or (self.abilities.needs_user and not any(map(_is_query, turns))):
             place = next(
                 (i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns)
             )
@@ -41,7 +41,7 @@ class Renderer:
 
         late_systems = []
         for index, turn in enumerate(turns):
-            if index and turn["role"] == "system" and not self._abilities.renders_late_system:
+            if index and turn["role"] == "system" and not self.abilities.renders_late_system:
                 late_systems.append(turn["content"])
                 turns[index] = {"role": "user", "content": self._stand_in}
         return self._restore_systems(self._template.render(turns, tools, arguments), late_systems)
@@ -60,7 +60,7 @@ class Renderer:
         return prompt, text
 
     def _turn(self, message: Message) -> _Turn:
-        escape, abilities = self._escaper.escape, self._abilities
+        escape, abilities = self._escaper.escape, self.abilities
         is_own = message.role == "assistant"
         content = self._escape_own(message.content) if is_own else escape(message.content)
         if message.role == "tool" and not abilities.renders_results:
@@ -85,7 +85,7 @@ class Renderer:
         return {"role": message.role, "content": content, **given}
 
     def _write_calls(self, message: Message) -> str:
-        if (dialect := self._abilities.dialect) is None:
+        if (dialect := self.abilities.dialect) is None:
             raise _no_dialect_error("messages")
         escape = self._escaper.escape
         calls = [Call(escape(p.call.name), escape(p.call.arguments)) for p in message.calls]
@@ -93,11 +93,11 @@ class Renderer:
 
     def _escape_own(self, text: str) -> str:
         """The assistant's own text may hold the opener of a call."""
-        dialect = self._abilities.dialect
+        dialect = self.abilities.dialect
         return str(self._escaper.escape(text, keep=dialect.opener if dialect else ""))
 
     def _with_instruction(self, turns: list[_Turn], tools: Sequence[Any]) -> list[_Turn]:
-        abilities = self._abilities
+        abilities = self.abilities
         if abilities.dialect is None:
             raise _no_dialect_error("tools")
         has_system = bool(turns) and turns[0]["role"] == "system"

@@ -12,7 +12,9 @@ from callwright.model.cache import empty_cache
 from callwright.model.families import read_config
 from callwright.model.quantize import Precision
 from callwright.model.transformer import abstract_model
+from callwright.sampling.mask import Mask
 from callwright.sampling.params import SamplingParams
+from callwright.sampling.spans import MAX_SPANS
 from callwright.sampling.state import make_settings, make_state
 from callwright.serve.engine import steps
 from callwright.serve.engine.batches import pack_batch
@@ -51,15 +53,10 @@ def test_a_forward_pass_copies_neither_weights_nor_cache(
 
 def test_the_sampler_fits_beside_the_forward_pass(target):
     rows, size = 64, 151936
-    row = steps.Slots(make_settings(SamplingParams(), 0, size), make_state([], [], size))
+    row = steps.Slots(make_settings(SamplingParams(), 0, size), make_state([], size))
     slots = jax.tree.map(lambda one: jax.ShapeDtypeStruct((rows, *one.shape[1:]), one.dtype), row)
-    operands = [
-        ((rows, size), "float32"),
-        ((rows,), "int32"),
-        ((rows, size // 32), "uint32"),
-        ((), "bool"),
-    ]
-    compiled = target.compile(
-        steps.sample_slots, slots, *(jax.ShapeDtypeStruct(*o) for o in operands), donate_argnums=0
-    )
+    array = jax.ShapeDtypeStruct
+    mask = Mask(array((rows, size // 32), "uint32"), array((rows, MAX_SPANS), "bool"))
+    operands = array((rows, size), "float32"), array((rows,), "int32"), mask, array((), "bool")
+    compiled = target.compile(steps.sample_slots, slots, *operands, donate_argnums=0)
     assert compiled.memory_analysis().temp_size_in_bytes < STEP_RESERVE_BYTES / 2

@@ -5,35 +5,68 @@ import pytest
 import torch
 import transformers
 
+from callwright.sampling import (
+    AfterToken,
+    AtBudget,
+    AtStart,
+    InsteadOfEnd,
+    InsteadOfToken,
+    Processor,
+    Span,
+)
 from callwright.sampling.filters import penalize, truncate
 from callwright.sampling.logprobs import logprobs_of
-from callwright.sampling.mask import pack_mask, unpack_mask
+from callwright.sampling.mask import Mask, pack_mask, unpack_mask
 from callwright.sampling.params import SamplingParams
-from callwright.sampling.sampler import sample
+from callwright.sampling.sampler import observe, sample
+from callwright.sampling.spans import MAX_SPANS
 from callwright.sampling.state import make_settings, make_state
+from examples.entropy_sampler import ENTROPY
+from examples.watermark import WATERMARK, green_list
 
 SIZE = 70
 LOGITS = np.random.default_rng(0).standard_normal(SIZE).astype(np.float32) * 2
-jitted_sample = jax.jit(sample)
+END = 1
+jitted_sample = jax.jit(sample, static_argnames="processors")
+jitted_observe = jax.jit(observe, static_argnames="processors")
 
 
-def rows(params, seeds=None, prompt=(), output=()):
+def rows(params, seeds=None, prompt=(), processors=()):
     seeds = seeds or range(len(params))
     pairs = [
-        (make_state(prompt, output, SIZE), make_settings(one, seed, SIZE))
+        (
+            make_state(prompt, SIZE, processors=processors),
+            make_settings(one, seed, SIZE, end_tokens=[END], processors=processors),
+        )
         for one, seed in zip(params, seeds, strict=True)
     ]
     return jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
 
 
-def draw(params, steps=1, seeds=None, allowed=True, logits=LOGITS):
-    state, settings = rows(params, seeds)
+def outputs(params, steps, seeds=None, allowed=True, spans=True, logits=LOGITS, processors=()):
+    """Each row's tokens, drawn and injected."""
+    state, settings = rows(params, seeds, processors=processors)
     shape = (len(params), SIZE)
-    mask, drawn = pack_mask(np.broadcast_to(allowed, shape)), []
+    mask = Mask(
+        pack_mask(np.broadcast_to(allowed, shape)), np.broadcast_to(spans, (len(params), MAX_SPANS))
+    )
+    tokens = [[] for _ in params]
     for _ in range(steps):
-        tokens, state = jitted_sample(np.broadcast_to(logits, shape), state, settings, mask)
-        drawn.append(tokens)
-    return np.array(drawn).T
+        choice, state = jitted_sample(
+            np.broadcast_to(logits, shape), state, settings, mask, processors
+        )
+        choice = jax.device_get(choice)
+        state = jitted_observe(
+            state, settings, choice.tokens, choice.length * choice.is_span, processors
+        )
+        for own, run, length in zip(tokens, choice.tokens, choice.length, strict=True):
+            own += run[:length].tolist()
+    assert state.step.tolist() == state.output_counts.sum(1).tolist() == list(map(len, tokens))
+    return tokens
+
+
+def draw(params, steps=1, **options):
+    return np.array(outputs(params, steps, **options))
 
 
 def transformers_logits(params, logits):
@@ -74,7 +107,8 @@ def test_penalties_and_bias():
         repetition_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={4: 3}
     )
     logits = jnp.zeros((1, SIZE)).at[0, :5].set(jnp.array([4, -4, 4, 4, 4]))
-    result = penalize(logits, *rows([params], prompt=[0, 1], output=[2, 2, 2]))
+    state, settings = rows([params], prompt=[0, 1])
+    result = penalize(logits, observe(state, settings, np.full((1, 5), 2), np.array([3])), settings)
     assert result[0, :5].tolist() == [2, -8, 2 - 0.5 - 0.75, 4, 7]
 
 
@@ -103,11 +137,84 @@ def test_no_bias_overcomes_the_mask(temperature):
     assert draw([params] * 4, steps=50, allowed=np.arange(SIZE) < 5).max() < 5
 
 
-def test_a_forced_prefix_comes_first_and_only_in_its_row():
-    forced = SamplingParams(temperature=0, forced_prefix=(9, 8, 7))
-    best = LOGITS.argmax()
-    tokens = draw([forced, SamplingParams(temperature=0)], steps=4)
-    assert tokens.tolist() == [[9, 8, 7, best], [best] * 4]
+@pytest.mark.parametrize(
+    ("spans", "expected"),
+    [
+        ([Span([9, 8], AtStart(), times=5)], [9, 8, 0, END, 2, 3]),
+        ([Span([9, 8], AtBudget(2))], [0, END, 9, 8, 2, 3]),
+        ([Span([9], AtBudget(2), times=2)], [0, END, 9, 9, 2]),
+        ([Span([9, 8], AfterToken(2))], [0, END, 2, 9, 8, 3]),
+        ([Span([9, 8], AtStart()), Span([7], AfterToken(9))], [9, 8, 7, 0, END, 2]),
+        ([Span([9, 8], InsteadOfToken(2), times=2)], [0, END, 9, 8, 9, 8, 2]),
+        ([Span([9], InsteadOfEnd(), times=99, before=3)], [0, 9, 9, END, 2]),
+        ([Span([9], InsteadOfToken(0)), Span([8], AtBudget(0))], [9, 8, 0, END, 2]),
+    ],
+)
+def test_a_span_fires_on_its_trigger_and_only_in_its_row(spans, expected):
+    counting = {"temperature": 0, "presence_penalty": 2}
+    params = [SamplingParams(**counting, spans=spans), SamplingParams(**counting)]
+    logits = -np.arange(SIZE, dtype=np.float32) / 100
+    assert outputs(params, 5, logits=logits) == [expected, [0, 1, 2, 3, 4]]
+    assert outputs(params, 5, logits=logits, spans=False)[0] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 3e38])
+def test_no_processor_overcomes_the_mask(value):
+    def spoil(logits, state, settings):
+        return jnp.where(jnp.arange(SIZE) >= settings["from"], value, logits), state
+
+    spoiler = Processor(name="spoil", settings={"from": 0}, apply=spoil)
+    params = [
+        SamplingParams(temperature=temperature, processors={"spoil": {"from": start}})
+        for temperature in (0, 1e-3, 1)
+        for start in (0, 12, 20)
+    ]
+    allowed = np.isin(np.arange(SIZE), range(10, 15))
+    assert allowed[draw(params, 10, allowed=allowed, processors=(spoiler,))].all()
+
+
+def test_the_entropy_example_is_cold_when_sure_and_hot_when_not():
+    params = [SamplingParams(processors={"entropy": {"coldest": 0.1, "hottest": 2.0}})] * 100
+    for width in (2, SIZE):
+        allowed = np.arange(SIZE) < width
+        logits = torch.tensor(np.where(allowed, LOGITS / 2, -np.inf))
+        doubt = min(torch.distributions.Categorical(logits=logits).entropy() / 3, 1)
+        expected = (logits / (0.1 + 1.9 * doubt)).softmax(-1).numpy() * 5000
+        drawn = draw(params, 50, allowed=allowed, logits=LOGITS / 2, processors=(ENTROPY,))
+        counts = np.bincount(drawn.ravel(), minlength=SIZE)
+        assert (np.abs(counts - expected) <= 4.5 * np.sqrt(expected)).all()
+
+
+def test_the_watermark_example_shows_only_with_its_key_and_in_its_rows():
+    marked = SamplingParams(processors={"watermark": {"key": 5}})
+    flat = np.zeros(SIZE, np.float32)
+    tokens = draw([marked, SamplingParams()], 300, logits=flat, processors=(WATERMARK,))
+
+    def z_score(tokens, key):
+        lists = jax.vmap(lambda previous: green_list(previous, SIZE, key, 0.25))(tokens[:-1])
+        green = lists[np.arange(299), tokens[1:]].sum()
+        return (green - 299 * 0.25) / np.sqrt(299 * 0.25 * 0.75)
+
+    assert z_score(tokens[0], 5) > 10
+    assert max(z_score(tokens[0], 6), z_score(tokens[1], 5)) < 3
+    assert (tokens[1] == draw([SamplingParams()], 300, logits=flat, seeds=[1])).all()
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"other": 1},
+        {"key": 0.5},
+        {"key": "1"},
+        {"key": 2**40},
+        {"key": [1]},
+        {"bias": 1e300},
+        {"bias": None},
+    ],
+)
+def test_a_processors_setting_that_does_not_fit_is_named(given):
+    with pytest.raises(ValueError, match=next(iter(given))):
+        WATERMARK.resolve(given)
 
 
 def test_logprobs_cover_every_logit():

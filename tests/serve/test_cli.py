@@ -89,7 +89,7 @@ def test_parse_explains_one_pasted_output():
     [
         ("serve.cli", "jax"),
         ("toolcalls.history", "jax"),
-        ("serve.engine.engine", "pydantic starlette uvicorn jinja2 jsonschema torch"),
+        ("serve.engine.engine", "pydantic starlette uvicorn jinja2 jsonschema llguidance torch"),
     ],
 )
 def test_a_module_does_not_need_what_its_users_may_lack(module, unwanted):

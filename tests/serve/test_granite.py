@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -55,8 +57,7 @@ def test_a_tool_round_trip(client, head):
     assert second.usage.prompt_tokens_details.cached_tokens > first.usage.prompt_tokens - 16
 
 
-def test_a_named_choice_brings_a_call_that_the_model_had_no_cause_to_make(client):
-    named = {"type": "function", "function": {"name": "get_weather"}}
-    hello = [{"role": "user", "content": "Hello!"}]
-    (choice,) = ask(client, hello, tools=[WEATHER], tool_choice=named).choices
-    assert choice.message.tool_calls[0].function.name == "get_weather"
+def test_forced_calls_that_the_model_had_no_cause_to_make_are_valid(client, shared):
+    check = [sys.executable, shared / "checks" / "forced_calls.py", "--prompts=2"]
+    result = subprocess.run([*check, str(client.base_url)], capture_output=True, text=True)
+    assert result.stdout.strip() == "named 6/6, required 2/2"

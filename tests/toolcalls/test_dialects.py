@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from callwright.toolcalls.dialects import DIALECTS, detect_dialect, load_dialect
+from callwright.serve.plugins import load_dialect
+from callwright.toolcalls.dialects import DIALECTS, detect_dialect
 from callwright.toolcalls.events import Call, Code
 from tests.toolcalls.helpers import codes_of, parse_both_ways
 

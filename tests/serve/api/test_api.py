@@ -1,49 +1,42 @@
 """Both completion routes, through the official client, on a tiny model and a real socket."""
 
-import dataclasses
 import json
 import logging
+import re
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 
+from callwright.sampling import SamplingParams
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
-from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.worker import Worker
-from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.builder import PromptBuilder
-from tests.checkpoints import random_tokens, reference_logprobs, write_checkpoint
+from callwright.toolcalls import Call
+from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
+from tests.checkpoints import random_tokens, reference_logprobs
+from tests.scripted import wanting
+from tests.serve.constraints.rig import function, required
 from tests.servers import WEATHER, client_for, serving, wait_until
 
-TEMPLATE = (
-    "{% if tools %}{{ tools | tojson }} <tool_call><function=NAME>{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n{% if think %}<think>\n{% endif %}"
-)
 HELLO = [{"role": "user", "content": "Hello"}]
 CALL = "<function=get_weather>\n<parameter=city>\nPorto\n</parameter>\n</function>"
 WRAPPED = f"<tool_call>\n{CALL}\n</tool_call>"
 NAMED = {"type": "function", "function": {"name": "get_weather"}}
 
 
-@pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    folder = write_checkpoint(tmp_path_factory.mktemp("model"), template=TEMPLATE)
-    engine = Engine(folder, EngineOptions(dtype="float32", max_batch=4, step_tokens=64))
-    service = Service(Worker(engine), PromptBuilder(engine.checkpoint), 0)
-    yield service
-    service.worker.stop()
+@pytest.fixture
+def engine(worker):
+    return worker.engine
 
 
-@pytest.fixture(scope="module")
-def url(service):
-    app = create_app()
-    app.state.service = service
-    with serving(app) as url:
-        yield url
+@pytest.fixture
+def url(serve):
+    return serve()
 
 
 @pytest.fixture
@@ -52,17 +45,12 @@ def client(url):
 
 
 @pytest.fixture
-def script(service, monkeypatch):
-    """Makes the model go on with a text, after whatever the server forces, and then stop."""
-    build = service.prompts.build
+def script(engine, monkeypatch):
+    """Makes the model want to write a text, and then to stop."""
 
     def say(text):
-        def scripted(conversation):
-            prompt = build(conversation)
-            tokens = service.engine.tokenizer.encode(text + "<|im_end|>")
-            return dataclasses.replace(prompt, forced_tokens=(*prompt.forced_tokens, *tokens))
-
-        monkeypatch.setattr(service.prompts, "build", scripted)
+        sampling = SamplingParams(processors=wanting(engine.tokenizer, text))
+        monkeypatch.setattr(engine, "default_sampling", sampling)
 
     return say
 
@@ -71,9 +59,10 @@ def script(service, monkeypatch):
 def chat(request, client):
     """The first choice and the diagnostics' codes, by either way of asking."""
 
-    def ask(think=False, **fields):
-        fields = {"model": "any", "messages": HELLO, "tools": [WEATHER]} | fields
-        fields["extra_body"] = {"chat_template_kwargs": {"think": think}}
+    def ask(think=False, constrained=None, **fields):
+        fields = {"model": "any", "messages": HELLO, "tools": [WEATHER], "max_tokens": 400} | fields
+        extra = {"chat_template_kwargs": {"think": think}, "auto_constraint": constrained}
+        fields["extra_body"] = fields.get("extra_body", {}) | extra
         if request.param == "whole":
             reply = last = client.chat.completions.create(**fields)
         else:
@@ -99,30 +88,99 @@ def test_reasoning_content_and_calls_are_told_apart(chat, script):
     assert (choice.finish_reason, codes) == ("tool_calls", [])
 
 
+@pytest.mark.parametrize("constrained", [True, False])
 @pytest.mark.parametrize(
-    ("text", "code"),
+    ("text", "code", "is_prevented"),
     [
-        (WRAPPED.replace("<function=", "<="), "drifted_tag"),
-        (CALL, "missing_wrapper"),
-        (f"<think>\nI should look.\n{WRAPPED}", "call_in_reasoning"),
-        (f"<tool_call>\n{CALL}", "missing_closer"),
+        (WRAPPED.replace("<function=", "<="), "drifted_tag", True),
+        (CALL, "missing_wrapper", False),
+        (f"<think>\nI should look.\n{WRAPPED}", "call_in_reasoning", False),
+        (f"<tool_call>\n{CALL}", "missing_closer", True),
     ],
 )
-def test_a_faulty_call_is_returned_reported_and_logged(chat, script, caplog, text, code):
+def test_a_faulty_call_is_prevented_or_else_reported_and_logged(
+    chat, script, caplog, text, code, is_prevented, constrained
+):
     script(text)
     with caplog.at_level(logging.WARNING):
-        choice, codes = chat()
+        choice, codes = chat(constrained=constrained)
     assert calls_of(choice) == [("get_weather", {"city": "Porto"})]
-    assert (choice.finish_reason, codes) == ("tool_calls", [code])
-    assert [m for m in caplog.messages if m.startswith("chatcmpl-") and code in m]
+    assert (choice.finish_reason, choice.message.content or "") == ("tool_calls", "")
+    assert codes == ([] if constrained and is_prevented else [code])
+    assert len([m for m in caplog.messages if m.startswith("chatcmpl-") and code in m]) == len(
+        codes
+    )
+
+
+@pytest.mark.parametrize("dialect", [QWEN_XML, HERMES_JSON], ids=lambda dialect: dialect.name)
+def test_required_arguments_are_supplied_or_else_reported(serve, engine, tmp_path, dialect):
+    (template := tmp_path / "plain.jinja").write_text("{{ messages[-1].content }}")
+    unit = required(unit={"enum": ["celsius", "kelvin"]})
+    processors = wanting(engine.tokenizer, dialect.write([Call("get_heat", {})]))
+
+    def ask(server_constrains, **extra):
+        url = serve(chat_template=template, tool_format=dialect, auto_constraint=server_constrains)
+        reply = client_for(url).chat.completions.create(
+            model="any",
+            messages=HELLO,
+            tools=[function("get_heat", unit)],
+            extra_body={"processors": processors, **extra},
+        )
+        ((_, arguments),) = calls_of(reply.choices[0])
+        return list(arguments), [found["code"] for found in reply.diagnostics]
+
+    assert ask(True) == ask(False, auto_constraint=True) == (["unit"], [])
+    assert ask(False) == ask(True, auto_constraint=False) == ([], ["schema_breach"])
 
 
 @pytest.mark.parametrize("think", [False, True])
 @pytest.mark.parametrize("tool_choice", [NAMED, "required"])
-def test_a_forced_choice_opens_the_call(chat, script, tool_choice, think):
-    script(WRAPPED.partition("get_weather>\n")[2])
-    choice, codes = chat(think, tool_choice=tool_choice)
+def test_a_forced_call_is_made_whatever_the_stop_strings(chat, script, tool_choice, think):
+    script(WRAPPED)
+    choice, codes = chat(think, tool_choice=tool_choice, stop=["\n"])
     assert (calls_of(choice), codes) == ([("get_weather", {"city": "Porto"})], [])
+
+
+@pytest.mark.parametrize("name", ["Qwen3.6", "Qwen3"])
+def test_every_forced_call_of_the_shared_check_is_valid(shared, serve, templates, name):
+    check = [sys.executable, shared / "checks" / "forced_calls.py", "--temperature=1"]
+    url = serve(chat_template=templates(name))
+    result = subprocess.run([*check, f"{url}/v1"], capture_output=True, text=True)
+    assert result.stdout.strip() == "named 48/48, required 16/16"
+
+
+def test_a_thinking_budget_is_counted_and_its_span_is_marked(client, script):
+    script("a b " * 50 + "\n</think>\n\nDone.")
+    extra = {"chat_template_kwargs": {"think": True}, "thinking_budget": 9}
+    reply = client.chat.completions.create(
+        model="any", messages=HELLO, logprobs=True, max_tokens=20, extra_body=extra
+    )
+    entries = reply.choices[0].logprobs.content
+    assert "".join(entry.token for entry in entries if entry.forced) == "\n</think>\n\n"
+    assert [entry.forced for entry in entries].index(True) == 9
+    assert all(-100 < entry.logprob < 0 for entry in entries)
+    usage = reply.usage
+    assert (usage.completion_tokens, usage.completion_tokens_details.reasoning_tokens) == (20, 9)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"grammar": 'root ::= "x" [0-9]{3}'}, r"x\d{3}"),
+        ({"grammar": 'start: "x" /[0-9]{3}/'}, r"x\d{3}"),
+        ({"grammar": {"syntax": "regex", "definition": "x[0-9]{3}"}}, r"x\d{3}"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"enum": [7]}}}},
+            "7",
+        ),
+    ],
+)
+def test_a_form_governs_both_routes(client, chat, fields, pattern):
+    reply = client.completions.create(model="any", prompt="a", extra_body=fields)
+    assert re.fullmatch(pattern, reply.choices[0].text)
+    choice, _ = chat(think=True, tools=[], max_tokens=40, extra_body=fields)
+    assert re.fullmatch(pattern, choice.message.content)
+    assert choice.finish_reason == reply.choices[0].finish_reason == "stop"
 
 
 @pytest.mark.parametrize(
@@ -149,8 +207,9 @@ def test_diagnostics_come_once_in_the_last_event_even_after_usage(client, script
 
 def test_choices_that_limit_calls(chat, script):
     script(f"{WRAPPED}\n{WRAPPED}")
-    choice, codes = chat(parallel_tool_calls=False)
-    assert (len(calls_of(choice)), codes) == (1, ["surplus_call"])
+    for constrained, expected in ((True, []), (False, ["surplus_call"])):
+        choice, codes = chat(constrained=constrained, parallel_tool_calls=False)
+        assert (len(calls_of(choice)), choice.message.content or "", codes) == (1, "", expected)
     assert calls_of(chat(tool_choice="none")[0]) == []
 
 
@@ -176,12 +235,12 @@ def test_chat_choices_logprobs_and_usage(client):
         assert {len(entry.top_logprobs) for entry in entries} == {2}
 
 
-def test_echoed_logprobs_match_transformers(client, service):
+def test_echoed_logprobs_match_transformers(client, engine):
     prompts = [random_tokens(150, 1), random_tokens(1, 2)]
     reply = client.completions.with_raw_response.create(
         model="any", prompt=prompts, echo=True, logprobs=2, max_tokens=0
     ).http_response.json()
-    references = reference_logprobs(service.engine.checkpoint.folder, *prompts)
+    references = reference_logprobs(engine.checkpoint.folder, *prompts)
     for choice, prompt, reference in zip(reply["choices"], prompts, references, strict=True):
         logprobs, expected = choice["logprobs"], reference[range(len(prompt) - 1), prompt[1:]]
         assert logprobs["token_logprobs"][0] is logprobs["top_logprobs"][0] is None
@@ -216,8 +275,8 @@ def test_concurrent_clients_each_get_their_own_reply(client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_leaves_cancels_its_request(url, service, monkeypatch, stream):
-    engine, step = service.engine, service.engine.step
+def test_a_client_that_leaves_cancels_its_request(url, engine, monkeypatch, stream):
+    step = engine.step
     # An engine that never gets anywhere: only a cancellation can make it idle.
     monkeypatch.setattr(engine, "step", lambda: [] if engine.scheduler.running else step())
     body = json.dumps({"prompt": "a", "max_tokens": 100, "ignore_eos": True, "stream": stream})
@@ -242,7 +301,7 @@ def test_a_client_that_leaves_cancels_its_request(url, service, monkeypatch, str
         ("completions", {"prompt": [1, "a"]}, "prompt: must be text"),
         ("completions", {"prompt": [530], "echo": True}, "prompt has the token id 530"),
         ("completions", {"prompt": [-1], "echo": True}, "prompt has the token id -1"),
-        ("completions", {"prompt": [5] * 3000, "stream": True}, "3000 tokens > 2047 maximum"),
+        ("completions", {"prompt": [5] * 50000, "stream": True}, "50000 tokens > 49151 maximum"),
         ("completions", {"prompt": "a", "top_p": 2}, "top_p"),
         ("completions", {"prompt": "a", "max_tokens": -1}, "max_tokens"),
         ("completions", {"prompt": "a", "logprobs": 21}, "logprobs"),
@@ -261,11 +320,26 @@ def test_a_client_that_leaves_cancels_its_request(url, service, monkeypatch, str
         ("chat/completions", {"messages": HELLO, "tools": [WEATHER] * 2}, "twice"),
         ("chat/completions", {"messages": HELLO, "tool_choice": NAMED}, "'get_weather'"),
         ("chat/completions", {"messages": HELLO, "tool_choice": "any"}, "tool_choice"),
+        ("completions", {"prompt": "a", "processors": {"absent": {}}}, "absent"),
         (
-            "chat/completions",
-            {"messages": HELLO, "response_format": {"type": "json_object"}},
-            "json_object",
+            "completions",
+            {"prompt": "a", "processors": {"script": {"tokens": "a"}}},
+            "script.tokens",
         ),
+        ("completions", {"prompt": "a", "grammar": "start: missing"}, "missing"),
+        ("completions", {"prompt": "a", "grammar": "root ::= ("}, "grammar cannot be compiled"),
+        (
+            "completions",
+            {"prompt": "a", "response_format": {"type": "json_schema"}},
+            "needs a schema",
+        ),
+        (
+            "completions",
+            {"prompt": "a", "grammar": 'start: "a"', "response_format": {"type": "json_object"}},
+            "cannot both",
+        ),
+        ("chat/completions", {"messages": HELLO, "thinking_budget": -1}, "thinking_budget"),
+        ("chat/completions", {"messages": HELLO, "reasoning_effort": "vast"}, "reasoning_effort"),
     ],
 )
 def test_a_bad_request_gets_a_400_that_names_the_cause(url, route, body, cause):
@@ -284,8 +358,8 @@ def test_ordinary_variations_are_accepted(url):
     assert response.status_code == 200
 
 
-def test_models_props_and_unknown_routes(url, client, service):
-    assert [model.id for model in client.models.list()] == [service.model_name]
+def test_models_props_and_unknown_routes(url, client, engine):
+    assert [model.id for model in client.models.list()] == [engine.checkpoint.name]
     props = httpx.get(f"{url}/props").json()
     assert props["kernels"].keys() == {"grouped_matmul", "paged_attention"}
     assert props["kernels"]["paged_attention"]["implementation"] == "xla"
@@ -293,15 +367,15 @@ def test_models_props_and_unknown_routes(url, client, service):
     assert httpx.get(f"{url}/nothing").json()["error"]["message"] == "Not Found"
 
 
-def test_health_is_red_before_warm_up_and_after_the_engine_fails(service, monkeypatch):
+def test_health_is_red_before_warm_up_and_after_the_engine_fails(engine, monkeypatch):
     app = create_app()
     with serving(app) as url:
         assert httpx.get(f"{url}/health").status_code == 503
-        worker = Worker(service.engine)
-        app.state.service = dataclasses.replace(service, worker=worker)
+        worker = Worker(engine)
+        app.state.service = Service(worker, PromptBuilder(engine.checkpoint), 0)
         assert httpx.get(f"{url}/health").status_code == 200
 
-        monkeypatch.setattr(service.engine, "step", lambda: 1 / 0)
+        monkeypatch.setattr(engine, "step", lambda: 1 / 0)
         response = httpx.post(f"{url}/v1/completions", json={"prompt": "a"})
         assert response.status_code == 500
         assert "division by zero" in response.json()["error"]["message"]

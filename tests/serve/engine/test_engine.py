@@ -1,16 +1,23 @@
 import dataclasses
+import re
+import threading
+import time
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 from callwright.model.checkpoint import Checkpoint
-from callwright.sampling.params import SamplingParams
+from callwright.sampling import AtBudget, AtStart, Processor, SamplingParams, Span
+from callwright.serve.engine.checks import check_processors
 from callwright.serve.engine.defaults import default_sampling
 from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.request import Request
-from callwright.serve.errors import RequestError
+from callwright.serve.engine.steering import Allowed
+from callwright.serve.errors import RequestError, StartupError
 from callwright.serve.options import EngineOptions
+from examples.budget_forcing import KEEP_THINKING
 from tests.checkpoints import (
     TOKENIZER_SIZE,
     VOCABULARY_SIZE,
@@ -21,11 +28,39 @@ from tests.checkpoints import (
 )
 
 GREEDY = SamplingParams(temperature=0)
+# Its state comes from the logits, so it could not be rebuilt from a preempted request's tokens.
+DRIFT = Processor(
+    name="drift",
+    state=np.zeros(VOCABULARY_SIZE),
+    apply=lambda logits, seen, _: (logits - seen, seen + jax.nn.softmax(logits)),
+)
+
+
+class Spelling:
+    """A guide that fixes the tokens at some places of the output, and allows even ids elsewhere."""
+
+    spans = ()
+
+    def __init__(self, fixed, on_mask=lambda place: None):
+        self.fixed, self.on_mask, self.place = fixed, on_mask, 0
+
+    def allowed(self):
+        self.on_mask(self.place)
+        return Allowed(np.full(20, 0x55555555, np.uint32), [])
+
+    def allows(self, tokens):
+        return True
+
+    def advance(self, token):
+        self.place += 1
+
+    def fixed_tokens(self):
+        return [self.fixed[self.place]] if self.place in self.fixed else []
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = write_checkpoint(tmp_path_factory.mktemp("model"))
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), template="<tool_call>{")
     edit_json(folder / "generation_config.json", eos_token_id=[0, 7], temperature=0.6, top_k=20)
     return folder
 
@@ -33,7 +68,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def warm_engine(folder):
     options = EngineOptions(dtype="float32", max_batch=4, step_tokens=32, cache_tokens=192)
-    return Engine(folder, options)
+    return Engine(folder, options, processors=[DRIFT, KEEP_THINKING])
 
 
 @pytest.fixture
@@ -73,9 +108,29 @@ def assert_same(left, right):
 
 
 def test_logprobs_match_transformers_whatever_the_sampling(engine, folder):
-    sampling = SamplingParams(temperature=2, top_k=50, logit_bias={5: 4}, frequency_penalty=1)
-    asked = request(100, 1, sampling, prompt_logprobs=True, top_logprobs=3)
+    sampling = SamplingParams(
+        temperature=2,
+        top_k=50,
+        logit_bias={5: 4},
+        frequency_penalty=1,
+        spans=[Span([31, 33, 35], AtBudget(4))],
+        processors={"drift": {}},
+    )
+    fixed = {0: 11, 1: 13, 10: 15, 11: 17}
+    asked = request(
+        100, 1, sampling, prompt_logprobs=True, top_logprobs=3, constraint=lambda _: Spelling(fixed)
+    )
     (output,) = engine.generate([asked])
+    assert [score.token for score in output.tokens if score.is_forced] == [
+        11,
+        13,
+        31,
+        33,
+        35,
+        15,
+        17,
+    ]
+    assert all(score.token % 2 == score.is_forced for score in output.tokens)
 
     tokens = [*asked.prompt, *ids(output)]
     (reference,) = reference_logprobs(folder, tokens)
@@ -88,10 +143,27 @@ def test_logprobs_match_transformers_whatever_the_sampling(engine, folder):
 
 def test_batch_mates_chunking_and_preemption_change_nothing(engine):
     def varied(seed):
-        return SamplingParams(seed=seed, top_p=0.9, repetition_penalty=1.3, presence_penalty=1)
+        return SamplingParams(
+            seed=seed,
+            top_p=0.9,
+            repetition_penalty=1.3,
+            presence_penalty=1,
+            spans=[Span(range(20, 40), AtBudget(seed))] * (seed % 2),
+            processors={"drift": {}} if seed % 3 else {},
+        )
+
+    def constraint(seed):
+        return (lambda _: Spelling(dict.fromkeys([0, 7, 8, 9, 39], seed))) if seed > 12 else None
 
     requests = [
-        request(length, seed, varied(seed), max_tokens=40, prompt_logprobs=seed % 2 == 0)
+        request(
+            length,
+            seed,
+            varied(seed),
+            max_tokens=40,
+            prompt_logprobs=seed % 2 == 0,
+            constraint=constraint(seed),
+        )
         for seed, length in enumerate([1, 16, 33, 47, 70, 31, 90], start=10)
     ]
     before = engine.scheduler.preemptions
@@ -147,7 +219,7 @@ def test_unseeded_requests_differ(engine):
 
 @pytest.mark.parametrize("end", [0, 2, 7])
 def test_an_end_token_from_any_of_the_checkpoints_files_stops(engine, end):
-    sampling = SamplingParams(forced_prefix=(*engine.tokenizer.encode("hi"), end))
+    sampling = SamplingParams(spans=[Span([*engine.tokenizer.encode("hi"), end], AtStart())])
     stopped, ignored = engine.generate(
         [request(3, 52, sampling, ignore_eos=b) for b in (False, True)]
     )
@@ -156,9 +228,91 @@ def test_an_end_token_from_any_of_the_checkpoints_files_stops(engine, end):
 
 
 def test_a_stop_string_across_tokens(engine):
-    sampling = SamplingParams(forced_prefix=tuple(engine.tokenizer.encode("a 日本語 b")))
+    sampling = SamplingParams(spans=[Span(engine.tokenizer.encode("a 日本語 b"), AtStart())])
     (output,) = engine.generate([request(3, 53, sampling, stop=["本語"], max_tokens=50)])
     assert (output.text, output.finish_reason, output.stop_string) == ("a 日", "stop", "本語")
+
+
+def run_counting_steps(engine, asked):
+    engine.submit(asked)
+    outputs = []
+    while not engine.is_idle:
+        outputs += engine.step()
+    return [len(output.tokens) for output in outputs]
+
+
+def test_fixed_text_takes_one_step_and_goes_through_the_model(engine):
+    fixed = dict(enumerate(random_tokens(20, 60), start=2))
+    asked = request(5, 61, max_tokens=25, constraint=lambda _: Spelling(fixed), logprobs=False)
+    assert run_counting_steps(engine, asked) == [1, 21, 1, 1, 1]
+    (output,) = engine.generate([asked])
+    prompt = [*asked.prompt, *ids(output)[:22]]
+    as_prompt = dataclasses.replace(
+        asked, prompt=prompt, max_tokens=3, constraint=lambda _: Spelling({})
+    )
+    assert ids(engine.generate([as_prompt])[0]) == ids(output)[22:]
+
+
+def test_a_constraint_that_fails_fails_its_request_alone(engine):
+    def failing(_):
+        return Spelling({}, lambda place: 1 / (3 - place))
+
+    bad, good = engine.submit(request(5, 62, constraint=failing)), engine.submit(request(5, 63))
+    endings = {}
+    while not engine.is_idle:
+        endings |= {one.request_id: (one.finish_reason, one.error) for one in engine.step()}
+    assert endings == {bad: ("error", "division by zero"), good: ("length", None)}
+
+
+def test_a_slow_mask_holds_up_only_its_own_request(engine):
+    released = threading.Event()
+
+    def dawdle(place):
+        start = time.thread_time()
+        while place == 0 and time.thread_time() < start + 0.03:
+            pass
+        assert place == 0 or released.wait(60)
+
+    slow = engine.submit(request(5, 64, constraint=lambda _: Spelling({}, dawdle)))
+    engine.submit(request(5, 65))
+    outputs = [output for _ in range(12) for output in engine.step()]
+    released.set()
+    assert [output.request_id for output in outputs].count(slow) == 1
+    assert outputs[-1].finish_reason == "length"
+    while not engine.is_idle:
+        outputs += engine.step()
+    assert sum(len(output.tokens) for output in outputs if output.request_id == slow) == 12
+
+
+def test_the_budget_forcing_example_says_wait(engine):
+    (end_of_thought,) = engine.tokenizer.encode("</think>")
+
+    def think(**settings):
+        sampling = SamplingParams(
+            temperature=0, logit_bias={end_of_thought: 100}, processors={"keep_thinking": settings}
+        )
+        return engine.generate([request(3, 66, sampling, max_tokens=30, stop=["</think>"])])[0].text
+
+    assert think(times=3) == "WaitWaitWait"
+    assert think(min_tokens=1, text="Hm.") == "Hm."
+    assert think(min_tokens=0) == ""
+
+
+def test_a_processor_that_is_faulty_or_not_loaded_is_named(warm_engine):
+    with pytest.raises(RequestError, match=r"'absent'.*'drift'"):
+        warm_engine.check(request(3, 67, SamplingParams(processors={"absent": {}})))
+    faulty = Processor(name="faulty", apply=lambda logits, state, _: (logits[:3], state))
+    with pytest.raises(StartupError, match="'faulty' fails"):
+        check_processors([DRIFT, faulty], VOCABULARY_SIZE)
+
+
+def test_the_examples_in_the_manual(engine, monkeypatch, capsys):
+    manual = (Path(__file__).parents[3] / "docs" / "sampling.md").read_text()
+    monkeypatch.setattr("callwright.serve.engine.Engine", lambda *_: engine)
+    exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
+    printed = capsys.readouterr().out
+    assert " However," in printed
+    assert "Call(name='ring_bell', arguments={})" in printed
 
 
 def test_the_context_bounds_prompt_and_reply(engine):

@@ -26,7 +26,9 @@ def test_a_named_dialect_supplies_all_that_the_template_leaves_out(tmp_path):
     messages = [USER, Message("assistant", calls=[PastCall("a", call)]), Message("tool", "RESULT")]
     conversation = Conversation(messages, tools=TOOLS, tool_choice=NamedTool("save"))
     prompt = builder(tmp_path, tool_format=QWEN_XML).build(conversation)
-    text, forced = map(Tokenizer(tmp_path).decode, (prompt.tokens, prompt.forced_tokens))
+    text, forced = map(
+        Tokenizer(tmp_path).decode, (prompt.tokens, prompt.constraint(99).fixed_tokens())
+    )
     for part in (QWEN_XML.instruction, '"name": "list_jobs"', QWEN_XML.write([call]), "RESULT"):
         assert part in text
     assert forced == "<tool_call>\n<function=save>\n"

@@ -1,7 +1,8 @@
+"""The real Qwen vocabulary, as a tokenizer."""
+
 import json
 import shutil
 
-import pytest
 import tokenizers
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
@@ -11,10 +12,8 @@ QWEN_SPLIT = (
 )
 
 
-@pytest.fixture(scope="session")
-def qwen_tokenizer(shared, tmp_path_factory):
-    """A folder with the real Qwen3 vocabulary and special tokens."""
-    source, folder = shared / "qwen" / "tokenizer", tmp_path_factory.mktemp("qwen")
+def write_qwen_tokenizer(source, folder):
+    """`source` has `qwen.tiktoken` and a tokenizer config, which lists the special tokens."""
     config = shutil.copyfile(next(source.glob("*config.json")), folder / "tokenizer_config.json")
     converter = TikTokenConverter(str(source / "qwen.tiktoken"), pattern=QWEN_SPLIT)
     tokenizer = converter.converted()

@@ -1,0 +1,141 @@
+"""Control spans: tokens that the sampler injects when a trigger fires."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array = jax.Array | np.ndarray
+
+MAX_SPANS = 16
+MAX_SPAN_TOKENS = 64
+FOREVER = 2**31 - 1
+_NO_TOKEN = -1
+
+
+@dataclass(frozen=True)
+class AtStart:
+    """Before the model's first choice."""
+
+
+@dataclass(frozen=True)
+class AtBudget:
+    """Once the output has this many tokens."""
+
+    tokens: int
+
+
+@dataclass(frozen=True)
+class AfterToken:
+    token: int
+
+
+@dataclass(frozen=True)
+class InsteadOfToken:
+    """The model chose this token, and the span takes its place."""
+
+    token: int
+
+
+@dataclass(frozen=True)
+class InsteadOfEnd:
+    """The model chose to end the turn, and the span takes the end token's place."""
+
+
+Trigger = AtStart | AtBudget | AfterToken | InsteadOfToken | InsteadOfEnd
+
+
+@dataclass(frozen=True)
+class Span:
+    """If several spans could fire, the first does. One that a constraint forbids does not fire."""
+
+    tokens: Sequence[int]
+    trigger: Trigger
+    times: int = field(default=1, kw_only=True)
+    before: int = field(default=FOREVER, kw_only=True)
+    """It fires only while the output has fewer tokens than this."""
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.tokens) <= MAX_SPAN_TOKENS:
+            raise ValueError(f"spans have 1 to {MAX_SPAN_TOKENS} tokens, not {len(self.tokens)}")
+
+
+class SpanTable(NamedTuple):
+    """[rows, MAX_SPANS]. An unused entry has no times to fire."""
+
+    tokens: Array  # [rows, MAX_SPANS, MAX_SPAN_TOKENS]
+    length: Array
+    times: Array
+    earliest: Array
+    before: Array
+    after: Array
+    instead_of: Array
+    instead_of_end: Array
+    only_at_start: Array
+
+
+class SpanState(NamedTuple):
+    fired: Array  # [rows, MAX_SPANS] how many times
+    is_due: Array  # [rows, MAX_SPANS] its `after` token has come since the last choice
+    has_begun: Array  # [rows]
+
+
+def make_span_table(spans: Sequence[Span]) -> SpanTable:
+    """One row."""
+    if len(spans) > MAX_SPANS:
+        raise ValueError(f"a request can have at most {MAX_SPANS} spans, not {len(spans)}")
+
+    def column(values: Sequence[int], spare: int = 0) -> np.ndarray:
+        padded = [*values, *[spare] * (MAX_SPANS - len(values))]
+        return np.array([[max(_NO_TOKEN, min(value, FOREVER)) for value in padded]], np.int32)
+
+    tokens = np.zeros((1, MAX_SPANS, MAX_SPAN_TOKENS), np.int32)
+    for index, span in enumerate(spans):
+        tokens[0, index, : len(span.tokens)] = span.tokens
+    triggers = [span.trigger for span in spans]
+    return SpanTable(
+        tokens=tokens,
+        length=column([len(span.tokens) for span in spans]),
+        times=column([span.times for span in spans]),
+        earliest=column([t.tokens if isinstance(t, AtBudget) else 0 for t in triggers]),
+        before=column([span.before for span in spans]),
+        after=column([t.token if isinstance(t, AfterToken) else _NO_TOKEN for t in triggers]),
+        instead_of=column(
+            [t.token if isinstance(t, InsteadOfToken) else _NO_TOKEN for t in triggers]
+        ),
+        instead_of_end=column([isinstance(t, InsteadOfEnd) for t in triggers]) > 0,
+        only_at_start=column([isinstance(t, AtStart) for t in triggers]) > 0,
+    )
+
+
+def make_span_state() -> SpanState:
+    shape = (1, MAX_SPANS)
+    return SpanState(np.zeros(shape, np.int32), np.zeros(shape, bool), np.zeros(1, bool))
+
+
+def fire(
+    table: SpanTable,
+    state: SpanState,
+    allowed: Array,
+    step: Array,
+    drawn: jax.Array,
+    is_end: jax.Array,
+) -> tuple[jax.Array, SpanState]:
+    """The span that fires in each row, or -1, given the token that the row drew."""
+    step = step[:, None]
+    fires = (
+        allowed
+        & (state.fired < table.times)
+        & (table.earliest <= step)
+        & (step < table.before)
+        & ((table.after == _NO_TOKEN) | state.is_due)
+        & ((table.instead_of == _NO_TOKEN) | (table.instead_of == drawn[:, None]))
+        & (~table.instead_of_end | is_end[:, None])
+        & ~(table.only_at_start & state.has_begun[:, None])
+    )
+    index = jnp.where(fires.any(-1), jnp.argmax(fires, -1), -1)
+    fired = state.fired + (index[:, None] == jnp.arange(MAX_SPANS))
+    return index, SpanState(fired, jnp.zeros_like(fires), jnp.ones_like(is_end))

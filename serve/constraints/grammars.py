@@ -1,0 +1,93 @@
+"""Compiles grammars on the caller's thread, and keeps them for the requests that follow."""
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import llguidance
+
+from callwright.sampling.grammar import GrammarError, Matcher, Vocabulary
+from callwright.serve.conversation import Grammar, JsonAnswer
+from callwright.serve.errors import RequestError
+from callwright.serve.tokenizer import Tokenizer
+from callwright.toolcalls.dialects import Dialect
+from callwright.toolcalls.events import Code, Diagnostic
+from callwright.toolcalls.grammar.calls import (
+    REASONING,
+    Layout,
+    UnenforceableError,
+    answer_grammar,
+    arguments_grammar,
+)
+from callwright.toolcalls.shapes import DanglingReferenceError
+from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
+
+_KEPT = 2048  # several agents' worth of tools
+
+
+class Enforced(NamedTuple):
+    matcher: Matcher
+    diagnostics: list[Diagnostic]
+
+
+class Grammars:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int], dialect: Dialect) -> None:
+        self.layout = Layout.of(dialect)
+        self.end_tokens = end_tokens
+        self.compile = functools.lru_cache(_KEPT)(lambda text: self.vocabulary.compile(text))
+        self._for_schema = functools.lru_cache(_KEPT)(self._compile_schema)
+        self._tokenizer = tokenizer
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary:
+        tokenizer, dialect = self._tokenizer, self.layout.dialect
+        if not self.end_tokens:
+            raise RequestError("this checkpoint names no end token, so no grammar could end")
+        markers = (dialect.opener, dialect.closer, THINK_OPEN, THINK_CLOSE)
+        control = [token for text, token in tokenizer.control_tokens.items() if text not in markers]
+        pieces = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
+        return Vocabulary(pieces, tokenizer.encode, self.end_tokens, control)
+
+    @functools.cached_property
+    def reasoning(self) -> Matcher:
+        return self.vocabulary.compile(REASONING)
+
+    def arguments(self, name: str, schema: Any, *, strict: bool, may_link: bool) -> Enforced:
+        return self._enforce(f"the tool {name!r}", "tools", schema, strict, may_link)
+
+    def answer(self, form: JsonAnswer | Grammar) -> Enforced:
+        if isinstance(form, JsonAnswer):
+            return self._enforce("the answer's schema", form.field, form.schema, form.strict, None)
+        try:
+            return Enforced(self.compile(llguidance.grammar_from(form.syntax, form.definition)), [])
+        except ValueError as error:
+            raise RequestError(f"grammar cannot be compiled: {error}", param="grammar") from error
+
+    def _enforce(
+        self, subject: str, param: str, schema: Any, strict: bool, may_link: bool | None
+    ) -> Enforced:
+        try:
+            matcher, faults = self._for_schema(json.dumps(schema), may_link)
+        except DanglingReferenceError as error:
+            raise RequestError(f"{param}: in {subject}, {error}", param=param) from error
+        if faults and strict:
+            raise RequestError(f"{param}: {subject} is strict, but {faults[0]}", param=param)
+        notes = [Diagnostic(Code.RELAXED_SCHEMA, f"in {subject}, {fault}", "") for fault in faults]
+        return Enforced(matcher, notes)
+
+    def _compile_schema(self, schema: str, may_link: bool | None) -> tuple[Matcher, list[str]]:
+        """`may_link` is None for an answer. Also returns what had to be relaxed."""
+
+        def attempt(schema: Any) -> tuple[Matcher, list[str]]:
+            if may_link is None:
+                text, relaxed = answer_grammar(schema)
+            else:
+                text, relaxed = arguments_grammar(self.layout, schema, may_link=may_link)
+            return self.vocabulary.compile(text), list(map(str, relaxed))
+
+        try:
+            return attempt(json.loads(schema))
+        except (UnenforceableError, GrammarError) as error:
+            anything = {} if may_link is None else {"type": "object"}
+            return attempt(anything)[0], [f"none of the schema can be enforced: {error}"]

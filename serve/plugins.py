@@ -1,0 +1,38 @@
+"""Loads what the operator names on the command line as `module:NAME` or `file.py:NAME`."""
+
+import importlib
+import runpy
+import sys
+from pathlib import Path
+from typing import TypeVar
+
+from callwright.toolcalls.dialects import DIALECTS, Dialect
+
+_T = TypeVar("_T")
+
+
+def load_plugin(reference: str, kind: type[_T]) -> _T:
+    source, _, name = reference.rpartition(":")
+    if not source:
+        raise ValueError(f"{reference!r} must be module:NAME or file.py:NAME")
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)  # an installed command does not look here by itself
+    try:
+        is_file = source.endswith(".py")
+        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+    except (ImportError, OSError, SyntaxError) as error:
+        raise ValueError(f"cannot load {reference!r}: {error}") from error
+    if not isinstance(found := names.get(name), kind):
+        raise ValueError(f"{source} has no {kind.__name__} named {name}")
+    return found
+
+
+def load_dialect(reference: str) -> Dialect:
+    """A built-in dialect's name, or a reference to one's own."""
+    if ":" in reference:
+        return load_plugin(reference, Dialect)
+    if reference not in DIALECTS:
+        raise ValueError(
+            f"unknown tool format {reference!r}; use {', '.join(DIALECTS)}, or file.py:NAME"
+        )
+    return DIALECTS[reference]

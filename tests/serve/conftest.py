@@ -1,0 +1,58 @@
+"""One tiny engine for the tests of everything above it, and servers around it."""
+
+import contextlib
+
+import pytest
+
+from callwright.serve.api.app import create_app
+from callwright.serve.api.service import Service
+from callwright.serve.engine import Engine, EngineOptions
+from callwright.serve.engine.worker import Worker
+from callwright.serve.prompts import PromptBuilder
+from tests.checkpoints import write_checkpoint
+from tests.scripted import SCRIPT
+from tests.servers import serving
+from tests.vocabularies import write_qwen_tokenizer
+
+TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }} <tool_call><function=NAME>{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n{% if think %}<think>\n{% endif %}"
+)
+
+
+@pytest.fixture(scope="session")
+def qwen_tokenizer(shared, tmp_path_factory):
+    return write_qwen_tokenizer(shared / "qwen" / "tokenizer", tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def worker(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    write_checkpoint(folder, template=TEMPLATE, max_position_embeddings=65536)
+    options = EngineOptions(dtype="float32", max_batch=4, step_tokens=256, max_context=49152)
+    worker = Worker(Engine(folder, options, processors=[SCRIPT]))
+    yield worker
+    worker.stop()
+
+
+@pytest.fixture(scope="session")
+def serve(worker):
+    """Starts a server with these options for its prompts, and returns its URL."""
+    with contextlib.ExitStack() as stack:
+        urls = {}
+
+        def start(**options):
+            if (key := repr(options)) not in urls:
+                app = create_app()
+                prompts = PromptBuilder(worker.engine.checkpoint, **options)
+                app.state.service = Service(worker, prompts, 0)
+                urls[key] = stack.enter_context(serving(app))
+            return urls[key]
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def templates(shared):
+    return lambda name: shared / "qwen" / "templates" / f"{name}.jinja"

@@ -1,0 +1,94 @@
+"""The real prompts, guide, sampler and parser, with logits from a function in place of a model."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from callwright.model.checkpoint import Checkpoint
+from callwright.sampling import SamplingParams
+from callwright.serve.engine import Request
+from callwright.serve.engine.defaults import end_tokens
+from callwright.serve.engine.generation import Generation
+from callwright.serve.engine.slot_sampler import SlotSampler
+from callwright.serve.prompts import Conversation, Message, PromptBuilder
+from callwright.serve.tokenizer import tokenizer_of
+from callwright.toolcalls.events import Parsed
+from tests.scripted import SCRIPT, wanting
+
+TEMPLATE = "{{ messages[0].content }}{% if think %}<think>\n{% endif %}"
+
+
+class Reply(NamedTuple):
+    text: str
+    finish: str
+    parsed: Parsed
+    tokens: tuple
+    steps: int
+
+    @property
+    def calls(self):
+        return [(call.name, call.arguments) for call in self.parsed.calls]
+
+    @property
+    def codes(self):
+        return [found.code for found in self.parsed.diagnostics]
+
+
+class Rig:
+    def __init__(self, folder, dialect):
+        checkpoint = Checkpoint(folder)
+        self.dialect, self.tokenizer = dialect, tokenizer_of(checkpoint)
+        self.prompts = PromptBuilder(checkpoint, tool_format=dialect)
+        self._end_tokens = end_tokens(checkpoint)
+        known = self.tokenizer.known_tokens(self.tokenizer.size)
+        self._sampler = SlotSampler(1, known, self._end_tokens, [SCRIPT])
+
+    def build(self, tools=(), think=False, prefill=None, **fields):
+        begun = [] if prefill is None else [Message("assistant", prefill)]
+        conversation = Conversation(
+            [Message("user", "Go. "), *begun],
+            tools=tools,
+            template_arguments={"think": think},
+            continue_last=bool(begun),
+            **fields,
+        )
+        return self.prompts.build(conversation)
+
+    def say(self, text, *arguments, spans=(), **fields):
+        """The reply of a model that wants to write this text."""
+        params = SamplingParams(seed=0, spans=spans, processors=wanting(self.tokenizer, text))
+        return self.run(lambda: np.zeros(self.tokenizer.size), params, *arguments, **fields)
+
+    def run(self, logits, params, *arguments, max_tokens=1000, **fields):
+        prompt = self.build(*arguments, **fields)
+        request = Request(
+            prompt.tokens,
+            sampling=params,
+            max_tokens=max_tokens,
+            constraint=prompt.constraint,
+            logprobs=False,
+        )
+        generation = Generation(0, request, 10**6, self.tokenizer, self._end_tokens)
+        generation.begin(params.spans)
+        params = dataclasses.replace(params, spans=generation.steering.spans)
+        self._sampler.fill(0, self._sampler.new_row(params, params.seed, []))
+        steps = 0
+        while generation.wants_more:
+            self._sampler.observe(0, generation.unobserved)
+            generation.unobserved.clear()
+            rows = {0: (0, generation.steering.allowed())}
+            generation.accept(*self._sampler.sample(np.float32([logits()]), rows, 0)[0])
+            steps += 1
+        output, parser = generation.report(), prompt.new_parser()
+        stopped = "length" if output.finish_reason == "length" else "eos"
+        events = [*prompt.diagnostics, *parser.feed(output.text), *parser.finish(stopped)]
+        return Reply(output.text, output.finish_reason, Parsed.of(events), output.tokens, steps)
+
+
+def function(name="f", parameters=None, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}
+
+
+def required(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}

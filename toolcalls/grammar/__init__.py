@@ -1,0 +1,1 @@
+"""Grammar text for llguidance, from dialects and schemas."""

@@ -1,0 +1,199 @@
+"""JSON Schema with its references and combinators multiplied out."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from callwright.toolcalls.schema import Schema, matches, own_types
+
+ALL_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+_MOST_SHAPES = 256
+_NUMBER = (int, float)
+_SCHEMA = (dict, bool)
+_KINDS: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _NUMBER),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems", "multipleOf"), _NUMBER),
+    **dict.fromkeys(("minProperties", "maxProperties"), _NUMBER),
+    **dict.fromkeys(("additionalProperties", "additionalItems", "propertyNames"), _SCHEMA),
+    **dict.fromkeys(("required", "prefixItems", "enum", "allOf", "anyOf", "oneOf"), list),
+    **dict.fromkeys(("properties", "patternProperties"), dict),
+    **dict.fromkeys(("pattern", "format", "$ref"), str),
+    "items": (*_SCHEMA, list),
+    "uniqueItems": bool,
+}
+
+
+@dataclass(frozen=True)
+class Relaxation:
+    """A part of a schema that a grammar does not enforce."""
+
+    keyword: str
+    place: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f'"{self.keyword}" at {self.place} cannot be enforced: {self.reason}'
+
+
+class DanglingReferenceError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One way to satisfy a schema: by all these parts, whose combinators are dealt with."""
+
+    parts: tuple[dict[str, Any], ...]
+
+    def all(self, keyword: str) -> list[Any]:
+        return [value for part in self.parts if (value := read(part, keyword)) is not None]
+
+    @property
+    def types(self) -> frozenset[str]:
+        stated = (own_types(part) for part in self.parts if "type" in part)
+        # A type that JSON Schema does not know limits nothing.
+        types = ALL_TYPES.intersection(*(one for one in stated if one and one & ALL_TYPES))
+        return types | {"null"} if any(p.get("nullable") is True for p in self.parts) else types
+
+    @property
+    def choices(self) -> list[Any] | None:
+        """The values that an `enum` or `const` lists, before other keywords thin them."""
+        constants = [[part["const"]] for part in self.parts if "const" in part]
+        return next(iter(constants + self.all("enum")), None)
+
+    @property
+    def required(self) -> list[str]:
+        names = (name for names in self.all("required") for name in names)
+        return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+    @property
+    def names(self) -> list[str]:
+        declared = (name for properties in self.all("properties") for name in properties)
+        return list(dict.fromkeys([*declared, *self.required]))
+
+    @property
+    def is_any_text(self) -> bool:
+        is_limited = self.all("pattern") or self.all("format") or self.all("maxLength")
+        is_short = max(self.all("minLength"), default=0) <= 1
+        return "string" in self.types and self.choices is None and not is_limited and is_short
+
+    def member(self, name: str) -> list[Any]:
+        """The schemas that the property of this name must fit."""
+        schemas = []
+        for part in self.parts:
+            patterns = read(part, "patternProperties") or {}
+            own = [schema for pattern, schema in patterns.items() if matches(pattern, name)]
+            if name in (properties := read(part, "properties") or {}):
+                own.append(properties[name])
+            schemas += own or [read(part, "additionalProperties")]
+        return schemas
+
+
+class Shapes:
+    """The shapes of the schemas within one root, and what has been given up on among them."""
+
+    def __init__(self, schema: Schema) -> None:
+        self.schema = schema
+        self.relaxed: dict[tuple[int, str], Relaxation] = {}
+
+    def of(self, schemas: Sequence[Any], path: tuple[int, ...] = ()) -> list[Shape]:
+        """The ways to satisfy all the schemas at once. Any JSON but `false` is taken as one."""
+        if any(schema is False for schema in schemas):
+            return []
+        shapes = [Shape(())]
+        for part in schemas:
+            if not isinstance(part, dict) or id(part) in path:
+                continue
+            for keyword, options in self._options(part, (*path, id(part))):
+                if len(shapes) * len(options) > _MOST_SHAPES and len(shapes) > 1:
+                    self.relax(part, keyword, "it has too many alternatives")
+                    continue
+                joined = (_join(*pair) for pair in itertools.product(shapes, options))
+                shapes = [shape for shape in joined if shape.types]
+        return shapes
+
+    def choices(self, shape: Shape) -> list[Any] | None:
+        """The values of a shape that lists them, and so is enforced whatever its keywords."""
+        if shape.choices is None:
+            return None
+        return [value for value in shape.choices if self.schema.fits(value, shape.parts)]
+
+    def relax(self, part: dict[str, Any], keyword: str, reason: str) -> None:
+        if (id(part), keyword) not in self.relaxed:
+            place = next(_places(self.schema.root, part, "#"), "#")
+            self.relaxed[id(part), keyword] = Relaxation(keyword, place, reason)
+
+    def _options(
+        self, part: dict[str, Any], path: tuple[int, ...]
+    ) -> Iterator[tuple[str, list[Shape]]]:
+        yield "type", [Shape((part,))]
+        for keyword in part.keys() & _KINDS.keys():
+            if part[keyword] is not None and read(part, keyword) is None:
+                self.relax(part, keyword, "its value is of the wrong kind")
+        if "type" in part and not (own_types(part) or ALL_TYPES) <= ALL_TYPES:
+            self.relax(part, "type", "JSON Schema has no such type")
+        if (reference := read(part, "$ref")) is not None:
+            if not reference.startswith("#/") and reference != "#":
+                self.relax(part, "$ref", "only a JSON pointer into the schema is followed")
+            elif (target := self.schema.target(part)) is None:
+                raise DanglingReferenceError(f"the $ref {reference[:200]!r} points to nothing")
+            else:
+                yield "$ref", self.of([target], path)
+        if parts := read(part, "allOf"):
+            yield "allOf", self.of(parts, path)
+        for keyword in ("anyOf", "oneOf"):
+            if branches := [self.of([one], path) for one in read(part, keyword) or []]:
+                if keyword == "oneOf" and not self._are_exclusive(Shape((part,)), branches):
+                    self.relax(part, keyword, "its branches may overlap, so it is read as anyOf")
+                yield keyword, [shape for branch in branches for shape in branch]
+
+    def _are_exclusive(self, outer: Shape, branches: list[list[Shape]]) -> bool:
+        pairs = (
+            pair for two in itertools.combinations(branches, 2) for pair in itertools.product(*two)
+        )
+        return all(self._are_disjoint(*pair, outer) for pair in pairs)
+
+    def _are_disjoint(self, one: Shape, other: Shape, outer: Shape | None = None) -> bool:
+        """False where it is not plain. Objects are told apart only by their own members."""
+        for listed, rest in ((one, other), (other, one)):
+            if (choices := self.choices(listed)) is not None:
+                return not any(self.schema.fits(value, rest.parts) for value in choices)
+        both = _join(_join(one, other), outer or Shape(()))
+        if outer is None or both.types != {"object"}:
+            return not both.types
+
+        def members(shape: Shape, name: str) -> list[Shape]:
+            # A member is not searched for its own oneOf, which could lead back here.
+            schemas = shape.member(name)
+            is_plain = all(
+                not isinstance(s, dict) or not {"oneOf", "$ref"} & s.keys() for s in schemas
+            )
+            return self.of(schemas) if is_plain else [Shape(())]
+
+        return any(
+            all(
+                self._are_disjoint(*pair)
+                for pair in itertools.product(members(one, name), members(other, name))
+            )
+            for name in both.required
+        )
+
+
+def read(part: dict[str, Any], keyword: str) -> Any:
+    """A keyword's value, or None if it is absent or of the wrong kind."""
+    value, kind = part.get(keyword), _KINDS[keyword]
+    is_flag_for_number = isinstance(value, bool) and kind is _NUMBER
+    return value if isinstance(value, kind) and not is_flag_for_number else None
+
+
+def _join(one: Shape, other: Shape) -> Shape:
+    return Shape(tuple({id(part): part for part in (*one.parts, *other.parts)}.values()))
+
+
+def _places(node: Any, wanted: Any, place: str) -> Iterator[str]:
+    if node is wanted:
+        yield place
+    elif isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _places(child, wanted, f"{place}/{key}")
