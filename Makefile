@@ -7,7 +7,7 @@ LINKS := $(addprefix .build/path/callwright/,$(SOURCES))
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint test-compile test-install accelerator
+.PHONY: serve test lint test-compile test-install test-clients accelerator
 
 serve: $(VENV)/.serve
 	$(BIN)/callwright serve $(MODEL) $(ARGS)
@@ -28,6 +28,13 @@ test-compile:
 # A wheel and a git URL, installed and served outside the checkout on Python 3.11.
 test-install: $(VENV)/.dev
 	$(BIN)/pytest tests/installed
+
+# Real agents from npm, in a network namespace that has only loopback. Linux only, and optional.
+CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5
+test-clients: export PATH := $(CURDIR)/.build/clients/node_modules/.bin:$(PATH):/usr/sbin
+test-clients: $(VENV)/.dev
+	npm install --prefix .build/clients --no-audit --no-fund $(CLIENTS)
+	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest tests/clients $(ARGS)'
 
 # Kernel and model tests, then timings, on this machine's TPU or GPU. It installs nothing, so it
 # runs offline, in any Python that has JAX, Flax, pytest, safetensors, tqdm and transformers.

@@ -44,13 +44,15 @@ class Vocabulary:
             return tokens
         return self.spell(data)
 
-    def spell(self, data: bytes) -> list[int]:
+    def spell(self, data: bytes | bytearray) -> list[int]:
         return [self._token_of_byte[byte] for byte in data]
 
     def compile(self, grammar: str) -> "Matcher":
         """This can take long, but lets other threads run. Follow copies of the result."""
         matcher = Matcher(llguidance.LLMatcher(self._backend, grammar, log_level=0, limits=_LIMITS))
-        matcher.copy().mask()
+        trial = matcher.copy()
+        trial.fixed_tokens()
+        trial.mask()
         return matcher
 
 
@@ -80,7 +82,9 @@ class Matcher:
 
     def fixed_tokens(self) -> list[int]:
         """What must come next, less a tail that a longer token could still cover."""
-        return self._backend.compute_ff_tokens()
+        tokens = self._backend.compute_ff_tokens()
+        self._check()
+        return tokens
 
     def allows(self, tokens: Sequence[int]) -> bool:
         is_allowed = self._backend.validate_tokens(list(tokens)) == len(tokens)
@@ -88,7 +92,8 @@ class Matcher:
         return is_allowed
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._backend.consume_tokens(list(tokens))
+        if tokens:
+            self._backend.consume_tokens(list(tokens))
         self._check()
 
     def _check(self) -> None:

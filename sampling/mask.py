@@ -1,5 +1,6 @@
 """Token masks, packed 32 tokens a word with the lowest id in the lowest bit."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -28,3 +29,12 @@ def unpack_mask(mask: Array, vocabulary_size: int) -> jax.Array:
     """uint32 [rows, words] -> bool [rows, vocabulary]."""
     bits = (jnp.asarray(mask)[..., None] >> jnp.arange(WORD_BITS, dtype=jnp.uint32)) & 1
     return bits.reshape(len(mask), -1)[:, :vocabulary_size].astype(bool)
+
+
+def with_tokens(mask: np.ndarray, tokens: Iterable[int], *, allowed: bool = True) -> np.ndarray:
+    """A copy of one packed row, with these tokens allowed or forbidden."""
+    words, bits = np.divmod(np.fromiter(tokens, np.uint32), WORD_BITS)
+    chosen = np.zeros_like(mask)
+    np.bitwise_or.at(chosen, words, np.uint32(1) << bits)
+    result: np.ndarray = mask | chosen if allowed else mask & ~chosen
+    return result

@@ -3,19 +3,20 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from callwright.sampling.params import SamplingParams
+from callwright.serve.blocks import Block, Blocks, Change
 from callwright.serve.conversation import Conversation
 from callwright.serve.engine.request import Output, Request
 from callwright.serve.engine.worker import Worker
-from callwright.serve.prompts.builder import Prompt, PromptBuilder
+from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.usage import Usage
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Call, Code, Content, Diagnostic, Event, Reasoning
-from callwright.toolcalls.parser import Stopped
+from callwright.toolcalls.parser import Parser, Stopped
 
 Finish = Literal["stop", "length", "calls"]
 
@@ -31,6 +32,8 @@ class ReplyOptions:
     ignore_eos: bool = False
     top_logprobs: int | None = None
     """None if log-probabilities are not wanted at all."""
+    previewed: Collection[str] = ()
+    """The tools whose arguments are passed on as they are written."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Progress:
     """What one engine output added to one of the turn's replies."""
 
     reply: int
-    events: Sequence[Event]
+    changes: Sequence[Change]
     output: Output
     finish: Finish | None
 
@@ -72,9 +75,12 @@ class Turn:
         worker.engine.check(self._requests[0])
         self.usage = Usage(len(prompt.tokens), len(self._requests))
         self.diagnostics: list[Diagnostic] = []
-        """All so far. They are among no reply's events."""
+        """Those of the request and of every reply, so far."""
         self._report([*conversation.diagnostics, *prompt.diagnostics])
-        self._replies = [_Reply(prompt, conversation.parallel_calls) for _ in self._requests]
+        self._replies = [
+            _Reply(prompt.new_parser(previewed=options.previewed), conversation.parallel_calls)
+            for _ in self._requests
+        ]
 
     async def run(self) -> AsyncGenerator[Progress]:
         """Closing this cancels the replies."""
@@ -85,8 +91,13 @@ class Turn:
                 self.usage.add(index, output)
                 self.usage.reasoning_tokens = sum(one.reasoning_tokens for one in self._replies)
                 self._report([event for event in events if isinstance(event, Diagnostic)])
-                events = [event for event in events if not isinstance(event, Diagnostic)]
-                yield Progress(index, events, output, reply.finish(output))
+                parts = [event for event in events if not isinstance(event, Diagnostic)]
+                changes = [change for part in parts for change in reply.blocks.add(part)]
+                changes += reply.blocks.end() if output.finish_reason else []
+                yield Progress(index, changes, output, reply.finish(output))
+
+    def blocks(self, reply: int) -> Sequence[Block]:
+        return self._replies[reply].blocks.all
 
     def _report(self, diagnostics: Sequence[Diagnostic]) -> None:
         for diagnostic in diagnostics:
@@ -95,9 +106,10 @@ class Turn:
 
 
 class _Reply:
-    def __init__(self, prompt: Prompt, parallel_calls: bool) -> None:
+    def __init__(self, parser: Parser, parallel_calls: bool) -> None:
+        self.blocks = Blocks()
         self.reasoning_tokens = 0
-        self._parser, self._parallel_calls = prompt.new_parser(), parallel_calls
+        self._parser, self._parallel_calls = parser, parallel_calls
         self._has_called = False
         self._token_count = self._last_drawn = 0
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from callwright.toolcalls.events import Call, Diagnostic
 
+INPUT = "input"
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -56,6 +57,10 @@ class Conversation:
     _: KW_ONLY
     tools: Sequence[Mapping[str, Any]] = ()
     """In the form that templates expect: `{"type": "function", "function": {"name": ...}}`."""
+    deferred_tools: Sequence[Mapping[str, Any]] = ()
+    """Callable too, but not listed: the messages show them, so the prompt's head stays the same."""
+    input_grammars: Mapping[str, Grammar] = field(default_factory=dict)
+    """For tools whose one parameter, `input`, is text that follows a grammar."""
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     allowed_tools: Sequence[str] | None = None
     """The model is shown all the tools, but may call only these."""
@@ -70,6 +75,10 @@ class Conversation:
     """The last message is the start of the assistant's reply, which the model goes on with."""
     diagnostics: Sequence[Diagnostic] = ()
     """What was left out or changed while the request was read."""
+
+    @property
+    def all_tools(self) -> list[Mapping[str, Any]]:
+        return [*self.tools, *self.deferred_tools]
 
     @property
     def must_call(self) -> bool:

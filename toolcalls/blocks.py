@@ -8,6 +8,7 @@ from callwright.toolcalls.draft import Draft
 from callwright.toolcalls.events import Code
 from callwright.toolcalls.json_calls import read_json_call
 from callwright.toolcalls.json_text import write_json
+from callwright.toolcalls.preview import Preview
 from callwright.toolcalls.tags import THINK_CLOSE, Tag, peek_tag
 from callwright.toolcalls.toolbox import Toolbox
 from callwright.toolcalls.xml_calls import XmlCallReader
@@ -21,12 +22,19 @@ _FENCES = ("```json", "```xml", "```")
 
 class BlockReader:
     def __init__(
-        self, cursor: Cursor, tools: Toolbox, dialect: Dialect, *, in_reasoning: bool, exact: bool
+        self,
+        cursor: Cursor,
+        tools: Toolbox,
+        dialect: Dialect,
+        *,
+        in_reasoning: bool,
+        exact: bool,
+        preview: Preview,
     ) -> None:
         """`exact` says that a grammar may have shaped the calls."""
         self._tries_exact = exact and not in_reasoning and dialect.body == "xml"
         self._cursor, self._tools, self._dialect = cursor, tools, dialect
-        self._in_reasoning = in_reasoning
+        self._in_reasoning, self._preview = in_reasoning, preview
         self._drafts: list[Draft] = []
         self._repairs = Draft()  # of the wrapper, which concern each call in it
         self._text_start = cursor.mark()
@@ -106,9 +114,12 @@ class BlockReader:
 
     def _read_call(self, first: str, tag: Tag | None) -> Reading[Draft | None]:
         cursor = self._cursor
-        if self._tries_exact and (exact := (yield from read_exact_call(cursor, self._tools))):
+        if self._tries_exact and (
+            exact := (yield from read_exact_call(cursor, self._tools, self._preview))
+        ):
             return exact
         if first == "{" or (first == '"' and not self._drafts):
+            yield from self._preview.read_json(cursor, self._tools.resolve)
             syntax, draft = "json", (yield from read_json_call(cursor))
         elif tag is None or (self._drafts and not (first == "<" and tag.name)):
             return None

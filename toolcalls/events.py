@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 
@@ -26,6 +26,8 @@ class Code(enum.StrEnum):
     UNCLOSED_FENCE = "unclosed_fence"
     SCHEMA_BREACH = "schema_breach"
     RELAXED_SCHEMA = "relaxed_schema"
+    TOOL_LEFT_OUT = "tool_left_out"
+    CONTENT_LEFT_OUT = "content_left_out"
     HISTORY_REPAIRED = "history_repaired"
 
 
@@ -46,6 +48,14 @@ class Call:
 
 
 @dataclass(frozen=True)
+class PartialCall:
+    """More of a call's arguments, as JSON text. Only the `Call` that follows is certain."""
+
+    name: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Diagnostic:
     code: Code
     message: str
@@ -53,7 +63,11 @@ class Diagnostic:
     """The model's own text that this is about."""
 
 
-Event = Content | Reasoning | Call | Diagnostic
+Event = Content | Reasoning | PartialCall | Call | Diagnostic
+
+
+def as_json(diagnostics: Iterable[Diagnostic]) -> list[dict[str, str]]:
+    return [asdict(diagnostic) for diagnostic in diagnostics]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One incremental parser for reasoning, content and calls. docs/tool-calls.md has its rules."""
 
 import re
+from collections.abc import Collection
 from typing import Literal
 
 from callwright.toolcalls.blocks import BlockReader
@@ -9,6 +10,7 @@ from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.draft import Draft
 from callwright.toolcalls.events import Call, Code, Content, Diagnostic, Event, Parsed, Reasoning
 from callwright.toolcalls.openers import Openers
+from callwright.toolcalls.preview import Preview
 from callwright.toolcalls.quoting import Quoting
 from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.toolbox import Toolbox
@@ -35,8 +37,13 @@ class Parser:
         starts_in_reasoning: bool = False,
         prefill: str = "",
         constrained: Constrained = "nothing",
+        previewed: Collection[str] = (),
     ) -> None:
-        """`prefill` is the start of the turn that the client wrote. It is read but not repeated."""
+        """`prefill` is the start of the turn that the client wrote. It is read but not repeated.
+
+        Constrained calls of the `previewed` tools also give `PartialCall`s.
+        """
+        self._previewed = previewed if constrained != "nothing" else ()
         self._tools, self.dialect = tools, dialect
         self._constrained = constrained
         self.in_reasoning = starts_in_reasoning
@@ -174,6 +181,7 @@ class Parser:
             self.dialect,
             in_reasoning=self.in_reasoning,
             exact=self._constrained != "nothing",
+            preview=Preview(() if self.in_reasoning else self._previewed, self._transcript.add),
         )
         for draft in (yield from reader.read(opener)):
             if self.in_reasoning:

@@ -7,6 +7,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
@@ -46,8 +47,7 @@ class Schema:
 
     def typed(self, name: str, text: str) -> Any:
         """The value that the text stands for. Unless the schema allows another type, a string."""
-        schema = {"anyOf": self._schemas_of(name)}
-        types = self._types(schema, ()) or frozenset({"string"})
+        schema, types = {"anyOf": self._schemas_of(name)}, self.types_of(name)
         if types == {"string"} or any(text in _choices(part) for part in self._reachable(schema)):
             return text
         try:
@@ -59,6 +59,9 @@ class Schema:
         if "string" in types and not _is_spelling_of(value, text):
             return text
         return value
+
+    def types_of(self, name: str) -> frozenset[str]:
+        return self._types({"anyOf": self._schemas_of(name)}, ()) or frozenset({"string"})
 
     def readings(self, name: str, text: str) -> list[Any]:
         """Every value that the text could stand for, the likeliest first."""
@@ -73,6 +76,12 @@ class Schema:
 
     def faults(self, value: Any, part: Any) -> list[str]:
         try:
+            # With its `$schema`, a part would be given that draft's own, unextended validator.
+            part = (
+                {k: v for k, v in part.items() if k != "$schema"}
+                if isinstance(part, dict)
+                else part
+            )
             errors = self._validator.evolve(schema=part).iter_errors(value)
             return [f"{error.json_path}: {error.message[:200]}" for error in errors]
         except Exception:  # a faulty schema fails in many ways, and is no fault of the value
@@ -82,7 +91,7 @@ class Schema:
     def _validator(self) -> Any:
         draft = jsonschema.validators.validator_for(self.root, jsonschema.Draft202012Validator)
         # With a registry of its own, a remote $ref is an error and never a download.
-        return _with_nullable(draft)(self.root, registry=referencing.Registry())
+        return _extended(draft)(self.root, registry=referencing.Registry())
 
     def _schemas_of(self, name: str) -> list[Any]:
         named = [p["properties"][name] for p in self._parts if name in _mapping(p, "properties")]
@@ -139,19 +148,28 @@ class Schema:
 def matches(pattern: str, text: str) -> bool:
     try:
         return re.search(pattern, text) is not None
-    except re.error:
+    except (re.error, OverflowError):
         return False
 
 
 @functools.cache
-def _with_nullable(draft: Any) -> Any:
-    """Tools that are made from OpenAPI say `nullable`, which JSON Schema lacks."""
+def _extended(draft: Any) -> Any:
+    """Adds OpenAPI's `nullable`, and a `multipleOf` that takes 19.99 for a multiple of 0.01."""
 
-    def check_type(validator: Any, types: Any, value: Any, schema: Any) -> Iterator[Any]:
-        if value is not None or schema.get("nullable") is not True:
-            yield from draft.VALIDATORS["type"](validator, types, value, schema)
+    def unless_nullable(check: Any) -> Any:
+        def checked(validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:
+            if value is not None or schema.get("nullable") is not True:
+                yield from check(validator, rule, value, schema) or ()
 
-    return jsonschema.validators.extend(draft, {"type": check_type})  # type: ignore[no-untyped-call]
+        return checked
+
+    def multiple_of(validator: Any, step: Any, value: Any, _schema: Any) -> Iterator[Any]:
+        if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
+            yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
+
+    keywords = {"type", "enum", "$ref", "allOf", "anyOf", "oneOf"} & draft.VALIDATORS.keys()
+    checks = {keyword: unless_nullable(draft.VALIDATORS[keyword]) for keyword in keywords}
+    return jsonschema.validators.extend(draft, checks | {"multipleOf": multiple_of})  # type: ignore[no-untyped-call]
 
 
 def own_types(schema: dict[str, Any]) -> _Types:

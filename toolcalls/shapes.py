@@ -1,5 +1,6 @@
 """JSON Schema with its references and combinators multiplied out."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,10 @@ from typing import Any
 from callwright.toolcalls.schema import Schema, matches, own_types
 
 ALL_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+_COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "nullable")
+_NULL = {"type": "null"}
 _MOST_SHAPES = 256
+_BEYOND_ANY_CONTEXT = 10**7
 _NUMBER = (int, float)
 _SCHEMA = (dict, bool)
 _KINDS: dict[str, type | tuple[type, ...]] = {
@@ -40,7 +44,7 @@ class DanglingReferenceError(ValueError):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shape:
     """One way to satisfy a schema: by all these parts, whose combinators are dealt with."""
 
@@ -53,8 +57,7 @@ class Shape:
     def types(self) -> frozenset[str]:
         stated = (own_types(part) for part in self.parts if "type" in part)
         # A type that JSON Schema does not know limits nothing.
-        types = ALL_TYPES.intersection(*(one for one in stated if one and one & ALL_TYPES))
-        return types | {"null"} if any(p.get("nullable") is True for p in self.parts) else types
+        return ALL_TYPES.intersection(*(one for one in stated if one and one & ALL_TYPES))
 
     @property
     def choices(self) -> list[Any] | None:
@@ -71,6 +74,10 @@ class Shape:
     def names(self) -> list[str]:
         declared = (name for properties in self.all("properties") for name in properties)
         return list(dict.fromkeys([*declared, *self.required]))
+
+    @property
+    def own_rules(self) -> list[dict[str, Any]]:
+        return [{k: v for k, v in part.items() if k not in _COMBINATORS} for part in self.parts]
 
     @property
     def is_any_text(self) -> bool:
@@ -93,8 +100,9 @@ class Shape:
 class Shapes:
     """The shapes of the schemas within one root, and what has been given up on among them."""
 
-    def __init__(self, schema: Schema) -> None:
-        self.schema = schema
+    def __init__(self, schema: Schema, *, judges_overlap: bool = True) -> None:
+        """Judging whether a oneOf's branches overlap is slow, and changes only `relaxed`."""
+        self.schema, self._judges_overlap = schema, judges_overlap
         self.relaxed: dict[tuple[int, str], Relaxation] = {}
 
     def of(self, schemas: Sequence[Any], path: tuple[int, ...] = ()) -> list[Shape]:
@@ -105,19 +113,18 @@ class Shapes:
         for part in schemas:
             if not isinstance(part, dict) or id(part) in path:
                 continue
+            own = [Shape(())]
             for keyword, options in self._options(part, (*path, id(part))):
-                if len(shapes) * len(options) > _MOST_SHAPES and len(shapes) > 1:
-                    self.relax(part, keyword, "it has too many alternatives")
-                    continue
-                joined = (_join(*pair) for pair in itertools.product(shapes, options))
-                shapes = [shape for shape in joined if shape.types]
+                own = self._product(own, options, part, keyword)
+            own += [Shape((_NULL,))] * (part.get("nullable") is True)
+            shapes = self._product(shapes, own, part, "anyOf")
         return shapes
 
     def choices(self, shape: Shape) -> list[Any] | None:
         """The values of a shape that lists them, and so is enforced whatever its keywords."""
         if shape.choices is None:
             return None
-        return [value for value in shape.choices if self.schema.fits(value, shape.parts)]
+        return [value for value in shape.choices if self.schema.fits(value, shape.own_rules)]
 
     def relax(self, part: dict[str, Any], keyword: str, reason: str) -> None:
         if (id(part), keyword) not in self.relaxed:
@@ -129,7 +136,7 @@ class Shapes:
     ) -> Iterator[tuple[str, list[Shape]]]:
         yield "type", [Shape((part,))]
         for keyword in part.keys() & _KINDS.keys():
-            if part[keyword] is not None and read(part, keyword) is None:
+            if part[keyword] is not None and not _is_well_formed(part, keyword):
                 self.relax(part, keyword, "its value is of the wrong kind")
         if "type" in part and not (own_types(part) or ALL_TYPES) <= ALL_TYPES:
             self.relax(part, "type", "JSON Schema has no such type")
@@ -144,47 +151,74 @@ class Shapes:
             yield "allOf", self.of(parts, path)
         for keyword in ("anyOf", "oneOf"):
             if branches := [self.of([one], path) for one in read(part, keyword) or []]:
-                if keyword == "oneOf" and not self._are_exclusive(Shape((part,)), branches):
+                if (
+                    keyword == "oneOf"
+                    and self._judges_overlap
+                    and not self._are_exclusive(Shape((part,)), branches)
+                ):
                     self.relax(part, keyword, "its branches may overlap, so it is read as anyOf")
                 yield keyword, [shape for branch in branches for shape in branch]
 
+    def _product(
+        self, shapes: list[Shape], options: list[Shape], part: dict[str, Any], keyword: str
+    ) -> list[Shape]:
+        if len(shapes) * len(options) > _MOST_SHAPES and min(len(shapes), len(options)) > 1:
+            self.relax(part, keyword, "it has too many alternatives")
+            return shapes
+        joined = (_join(*pair) for pair in itertools.product(shapes, options))
+        return [shape for shape in joined if shape.types]
+
     def _are_exclusive(self, outer: Shape, branches: list[list[Shape]]) -> bool:
-        pairs = (
-            pair for two in itertools.combinations(branches, 2) for pair in itertools.product(*two)
-        )
-        return all(self._are_disjoint(*pair, outer) for pair in pairs)
-
-    def _are_disjoint(self, one: Shape, other: Shape, outer: Shape | None = None) -> bool:
         """False where it is not plain. Objects are told apart only by their own members."""
-        for listed, rest in ((one, other), (other, one)):
-            if (choices := self.choices(listed)) is not None:
-                return not any(self.schema.fits(value, rest.parts) for value in choices)
-        both = _join(_join(one, other), outer or Shape(()))
-        if outer is None or both.types != {"object"}:
-            return not both.types
+        plain = Shapes(self.schema, judges_overlap=False)
+        listed = functools.cache(lambda shape: _as_set(plain.choices(shape)))
+        members = functools.cache(lambda shape, name: plain.of(shape.member(name)))
 
-        def members(shape: Shape, name: str) -> list[Shape]:
-            # A member is not searched for its own oneOf, which could lead back here.
-            schemas = shape.member(name)
-            is_plain = all(
-                not isinstance(s, dict) or not {"oneOf", "$ref"} & s.keys() for s in schemas
-            )
-            return self.of(schemas) if is_plain else [Shape(())]
+        def are_disjoint(one: Shape, other: Shape, depth: int) -> bool:
+            if listed(one) is not None and listed(other) is not None:
+                return not listed(one) & listed(other)
+            for some, rest in ((one, other), (other, one)):
+                if (choices := plain.choices(some)) is not None:
+                    return not any(self.schema.fits(value, rest.own_rules) for value in choices)
+            both = _join(one, other) if depth else _join(_join(one, other), outer)
+            if depth or both.types != {"object"}:
+                return not both.types
+            pairs = (itertools.product(members(one, n), members(other, n)) for n in both.required)
+            return any(all(are_disjoint(*pair, 1) for pair in member) for member in pairs)
 
-        return any(
-            all(
-                self._are_disjoint(*pair)
-                for pair in itertools.product(members(one, name), members(other, name))
-            )
-            for name in both.required
+        return all(
+            are_disjoint(*pair, 0)
+            for two in itertools.combinations(branches, 2)
+            for pair in itertools.product(*two)
         )
 
 
 def read(part: dict[str, Any], keyword: str) -> Any:
-    """A keyword's value, or None if it is absent or of the wrong kind."""
+    """A keyword's value, or None if it is absent, of the wrong kind, or too vast to matter."""
+    if not _is_well_formed(part, keyword):
+        return None
+    is_vast = keyword in ("maxLength", "maxItems") and part[keyword] > _BEYOND_ANY_CONTEXT
+    return None if is_vast else part[keyword]
+
+
+def _is_well_formed(part: dict[str, Any], keyword: str) -> bool:
     value, kind = part.get(keyword), _KINDS[keyword]
-    is_flag_for_number = isinstance(value, bool) and kind is _NUMBER
-    return value if isinstance(value, kind) and not is_flag_for_number else None
+    return isinstance(value, kind) and not (isinstance(value, bool) and kind is _NUMBER)
+
+
+def _as_set(values: list[Any] | None) -> Any:
+    """Values that JSON Schema calls equal, such as 1 and 1.0, get one key."""
+
+    def key(value: Any) -> Any:
+        if isinstance(value, dict):
+            return frozenset((name, key(member)) for name, member in value.items())
+        return (
+            tuple(map(key, value))
+            if isinstance(value, list)
+            else (value is True, value is False, value)
+        )
+
+    return None if values is None else set(map(key, values))
 
 
 def _join(one: Shape, other: Shape) -> Shape:

@@ -6,11 +6,12 @@ counts only if a tag follows it.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from callwright.toolcalls.cursor import Cursor, Reading
 from callwright.toolcalls.draft import Draft
+from callwright.toolcalls.preview import Preview
 from callwright.toolcalls.schema import Schema
 from callwright.toolcalls.shapes import DanglingReferenceError, Shape, Shapes
 from callwright.toolcalls.toolbox import Toolbox
@@ -28,12 +29,14 @@ def is_free_text(shapes: Shapes, roots: Sequence[Shape], name: str) -> bool:
     return all(any(shape.is_any_text for shape in member) for member in members if member)
 
 
-def read_exact_call(cursor: Cursor, tools: Toolbox) -> Reading[Draft | None]:
+def read_exact_call(cursor: Cursor, tools: Toolbox, preview: Preview) -> Reading[Draft | None]:
     """Consume a function. If it departs from the grammar's syntax, consume nothing."""
     start = cursor.mark()
     written = yield from _read_opener(cursor, OPEN_FUNCTION)
     if written and (name := tools.resolve(written)) and cursor.may_look_far(start):
-        if (arguments := (yield from _read_arguments(cursor, tools.schema(name)))) is not None:
+        preview.begin(name)
+        arguments = yield from _read_arguments(cursor, tools.schema(name), preview)
+        if arguments is not None:
             return Draft(name=written, arguments=arguments, is_closed=True)
         yield from _take_line(cursor)
         if cursor.is_cut_at_end:  # what a lenient reader took for its end could be inside a value
@@ -42,19 +45,24 @@ def read_exact_call(cursor: Cursor, tools: Toolbox) -> Reading[Draft | None]:
     return None
 
 
-def _read_arguments(cursor: Cursor, schema: Schema) -> Reading[dict[str, Any] | None]:
-    shapes = Shapes(schema)
+def _read_arguments(
+    cursor: Cursor, schema: Schema, preview: Preview
+) -> Reading[dict[str, Any] | None]:
+    shapes = Shapes(schema, judges_overlap=False)
     texts: dict[str, str] = {}
     try:
         roots = shapes.of([schema.root])
         while not (yield from cursor.peek_literal([CLOSE_FUNCTION])):
             if (key := (yield from _read_opener(cursor, OPEN_PARAMETER))) is None:
                 return None
-            is_declared = any(key in root.names for root in roots)
-            text = yield from _read_value(cursor, is_declared and is_free_text(shapes, roots, key))
+            is_free = any(key in root.names for root in roots) and is_free_text(shapes, roots, key)
+            preview.key(key)
+            is_text = schema.types_of(key) == {"string"}
+            text = yield from _read_value(cursor, is_free, preview.text if is_text else None)
             if text is None:
                 return None
             texts[key] = text
+            preview.end_value(schema.typed(key, text))
     except (DanglingReferenceError, RecursionError):  # no grammar is made from such a schema
         return None
     cursor.take(len(CLOSE_FUNCTION))
@@ -68,7 +76,9 @@ def _read_opener(cursor: Cursor, opener: str) -> Reading[str | None]:
     return line[len(opener) : -2] if line.endswith(">\n") else None
 
 
-def _read_value(cursor: Cursor, is_free: bool) -> Reading[str | None]:
+def _read_value(
+    cursor: Cursor, is_free: bool, show: Callable[[str], None] | None
+) -> Reading[str | None]:
     lines: list[str] = []
     depth = 0
     while line := (yield from _take_line(cursor)):
@@ -80,6 +90,8 @@ def _read_value(cursor: Cursor, is_free: bool) -> Reading[str | None]:
             depth -= line == CLOSE_PARAMETER and depth > 0
         if is_end:
             return "".join(lines)[:-1]
+        if show:
+            show("\n" * bool(lines) + line.removesuffix("\n"))  # the last newline is markup
         lines.append(line)
     return None
 

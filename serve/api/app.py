@@ -1,6 +1,7 @@
 """The routes. They answer 503 until `app.state.service` is set."""
 
 import dataclasses
+import datetime
 
 import jax
 from starlette.applications import Starlette
@@ -9,19 +10,35 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from callwright.serve.api.chat_completions import create_chat_completion
-from callwright.serve.api.completions import create_completion
+from callwright.serve.api.chat_completions import ChatCompletion
+from callwright.serve.api.completions import Completion
+from callwright.serve.api.messages import MessagesReply, count_tokens
+from callwright.serve.api.replies import computing, generating
+from callwright.serve.api.responses import ResponsesReply, count_input_tokens, stored_response
 from callwright.serve.api.service import Service, service_of
+from callwright.serve.api.utilities import apply_template, detokenize, tokenize
 from callwright.serve.api.wire import AsciiJsonResponse, Json, error_response
 from callwright.serve.errors import GenerationError, RequestError
+
+_POSTED = {
+    "/v1/chat/completions": generating(ChatCompletion),
+    "/v1/completions": generating(Completion),
+    "/v1/responses": generating(ResponsesReply),
+    "/v1/responses/input_tokens": computing(count_input_tokens),
+    "/v1/messages": generating(MessagesReply),
+    "/v1/messages/count_tokens": computing(count_tokens),
+    "/tokenize": computing(tokenize),
+    "/detokenize": computing(detokenize),
+    "/apply-template": computing(apply_template),
+}
 
 
 def create_app() -> Starlette:
     errors = (RequestError, GenerationError, HTTPException, ClientDisconnect, Exception)
     app = Starlette(
         routes=[
-            Route("/v1/chat/completions", create_chat_completion, methods=["POST"]),
-            Route("/v1/completions", create_completion, methods=["POST"]),
+            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in _POSTED.items()),
+            Route("/v1/responses/{id}", stored_response, methods=["GET", "DELETE"]),
             Route("/v1/models", _list_models),
             Route("/v1/models/{name:path}", _get_model),
             Route("/props", _props),
@@ -39,7 +56,9 @@ async def _health(request: Request) -> Response:
 
 
 async def _list_models(request: Request) -> Response:
-    return AsciiJsonResponse({"object": "list", "data": [_model(service_of(request))]})
+    model = _model(service_of(request))
+    page = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
+    return AsciiJsonResponse({"object": "list", "data": [model], **page})
 
 
 async def _get_model(request: Request) -> Response:
@@ -47,12 +66,18 @@ async def _get_model(request: Request) -> Response:
 
 
 def _model(service: Service) -> Json:
+    """With the fields of both OpenAI's and Anthropic's model."""
     return {
         "id": service.model_name,
         "object": "model",
         "created": service.started,
         "owned_by": "callwright",
         "max_model_len": service.engine.limits.max_context,
+        "type": "model",
+        "display_name": service.model_name,
+        "created_at": datetime.datetime.fromtimestamp(service.started, datetime.UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": service.engine.limits.max_context,
     }
 
 
@@ -70,6 +95,9 @@ async def _props(request: Request) -> Response:
             "device": jax.devices()[0].device_kind,
             "kernels": engine.kernels.report(),
             "tool_format": dialect.name if dialect else None,
+            "chat_template": service.prompts.template,
+            "auto_constraint": service.prompts.auto_constraint,
+            "processors": [processor.name for processor in engine.processors],
             "max_context": limits.max_context,
             "max_batch": limits.max_batch,
             "step_tokens": limits.step_tokens,

@@ -2,26 +2,39 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field
 
 from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
+from callwright.serve.api.content import ContentReader
 from callwright.serve.api.extensions import TurnFields
 from callwright.serve.api.generation_fields import GenerationFields
-from callwright.serve.conversation import Conversation, Effort, Message, NamedTool, PastCall
+from callwright.serve.api.tools import AllowedTools, DeclaredTools, Function, Origin
+from callwright.serve.api.wire import Json, validated
+from callwright.serve.conversation import INPUT, Conversation, Effort, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.history import arguments_as_object
 from callwright.toolcalls.json_text import write_json
 
 
-class FunctionCall(BaseModel):
+class CallFields(BaseModel):
     name: str
     arguments: Any = None
+    input: str | None = None
 
 
 class ToolCall(BaseModel):
     id: str | None = None
-    function: FunctionCall
+    function: CallFields | None = None
+    custom: CallFields | None = None
+
+    def to_call(self, path: str) -> PastCall:
+        if self.custom:
+            return PastCall(self.id, Call(self.custom.name, {INPUT: self.custom.input or ""}))
+        if self.function is None:
+            raise RequestError(f"{path} has a call with no function", param=path)
+        arguments = arguments_as_object(self.function.arguments)
+        return PastCall(self.id, Call(self.function.name, arguments))
 
 
 class ChatMessage(BaseModel):
@@ -33,51 +46,27 @@ class ChatMessage(BaseModel):
     tool_call_id: str | None = None
     name: str | None = None
 
-    def to_message(self, path: str) -> Message:
-        calls = [
-            PastCall(
-                call.id, Call(call.function.name, arguments_as_object(call.function.arguments))
-            )
-            for call in self.tool_calls or []
-        ]
+    def to_message(self, reader: ContentReader, path: str) -> Message:
+        content, is_result = self.content, self.role == "tool"
+        is_parts = isinstance(content, list) and content and all(map(_is_part, content))
+        if is_result and not is_parts and not isinstance(content, str | None):
+            content = write_json(content)
         return Message(
             "system" if self.role == "developer" else self.role,
-            self._text(f"{path}.content"),
+            reader.text(content, f"{path}.content", is_result=is_result),
             reasoning=self.reasoning_content or self.reasoning or "",
-            calls=calls,
+            calls=[call.to_call(f"{path}.tool_calls") for call in self.tool_calls or []],
             call_id=self.tool_call_id,
             name=self.name,
         )
-
-    def _text(self, path: str) -> str:
-        if self.content is None or isinstance(self.content, str):
-            return self.content or ""
-        parts = self.content if isinstance(self.content, list) else []
-        if self.role == "tool" and not (parts and all(map(_is_part, parts))):
-            return write_json(self.content)
-        if not isinstance(self.content, list):
-            raise RequestError(f"{path} must be a string or a list of parts", param=path)
-        return "".join(_part_text(part, f"{path}[{i}]") for i, part in enumerate(parts))
-
-
-class FunctionDefinition(BaseModel):
-    name: str = Field(min_length=1, max_length=128, pattern=r"^[^<>\"\r\n]+$")
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-
-
-class ToolDefinition(BaseModel):
-    type: Literal["function"] = "function"
-    function: FunctionDefinition
 
 
 class ChatBody(GenerationFields, TurnFields):
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[dict[str, Any]] = Field([])
-    """As sent: templates print the keys in the client's order, unknown ones too."""
-    checked_tools: list[ToolDefinition] = Field([], validation_alias="tools")
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    functions: list[Any] = Field([])
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -85,46 +74,67 @@ class ChatBody(GenerationFields, TurnFields):
     reasoning_effort: Effort | None = None
     continue_final_message: bool | None = None
 
-    @field_validator("tool_choice", mode="plain")
-    @classmethod
-    def _as_choice(cls, value: Any) -> Any:
-        match value:
-            case "auto" | "none" | "required":
-                return value
-            case {"function": {"name": str(name)}}:
-                return NamedTool(name)
-        raise ValueError(
-            'must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
-        )
-
-    def to_conversation(self) -> Conversation:
-        names = [tool.function.name for tool in self.checked_tools]
-        if len(set(names)) < len(names):
-            repeated = next(name for name in names if names.count(name) > 1)
-            raise RequestError(f"tools declares {repeated!r} twice", param="tools")
-        messages = [one.to_message(f"messages[{i}]") for i, one in enumerate(self.messages)]
+    def read(self) -> tuple[Conversation, DeclaredTools]:
+        tools, reader = self._declared_tools(), ContentReader("")
+        messages = [one.to_message(reader, f"messages[{i}]") for i, one in enumerate(self.messages)]
         can_continue = messages[-1].role == "assistant" and not messages[-1].calls
         if self.continue_final_message and not can_continue:
             message = (
                 "continue_final_message needs a last message from the assistant, with no calls"
             )
             raise RequestError(message, param="continue_final_message")
-        return Conversation(
+        conversation = Conversation(
             messages,
-            tools=[{**tool, "function": _without_nulls(tool["function"])} for tool in self.tools],
-            tool_choice=self.tool_choice,
+            **self._choose(tools),
+            **self.conversation_fields(),
             parallel_calls=self.parallel_tool_calls,
-            auto_constraint=self.auto_constraint,
             answer=self.answer,
-            thinking_budget=self.thinking_budget,
             effort=self.reasoning_effort,
-            template_arguments=self.chat_template_kwargs,
             continue_last=can_continue and self.continue_final_message is not False,
+            diagnostics=tools.diagnostics + reader.diagnostics,
         )
+        return conversation, tools
+
+    def _declared_tools(self) -> DeclaredTools:
+        if self.functions:
+            raise RequestError(
+                "functions is not supported; declare them as tools", param="functions"
+            )
+        tools = DeclaredTools()
+        for index, tool in enumerate(self.tools):
+            kind = tool.get("type") or "function"
+            if kind == "function":
+                # Kept as sent: templates print the keys in the client's order, unknown ones too.
+                function = validated(Function, tool.get("function"), f"tools[{index}].function")
+                tools.add(tool, Origin(function.name))
+            elif kind == "custom":
+                tools.add_custom(tool.get("custom"), f"tools[{index}].custom")
+            else:
+                tools.leave_out(kind)
+        return tools
+
+    def _choose(self, tools: DeclaredTools) -> Json:
+        match choice := self.tool_choice:
+            case "auto" | "none" | "required":
+                return tools.conversation_fields(choice)
+            case {"type": "allowed_tools"}:
+                fields = choice.get("allowed_tools", choice)
+                allowed = validated(AllowedTools, fields, "tool_choice.allowed_tools")
+                return tools.conversation_fields(allowed.mode, list(map(_chosen, allowed.tools)))
+        return tools.conversation_fields(NamedTool(_chosen(choice)))
 
 
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if value is not None}
+def _chosen(choice: Any) -> str:
+    match choice:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+            return name
+        case {"type": str(hosted)} if hosted not in ("function", "custom"):
+            return hosted
+    message = (
+        'tool_choice must be "auto", "none", "required", allowed_tools, or '
+        '{"type": "function", "function": {"name": ...}}'
+    )
+    raise RequestError(message, param="tool_choice")
 
 
 def _is_part(item: Any) -> bool:
@@ -135,12 +145,3 @@ def _is_part(item: Any) -> bool:
         case {"type": "image_url" | "input_image", "image_url": _}:
             return True
     return False
-
-
-def _part_text(part: Any, path: str) -> str:
-    match part:
-        case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-    raise RequestError(f"{path} is not a text part, and this model reads only text", param=path)

@@ -2,14 +2,10 @@
 
 import codecs
 import contextlib
-import dataclasses
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Literal
 
-import starlette.requests
 from pydantic import Field, field_validator
-from starlette.concurrency import run_in_threadpool
-from starlette.responses import Response
 
 from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
 from callwright.serve.api.generation_fields import (
@@ -20,12 +16,14 @@ from callwright.serve.api.generation_fields import (
     token_label,
     usage_json,
 )
-from callwright.serve.api.service import Service, service_of
-from callwright.serve.api.wire import EventStream, Json, read_body, unless_abandoned
+from callwright.serve.api.replies import OpenAiCompletion
+from callwright.serve.api.service import Service
+from callwright.serve.api.wire import Json, validated
 from callwright.serve.engine.request import Output, Request, ScoredToken, fold
 from callwright.serve.errors import RequestError
 from callwright.serve.tokenizer import Tokenizer
 from callwright.serve.usage import Usage
+from callwright.toolcalls.events import as_json
 
 
 class CompletionBody(GenerationFields):
@@ -50,18 +48,10 @@ class CompletionBody(GenerationFields):
         raise ValueError("must be text, a list of token ids, or a list of either")
 
 
-async def create_completion(http: starlette.requests.Request) -> Response:
-    service = service_of(http)
-    body = await read_body(http, CompletionBody)
-    completion = await run_in_threadpool(_Completion, service, body)
-    if body.stream:
-        return EventStream(completion.chunks())
-    return await unless_abandoned(http, completion.whole())
-
-
-class _Completion:
-    def __init__(self, service: Service, body: CompletionBody) -> None:
-        engine = service.engine
+class Completion(OpenAiCompletion):
+    def __init__(self, service: Service, fields: Json) -> None:
+        engine, body = service.engine, validated(CompletionBody, fields)
+        self.is_streamed = body.stream
         if len(body.prompt) * body.n > MAX_CHOICES:
             raise RequestError(f"at most {MAX_CHOICES} choices can be asked for", param="prompt")
         prompts = [
@@ -71,13 +61,13 @@ class _Completion:
         constraint, diagnostics = (
             service.prompts.constrain(body.answer) if body.answer else (None, [])
         )
-        self._diagnostics = list(map(dataclasses.asdict, diagnostics))
+        self._diagnostics = as_json(diagnostics)
         self._requests = [
             Request(
                 prompt,
                 sampling=sampling,
                 max_tokens=body.max_tokens,
-                stop=body.stop_strings,
+                stop=list(filter(None, body.stop)),
                 ignore_eos=body.ignore_eos,
                 constraint=constraint,
                 logprobs=body.logprobs is not None,
@@ -97,7 +87,7 @@ class _Completion:
             for index, request in enumerate(self._requests)
         ]
 
-    async def chunks(self) -> AsyncGenerator[Json]:
+    async def events(self) -> AsyncGenerator[Json]:
         async with contextlib.aclosing(self._worker.generate(self._requests)) as outputs:
             async for index, output in outputs:
                 self._usage.add(index, output)
@@ -119,6 +109,9 @@ class _Completion:
             "usage": usage,
             "diagnostics": self._diagnostics,
         }
+
+    def keep_alive(self) -> Json:
+        return {**self._header, "choices": [{"index": 0, "text": "", "finish_reason": None}]}
 
 
 class _Choice:

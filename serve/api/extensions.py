@@ -62,7 +62,15 @@ class SamplingFields(BaseModel):
 class TurnFields(BaseModel):
     thinking_budget: int | None = Field(None, ge=0)
     auto_constraint: bool | None = None
+    stream_arguments: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
+
+    def conversation_fields(self) -> dict[str, Any]:
+        return {
+            "thinking_budget": self.thinking_budget,
+            "auto_constraint": self.auto_constraint,
+            "template_arguments": self.chat_template_kwargs,
+        }
 
 
 class JsonFormat(BaseModel):

@@ -1,13 +1,12 @@
 """The request fields and reply parts that OpenAI's two completion routes have in common."""
 
 import time
-import uuid
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
 
 from callwright.serve.api.extensions import JsonFormat, SamplingFields
-from callwright.serve.api.wire import Json
+from callwright.serve.api.wire import Json, new_id
 from callwright.serve.conversation import Grammar, JsonAnswer
 from callwright.serve.tokenizer import Tokenizer
 from callwright.serve.usage import Usage
@@ -31,10 +30,6 @@ class GenerationFields(SamplingFields):
     response_format: JsonFormat = JsonFormat.model_validate({"type": "text"})
 
     @property
-    def stop_strings(self) -> list[str]:
-        return [stop for stop in self.stop if stop]
-
-    @property
     def answer(self) -> JsonAnswer | Grammar | None:
         return self.answer_form(self.response_format.to_answer("response_format"))
 
@@ -47,10 +42,6 @@ def usage_json(usage: Usage) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}{uuid.uuid4().hex}"
 
 
 def reply_header(prefix: str, kind: str, model: str) -> Json:

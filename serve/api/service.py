@@ -1,10 +1,15 @@
 """What the routes serve from."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from callwright.serve.api.extensions import SamplingFields
+from callwright.serve.api.response_store import ResponseStore
+from callwright.serve.chat import ReplyOptions, Turn
+from callwright.serve.conversation import Conversation
 from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.worker import Worker
 from callwright.serve.prompts.builder import PromptBuilder
@@ -15,6 +20,8 @@ class Service:
     worker: Worker
     prompts: PromptBuilder
     started: int
+    keep_alive_seconds: float = 3
+    responses: ResponseStore = field(default_factory=ResponseStore)
 
     @property
     def engine(self) -> Engine:
@@ -23,6 +30,28 @@ class Service:
     @property
     def model_name(self) -> str:
         return self.engine.checkpoint.name
+
+    def turn(
+        self,
+        turn_id: str,
+        conversation: Conversation,
+        fields: SamplingFields,
+        *,
+        max_tokens: int | None,
+        previewed: Collection[str],
+        count: int = 1,
+        stop: Sequence[str] = (),
+        top_logprobs: int | None = None,
+    ) -> Turn:
+        options = ReplyOptions(
+            samplings=fields.samplings(self.engine.default_sampling, count),
+            max_tokens=max_tokens,
+            stop=list(filter(None, stop)),
+            ignore_eos=fields.ignore_eos,
+            top_logprobs=top_logprobs,
+            previewed=previewed if fields.stream else (),
+        )
+        return Turn(turn_id, self.worker, self.prompts, conversation, options)
 
 
 def service_of(request: Request) -> Service:

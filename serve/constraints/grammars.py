@@ -59,10 +59,13 @@ class Grammars:
     def answer(self, form: JsonAnswer | Grammar) -> Enforced:
         if isinstance(form, JsonAnswer):
             return self._enforce("the answer's schema", form.field, form.schema, form.strict, None)
+        return Enforced(self.custom(form, "grammar", "grammar"), [])
+
+    def custom(self, grammar: Grammar, subject: str, param: str) -> Matcher:
         try:
-            return Enforced(self.compile(llguidance.grammar_from(form.syntax, form.definition)), [])
+            return self.compile(llguidance.grammar_from(grammar.syntax, grammar.definition))
         except ValueError as error:
-            raise RequestError(f"grammar cannot be compiled: {error}", param="grammar") from error
+            raise RequestError(f"{subject} cannot be compiled: {error}", param=param) from error
 
     def _enforce(
         self, subject: str, param: str, schema: Any, strict: bool, may_link: bool | None

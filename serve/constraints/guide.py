@@ -8,13 +8,17 @@ import functools
 from collections.abc import Generator, Sequence
 from typing import TypeVar
 
+from callwright.sampling.grammar import Matcher
 from callwright.sampling.spans import FOREVER, AtBudget, InsteadOfEnd, InsteadOfToken, Span
+from callwright.serve.constraints.embedded import JsonText, XmlText
 from callwright.serve.constraints.plan import Heads, Plan
 from callwright.serve.constraints.stages import Fixed, Following, Free, Stage
+from callwright.serve.conversation import INPUT
 from callwright.serve.engine.steering import Allowed
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.parser import AFTER_REASONING, Parser, parse
 from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
+from callwright.toolcalls.xml_exact import OPEN_FUNCTION
 
 _T = TypeVar("_T")
 _Course = Generator[Stage, None, _T]
@@ -49,7 +53,7 @@ class TurnGuide:
         # A twin of the reply's parser, so that the two agree on what is quoted or reasoned.
         self._parser = None if plan.is_governed else plan.new_parser()
         self._free = Free(vocabulary, self._opener if plan.must_not_call else [], plan.begun)
-        self._has_called = False
+        self._has_called = self._seemed_whole = False
         self._course = self._free_turn(self._parser) if self._parser else self._governed_turn()
         self._stage = next(self._course)
 
@@ -111,7 +115,14 @@ class TurnGuide:
     def _block(self, heads: Heads, head: str) -> _Course[bool]:
         """Follow a block's calls, from its first head. False if one has no grammar to follow."""
         link = self._layout.link
-        while (name := self._name_in(head)) in self._plan.arguments:
+        while True:
+            name = self._name_in(head)
+            if name in self._plan.inputs:
+                yield from self._custom_input(self._plan.inputs[name])
+                return True
+            if name not in self._plan.arguments:
+                return False
+            self._seemed_whole = False
             stage = self._follow(
                 [self._plan.arguments[name]],
                 spans=self._closing_spans,
@@ -123,7 +134,20 @@ class TurnGuide:
             stage = self._follow([heads.further])
             yield stage
             head = stage.text
-        return False
+
+    def _custom_input(self, grammar: Matcher) -> _Course[None]:
+        vocabulary = self._vocabulary
+        before, after = self._layout.around_text(INPUT)
+        text: XmlText | JsonText = XmlText(vocabulary, grammar)
+        if self._layout.dialect.body == "json":
+            before, text = (
+                before.removesuffix(JsonText.OPENING),
+                JsonText(vocabulary, grammar, after),
+            )
+        yield Fixed(vocabulary(before))
+        yield text
+        if rest := after[len(text.closed) :]:
+            yield Fixed(vocabulary(rest))
 
     def _anything(self) -> _Course[None]:
         self._free.spans = []
@@ -131,6 +155,8 @@ class TurnGuide:
             yield self._free
 
     def _opens_call(self, text: str) -> bool:
+        if text.startswith(OPEN_FUNCTION):  # a sentence can begin so too
+            return OPEN_FUNCTION in self._layout.heads and text.endswith(">\n")
         return text.startswith(tuple(self._layout.heads))
 
     def _name_in(self, head: str) -> str:
@@ -145,7 +171,7 @@ class TurnGuide:
         if self._plan.heads:
             line = stage.last_line().lstrip()
             spans += [self._instead_of_opener] * (not line and len(self._opener) == 1)
-            spans += [self._after_spelled_opener] * self._opens_call(line)
+            spans += [self._after_spelled_opener] * line.startswith(tuple(self._layout.heads))
         return spans
 
     def _closing_spans(self, stage: Following) -> list[Span]:
@@ -154,9 +180,19 @@ class TurnGuide:
 
     def _is_recoverable(self, name: str, stage: Following) -> bool:
         """Whether a call that lost an inner closer, and so seems to be in a value, is whole."""
-        dialect, tools = self._layout.dialect, self._plan.tools
+        plan, dialect = self._plan, self._layout.dialect
         if dialect.body != "xml" or not stage.ends_with(self._layout.ending):
-            return False
-        text = dialect.begin_call(name) + stage.text
-        calls = parse(text, tools, dialect, constrained="calls").calls
-        return bool(calls) and not any(map(tools.breach, calls))
+            # A free reply may go on after such a call, and must still be able to end.
+            return self._seemed_whole and not plan.is_governed
+        parsed = parse(
+            dialect.begin_call(name) + stage.text, plan.tools, dialect, constrained="calls"
+        )
+        is_valid = all(
+            call.arguments.keys() <= plan.tools.schema(call.name).properties
+            and not plan.tools.breach(call)
+            for call in parsed.calls
+        )
+        fits_turn = not parsed.content and (len(parsed.calls) == 1 or not plan.is_single_call)
+        is_whole = bool(parsed.calls) and is_valid and fits_turn
+        self._seemed_whole |= is_whole
+        return is_whole or (self._seemed_whole and not plan.is_governed)

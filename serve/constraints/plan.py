@@ -60,12 +60,14 @@ class Heads:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     grammars: Grammars
-    new_parser: Callable[[], Parser]
+    new_parser: Callable[..., Parser]
     diagnostics: Sequence[Diagnostic]
     tools: Toolbox = field(default_factory=Toolbox)
     heads: Heads | None = None
     """None if calls are not constrained."""
     arguments: Mapping[str, Matcher] = field(default_factory=dict)
+    inputs: Mapping[str, Matcher] = field(default_factory=dict)
+    """For custom tools, in place of `arguments`."""
     must_call: bool = False
     must_not_call: bool = False
     is_single_call: bool = False

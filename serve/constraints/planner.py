@@ -54,6 +54,13 @@ def plan_turn(
         )
     if constrained != "nothing" and tools.names:
         plan = _with_calls(plan, conversation)
+    elif tools.names:
+        # Nothing is enforced, but a schema that never could be is still refused.
+        for function in (tool["function"] for tool in conversation.all_tools):
+            if function.get("strict") is True:
+                grammars.arguments(
+                    function["name"], function.get("parameters") or {}, strict=True, may_link=True
+                )
     if plan.begun:
         _check_begun(plan)
     return plan
@@ -81,7 +88,7 @@ def _callable_tools(conversation: Conversation) -> Toolbox:
     if choice == "none":
         return Toolbox()
     allowed = [choice.name] if isinstance(choice, NamedTool) else conversation.allowed_tools
-    tools = Toolbox(conversation.tools, allowed=allowed)
+    tools = Toolbox(conversation.all_tools, allowed=allowed)
     for name in set(allowed or ()) - set(tools.names):
         message = f"tool_choice names {name!r}, which is not among the tools"
         raise RequestError(message, param="tool_choice")
@@ -106,9 +113,10 @@ def _constrained(conversation: Conversation, tools: Toolbox, by_default: bool) -
 
 def _with_calls(plan: Plan, conversation: Conversation) -> Plan:
     grammars, layout = plan.grammars, plan.grammars.layout
-    declared = {tool["function"]["name"]: tool["function"] for tool in conversation.tools}
+    declared = {tool["function"]["name"]: tool["function"] for tool in conversation.all_tools}
     strict = {name for name in plan.tools.names if declared[name].get("strict") is True}
     arguments: dict[str, Matcher] = {}
+    inputs: dict[str, Matcher] = {}
     diagnostics = list(plan.diagnostics)
     if callable(layout.dialect.body):
         message = f"the dialect {layout.dialect.name} has no grammar for arguments"
@@ -119,13 +127,18 @@ def _with_calls(plan: Plan, conversation: Conversation) -> Plan:
         diagnostics.append(Diagnostic(Code.RELAXED_SCHEMA, message, ""))
     else:
         for name in plan.tools.names:
+            if grammar := conversation.input_grammars.get(name):
+                inputs[name] = grammars.custom(
+                    grammar, f"the grammar of the tool {name!r}", "tools"
+                )
+                continue
             schema = declared[name].get("parameters") or {}
             arguments[name], notes = grammars.arguments(
                 name, schema, strict=name in strict, may_link=not plan.is_single_call
             )
             diagnostics += notes
     return dataclasses.replace(
-        plan, heads=_heads(plan), arguments=arguments, diagnostics=diagnostics
+        plan, heads=_heads(plan), arguments=arguments, inputs=inputs, diagnostics=diagnostics
     )
 
 

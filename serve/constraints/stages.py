@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from callwright.sampling.grammar import GrammarError, Matcher, Vocabulary
-from callwright.sampling.mask import WORD_BITS
+from callwright.sampling.mask import WORD_BITS, with_tokens
 from callwright.sampling.spans import InsteadOfEnd, Span
 from callwright.toolcalls.tags import THINK_CLOSE
 
@@ -38,7 +38,7 @@ class Fixed:
 
     def offer(self) -> Offer:
         return Offer(
-            _with(np.zeros(self._tokens[0] // WORD_BITS + 1, "<u4"), [self._tokens[0]]), []
+            with_tokens(np.zeros(self._tokens[0] // WORD_BITS + 1, "<u4"), [self._tokens[0]]), []
         )
 
     def allows(self, tokens: Sequence[int]) -> bool:
@@ -64,7 +64,7 @@ class Free:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._banned = banned if len(banned) == 1 else []
         nothing = np.zeros(len(vocabulary.tokens) // WORD_BITS + 1, "<u4")
-        self._mask = ~_with(nothing, self._banned) if self._banned else None
+        self._mask = ~with_tokens(nothing, self._banned) if self._banned else None
 
     def record(self, token: int) -> str:
         """Note a token of any stage, and return its text."""
@@ -138,7 +138,7 @@ class Following:
         mask = functools.reduce(np.bitwise_or, (place.mask() for place in self._places.values()))
         spans = self._spans(self)
         if self._may_end(self) or any(isinstance(span.trigger, InsteadOfEnd) for span in spans):
-            mask = _with(mask, self._vocabulary.end_tokens)
+            mask = with_tokens(mask, self._vocabulary.end_tokens)
         return Offer(mask, spans)
 
     def allows(self, tokens: Sequence[int]) -> bool:
@@ -166,10 +166,3 @@ class Following:
                 self.winner = grammar
                 break
         return self.winner is not None or not self._places
-
-
-def _with(mask: np.ndarray, tokens: Iterable[int]) -> np.ndarray:
-    mask = mask.copy()
-    for token in tokens:
-        mask[token // WORD_BITS] |= 1 << token % WORD_BITS
-    return mask

@@ -34,7 +34,7 @@ class Prompt:
     tokens: list[int]
     constraint: Constraint | None
     """For the engine's `Request`."""
-    new_parser: Callable[[], Parser]
+    new_parser: Callable[..., Parser]
     """Makes a parser for one reply's text."""
     diagnostics: Sequence[Diagnostic]
 
@@ -104,7 +104,7 @@ class PromptBuilder:
         diagnostics: list[Diagnostic] = []
         if self._repair_history and conversation.tools:
             dialect = self._grammars.layout.dialect
-            messages, diagnostics = heal(messages, Toolbox(conversation.tools), dialect)
+            messages, diagnostics = heal(messages, Toolbox(conversation.all_tools), dialect)
         # A model that is not shown its tools has no cause to call them.
         shown = conversation.tools if conversation.tool_choice != "none" else ()
         arguments = renderer.abilities.thinking_arguments(conversation)

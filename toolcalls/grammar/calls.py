@@ -75,6 +75,12 @@ class Layout:
         heads = {opener: opener + rest for opener in (self.dialect.opener, _COMMON_OPENER)}
         return heads | {OPEN_FUNCTION: OPEN_FUNCTION} if self.dialect.body == "xml" else heads
 
+    def around_text(self, parameter: str) -> tuple[str, str]:
+        """What precedes and follows the text of a call's only parameter, after the head."""
+        written = self.dialect.write([Call("f", {parameter: _NAME})])
+        before, _, after = written.removeprefix(self.dialect.begin_call("f")).partition(_NAME)
+        return before, after
+
     def named(self, name: str) -> str:
         """From the name to the arguments."""
         return self.dialect.begin_call(name).removeprefix(self.before_name)
@@ -86,13 +92,15 @@ def forced_head(layout: Layout, lead: str, names: Iterable[str]) -> str:
 
 def free_head(layout: Layout, leads: Iterable[str]) -> str:
     """Any name passes: masking an invented one would turn it into some other tool."""
-    name = rf'/[^<>"\\\x00-\x1F]{{1,200}}/ {literal(layout.after_name)}'
+    edge, inner = r"""[^<>"'\\\x00-\x20]""", r'[^<>"\\\x00-\x1F]'
+    name = f"/{edge}({inner}{{0,200}}{edge})?/ {literal(layout.after_name)}"
     return f"start: {either(map(literal, leads))} NAME\nNAME: {name}"
 
 
 def prose_after(openers: Iterable[str]) -> str:
-    """A sentence that is about an opener."""
-    return rf"start: {either(map(literal, openers))} /([,.;:]| [A-Za-z])(?s:.*)/"
+    """A sentence that is about an opener: what follows it could begin no call."""
+    follows = r'/([^\sA-Za-z0-9<{\["=]| [^\s<{\[]|<\/)(?s:.*)/'
+    return f"start: {either(map(literal, openers))} {follows}"
 
 
 def arguments_grammar(layout: Layout, schema: Any, *, may_link: bool) -> SchemaGrammar:

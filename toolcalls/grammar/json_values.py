@@ -1,21 +1,15 @@
 """Rules for the JSON values that fit a schema.
 
 llguidance's own JSON compiler fixes the order of an object's keys, so a model that writes them in
-another order loses the optional ones. It is given only strings and numbers.
+another order loses the optional ones. It is given little more than the strings.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from callwright.toolcalls.grammar.objects import ObjectSyntax, object_body
 from callwright.toolcalls.grammar.rules import Member, Rules, either, fault_in, literal
-from callwright.toolcalls.grammar.scalars import (
-    NUMBER_KEYWORDS,
-    STRING_KEYWORDS,
-    enforceable,
-    json_scalar,
-)
+from callwright.toolcalls.grammar.scalars import json_string, number_rule, string_limits
 from callwright.toolcalls.json_text import write_json
 from callwright.toolcalls.shapes import ALL_TYPES, Shape, Shapes, read
 
@@ -30,11 +24,6 @@ _UNSUPPORTED = {
     "dependentRequired": {"object"},
     "dependentSchemas": {"object"},
     "unevaluatedProperties": {"object"},
-}
-_INTEGER = r"-?(0|[1-9][0-9]{0,39})"
-_UNLIMITED = {
-    "integer": f"/{_INTEGER}/",
-    "number": rf"/{_INTEGER}(\.[0-9]{{1,40}})?([eE][+-]?[0-9]{{1,2}})?/",
 }
 _PLAIN_KEY = r'/[^"\\\x00-\x1F]*/'
 _ANY_KEY = r'/([^"\\\x00-\x1F]|\\["\\bfnrt])*/'
@@ -98,23 +87,17 @@ class JsonValues:
         if "boolean" in types:
             yield '"true" | "false"'
         if "integer" in types:
-            yield self._scalar(shape, "number" if "number" in types else "integer")
+            yield number_rule(self._rules, self._shapes, shape)
         if "string" in types:
-            yield self._scalar(shape, "string")
+            yield self._string(shape)
         if "array" in types:
             yield self._array(shape)
         if "object" in types:
             yield self.object(shape)
 
-    def _scalar(self, shape: Shape, kind: str) -> str | None:
-        keywords = STRING_KEYWORDS if kind == "string" else NUMBER_KEYWORDS
-        body = functools.partial(json_scalar, kind)
-        limits = enforceable(self._shapes, shape, keywords, lambda some: f"start: {body(some)}")
-        if limits is None:
-            return None
-        if not limits and kind in _UNLIMITED:
-            return self._rules.terminal(_UNLIMITED[kind])
-        return self._rules.rule(body(limits))
+    def _string(self, shape: Shape) -> str | None:
+        limits = string_limits(self._shapes, shape, lambda some: f"start: {json_string(some)}")
+        return None if limits is None else self._rules.rule(json_string(limits))
 
     def _array(self, shape: Shape) -> str | None:
         fewest = max(0, int(max(shape.all("minItems"), default=0)))

@@ -1,23 +1,26 @@
 """The limits on a string or a number, less those that llguidance cannot enforce."""
 
 import json
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
+from callwright.toolcalls.grammar.numbers import fractions_for, inclusive, number
 from callwright.toolcalls.grammar.patterns import format_pattern
-from callwright.toolcalls.grammar.rules import fault_in
+from callwright.toolcalls.grammar.rules import Rules, fault_in
 from callwright.toolcalls.shapes import Shape, Shapes, read
 
 Limits = list[tuple[str, Any]]
 
-STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
-NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_WIDEST = 10**18  # llguidance's ranges are 64-bit
+_STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
+_WIDEST = 9 * 10**18  # llguidance's integers are 64-bit
 _OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 
 
-def enforceable(
-    shapes: Shapes, shape: Shape, keywords: Sequence[str], *grammars: Callable[[Limits], str]
+def string_limits(
+    shapes: Shapes, shape: Shape, *grammars: Callable[[Limits], str]
 ) -> Limits | None:
     """The limits that each of these grammars compiles with. None if no value is within them."""
 
@@ -26,7 +29,7 @@ def enforceable(
 
     stated = []
     for part in shape.parts:
-        for keyword in keywords:
+        for keyword in _STRING_KEYWORDS:
             if (value := read(part, keyword)) is None:
                 continue
             if keyword != "format":
@@ -52,15 +55,61 @@ def enforceable(
     return kept
 
 
-def json_scalar(kind: str, limits: Limits) -> str:
-    """The body of a rule for one JSON string or number."""
-    if kind != "string":
-        # Without an end to its range, a number could grow until it is no longer finite.
-        limits = [(k, v) for k, v in limits if k == "multipleOf" or not _is_beyond_reach(k, v)]
-        limits += [("minimum", -_WIDEST), ("maximum", _WIDEST)]
+def json_string(limits: Limits) -> str:
+    return _json("string", limits)
+
+
+def number_rule(rules: Rules, shapes: Shapes, shape: Shape) -> str | None:
+    """None if no number fits."""
+    step = None if "number" in shape.types else Fraction(1)
+    for part in shape.parts:
+        if (value := read(part, "multipleOf")) is not None:
+            own = Fraction(Decimal(repr(value)))
+            joint = own if step is None else _common_multiple(step, own)
+            if own > 0 and (
+                fractions_for(joint)
+                or (
+                    joint.denominator == 1
+                    and not fault_in(f"start: {_multiples(joint, None, None)}")
+                )
+            ):
+                step = joint
+            else:
+                shapes.relax(part, "multipleOf", "it is not a whole number, or one over one")
+
+    is_integer = step is not None and step.denominator == 1
+    low, high = (_bound(shape, is_upper, is_integer) for is_upper in (False, True))
+    if step is not None and step > 1:
+        body = _multiples(step, low, high)
+        return None if fault_in(f"start: {body}") else rules.rule(body)
+    fraction = None if step is None else fractions_for(step) if "number" in shape.types else ""
+    terminal = number(low, high, fraction)
+    if terminal is None or (step and not is_integer and fault_in(f"start: N\nN: {terminal}")):
+        return None
+    return rules.terminal(terminal)
+
+
+def _bound(shape: Shape, is_upper: bool, is_integer: bool) -> Decimal | None:
+    keywords = ("maximum", "exclusiveMaximum") if is_upper else ("minimum", "exclusiveMinimum")
+    bounds = [
+        inclusive(value, is_upper=is_upper, is_exclusive=is_exclusive, is_integer=is_integer)
+        for is_exclusive, keyword in zip((False, True), keywords, strict=True)
+        for value in shape.all(keyword)
+    ]
+    return (min if is_upper else max)(bounds) if bounds else None
+
+
+def _multiples(step: Fraction, low: Decimal | None, high: Decimal | None) -> str:
+    least = -_WIDEST if low is None else max(int(low), -_WIDEST)
+    most = _WIDEST if high is None else min(int(high), _WIDEST)
+    return _json("integer", [("multipleOf", int(step)), ("minimum", least), ("maximum", most)])
+
+
+def _common_multiple(one: Fraction, other: Fraction) -> Fraction:
+    numerator = math.lcm(one.numerator, other.numerator)
+    return Fraction(numerator, math.gcd(one.denominator, other.denominator))
+
+
+def _json(kind: str, limits: Limits) -> str:
     parts = [{"type": kind}, *({keyword: value} for keyword, value in limits)]
     return "%json " + json.dumps({"x-guidance": _OPTIONS, "allOf": parts})
-
-
-def _is_beyond_reach(keyword: str, bound: float) -> bool:
-    return bound > _WIDEST if "aximum" in keyword else bound < -_WIDEST

@@ -8,7 +8,7 @@ from callwright.toolcalls.grammar.json_values import JsonValues
 from callwright.toolcalls.grammar.objects import ObjectSyntax, object_body
 from callwright.toolcalls.grammar.patterns import searched
 from callwright.toolcalls.grammar.rules import ANY_TEXT, Member, Rules, either, fault_in, literal
-from callwright.toolcalls.grammar.scalars import STRING_KEYWORDS, Limits, enforceable, json_scalar
+from callwright.toolcalls.grammar.scalars import Limits, json_string, string_limits
 from callwright.toolcalls.json_text import write_json
 from callwright.toolcalls.shapes import Shape, Shapes
 from callwright.toolcalls.xml_exact import (
@@ -110,11 +110,10 @@ class XmlParameters:
         yield from self._rules.any_of(text + _END for text in texts if _END not in text + "\n")
 
     def _string(self, shape: Shape) -> Iterator[str]:
-        limits = enforceable(
+        limits = string_limits(
             self._shapes,
             shape,
-            STRING_KEYWORDS,
-            lambda some: f"start: {json_scalar('string', some)}",
+            lambda some: f"start: {json_string(some)}",
             lambda some: f"start: text\ntext[lazy]: {_raw_string(some)}",
         )
         if limits is not None:

@@ -58,6 +58,15 @@ def test_a_call_that_lost_an_inner_closer_may_still_end(xml, lost, tool_choice):
     assert (reply.parsed.calls, reply.finish) == ([call], "stop")
 
 
+def test_such_a_call_can_be_followed_by_text_but_cannot_break_a_forced_turn(xml):
+    drifted = xml.dialect.write([SAVING]).replace("txt\n", "txt")
+    reply = xml.say(f"{drifted}\nDone.", TOOLS)
+    assert (reply.calls, reply.parsed.content.strip(), reply.finish) == (SAVED, "Done.", "stop")
+    for rest in (f"\n{drifted}", f"\nHello\n{drifted}"):
+        reply = xml.say(drifted + rest, TOOLS, tool_choice=NamedTool("save"), max_tokens=200)
+        assert reply.finish == "length" or (len(reply.calls), reply.parsed.content) == (1, "")
+
+
 def test_a_missing_parameter_is_asked_for_and_the_one_before_it_stays_clean(rig):
     reply = rig.say(rig.dialect.write([Call("pick", {"why": "so"})]), TOOLS)
     ((name, arguments),) = reply.calls
@@ -118,6 +127,9 @@ def test_only_allowed_tools_are_called(rig):
     [
         "Use {opener} to call.",
         "{opener} is the tag that opens a call.",
+        "{opener} (the opener) 是标记。",
+        "{opener}</tool_call> wrap a call.",
+        "<function=save_all> is how I would do it.",
         "```\n{call}\n```\nLike so.",
         "<think>\n{call}\n</think>\n\nNo need.",
     ],

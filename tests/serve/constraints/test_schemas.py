@@ -12,6 +12,7 @@ from tests.serve.constraints.rig import function, required
 
 INTEGER, TEXT = {"type": "integer"}, {"type": "string"}
 NODE = {"type": "object", "properties": {"a": INTEGER, "next": {"$ref": "#/properties/x"}}}
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 MANY = {f"k{n}": INTEGER for n in range(70)}
 
 
@@ -40,6 +41,12 @@ def admits(rig, parameters, arguments):
             [0, 1, 2**53 - 1, 2**53],
         ),
         ({"type": "number", "maximum": 1.7e308}, [3.5]),
+        ({"type": "number", "exclusiveMinimum": 0}, [0, 1e-05, 0.5, 2.5e20, -1e-05]),
+        ({"type": "integer", "minimum": 0, "maximum": 2**64 - 1}, [2**64 - 1, 2**64]),
+        ({"type": "number", "multipleOf": 0.25}, [1.5, -0.75, 3, 0.3]),
+        ({"type": "integer", "multipleOf": 5, "minimum": 3}, [0, 5, 12, 1850000000000000005]),
+        ({"type": "array", "maxItems": 2**53 - 1, "items": INTEGER}, [[1], ["a"]]),
+        ({"oneOf": [{"const": f"v{n}", "title": "t"} for n in range(300)]}, ["v299", "v300"]),
         ({"type": "string", "minLength": 1}, ["", "a", "\n", "<"]),
         ({"type": "string", "minLength": 2, "maxLength": 3}, ["a", "ab", "天気😀", "abcd", "a\n<"]),
         ({"type": "string", "maxLength": 4000}, ["<a>\n" * 1000, "x" * 4001]),
@@ -95,6 +102,20 @@ def test_the_grammar_agrees_with_jsonschema(rig, schema, values):
         (required(a=INTEGER), {"a": 1, "typo": 1}, False),
         (required(a=INTEGER) | {"additionalProperties": INTEGER}, {"other": 2, "a": 1}, True),
         (required(a=INTEGER | {"nullable": True}), {"a": None}, True),
+        (required(a={"allOf": [INTEGER], "nullable": True}), {"a": None}, True),
+        (
+            required(a={"type": "number", "multipleOf": 0.01}) | {"$schema": DRAFT_7},
+            {"a": 19.99},
+            True,
+        ),
+        (
+            {
+                "oneOf": [required(k={"$ref": "#/$defs/a"}), required(k={"const": 2})],
+                "$defs": {"a": {"const": 1}},
+            },
+            {"k": 1},
+            True,
+        ),
         ({"$ref": "#/$defs/a", "$defs": {"a": required(n=INTEGER)}}, {"n": 1}, True),
         ({"oneOf": [tagged("a", n=INTEGER), tagged("b", n=TEXT)]}, {"kind": "b", "n": "1"}, True),
         ({"enum": [{"a": 1}, {"b": "x"}]}, {"b": "x"}, True),
@@ -112,6 +133,7 @@ def test_forms_of_the_parameters(rig, parameters, arguments, expected):
         ({"type": "string", "format": "colour"}, "format"),
         ({"type": "string", "not": {"const": "a"}}, "not"),
         ({"type": "string", "maxLength": "5"}, "maxLength"),
+        ({"type": "number", "multipleOf": 0.3}, "multipleOf"),
         ({"type": "text"}, "type"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
         ({"type": "object", "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
@@ -124,6 +146,7 @@ def test_what_cannot_be_enforced_is_refused_if_strict_and_otherwise_reported(rig
     parameters = required(x=schema)
     for strictly in (
         {"tools": [function("f", parameters, strict=True)]},
+        {"tools": [function("f", parameters, strict=True)], "auto_constraint": False},
         {"answer": JsonAnswer(parameters, strict=True)},
     ):
         with pytest.raises(RequestError) as refusal:

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from callwright.sampling import SamplingParams
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
 from callwright.serve.engine.worker import Worker
@@ -27,32 +26,6 @@ HELLO = [{"role": "user", "content": "Hello"}]
 CALL = "<function=get_weather>\n<parameter=city>\nPorto\n</parameter>\n</function>"
 WRAPPED = f"<tool_call>\n{CALL}\n</tool_call>"
 NAMED = {"type": "function", "function": {"name": "get_weather"}}
-
-
-@pytest.fixture
-def engine(worker):
-    return worker.engine
-
-
-@pytest.fixture
-def url(serve):
-    return serve()
-
-
-@pytest.fixture
-def client(url):
-    return client_for(url)
-
-
-@pytest.fixture
-def script(engine, monkeypatch):
-    """Makes the model want to write a text, and then to stop."""
-
-    def say(text):
-        sampling = SamplingParams(processors=wanting(engine.tokenizer, text))
-        monkeypatch.setattr(engine, "default_sampling", sampling)
-
-    return say
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -381,3 +354,25 @@ def test_health_is_red_before_warm_up_and_after_the_engine_fails(engine, monkeyp
         assert "division by zero" in response.json()["error"]["message"]
         assert httpx.get(f"{url}/health").status_code == 503
     worker.stop()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_allowed_and_custom_tools(client, script, stream):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "l[a-z]"}}
+    custom = {"type": "custom", "custom": {"name": "run", "format": grammar}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [custom]}}
+    script("ls")
+    for choice in (custom, allowed):
+        reply = client.chat.completions.create(
+            model="any",
+            messages=HELLO,
+            tools=[WEATHER, custom],
+            tool_choice=choice,
+            stream=stream,
+            parallel_tool_calls=False,
+        )
+        parts = (
+            [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+        )
+        (call,) = [call.to_dict() for part in parts for call in part.tool_calls or []]
+        assert call["custom"] == {"name": "run", "input": "ls"}

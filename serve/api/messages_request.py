@@ -1,0 +1,199 @@
+"""The body of a Messages request, and the conversation that it describes."""
+
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from callwright.serve.api.content import ContentReader, unseal
+from callwright.serve.api.extensions import JsonFormat, SamplingFields, TurnFields
+from callwright.serve.api.tools import DeclaredTools, Function, Origin
+from callwright.serve.api.wire import Json, validated
+from callwright.serve.conversation import Conversation, Effort, Message, NamedTool, PastCall
+from callwright.serve.errors import RequestError
+from callwright.toolcalls.events import Call
+from callwright.toolcalls.history import arguments_as_object
+
+_SEPARATOR = "\n\n"
+# Claude Code's first line differs between conversations, and would spoil every cached prefix.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class Turn(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[dict[str, Any]]
+
+    @property
+    def blocks(self) -> list[Json]:
+        content = self.content
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Tool(BaseModel):
+    name: str
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool = False
+    defer_loading: bool = False
+    eager_input_streaming: bool = False
+
+
+class ToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(BaseModel):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
+    display: str | None = None
+
+
+class OutputConfig(BaseModel):
+    effort: Effort | None = None
+    format: JsonFormat | None = None
+
+
+class ToolUse(BaseModel):
+    id: str | None = None
+    name: str
+    input: Any = None
+
+
+class ToolResult(BaseModel):
+    tool_use_id: str | None = None
+    content: str | list[Any] = ""
+    is_error: bool = False
+
+
+class Thought(BaseModel):
+    thinking: str = ""
+    signature: str = ""
+
+
+class MessagesBody(SamplingFields, TurnFields):
+    messages: list[Turn] = Field(min_length=1)
+    system: Any = None
+    tools: list[dict[str, Any]] = Field([])
+    tool_choice: ToolChoice = ToolChoice()
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: JsonFormat | None = None
+    max_tokens: int | None = Field(None, ge=0)
+    stop_sequences: list[str] = Field([])
+
+
+class MessagesReader:
+    def __init__(self, body: MessagesBody) -> None:
+        self.tools = DeclaredTools()
+        self.eager_tools: list[str] = []
+        """Those whose arguments the client wants as they come."""
+        self._body, self._content = body, ContentReader(_SEPARATOR)
+
+    def read(self) -> Conversation:
+        body = self._body
+        for index, tool in enumerate(body.tools):
+            self._declare(tool, f"tools[{index}]")
+        if any(str(tool.get("type")).startswith("tool_search") for tool in body.tools):
+            self.tools.show_at_once()  # the search that would load them is a hosted tool
+
+        system = _BILLING_HEADER.sub("", self._content.text(body.system, "system"))
+        messages = [Message("system", system)] if system else []
+        for index, turn in enumerate(body.messages):
+            read = self._assistant if turn.role == "assistant" else self._other
+            messages += read(turn, f"messages[{index}].content")
+        form = body.output_config.format or body.output_format
+        return Conversation(
+            messages,
+            **self.tools.conversation_fields(self._choice()),
+            **body.conversation_fields() | self._thinking(),
+            parallel_calls=not body.tool_choice.disable_parallel_tool_use,
+            answer=body.answer_form(form.to_answer("output_config.format") if form else None),
+            continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
+            diagnostics=self.tools.diagnostics + self._content.diagnostics,
+        )
+
+    def _declare(self, fields: Json, path: str, *, is_late: bool = False) -> list[str]:
+        if fields.get("type") not in (None, "custom"):
+            self.tools.leave_out(fields["type"], fields.get("name"))
+            return []
+        tool = validated(Tool, fields, path)
+        self.eager_tools += [tool.name] * tool.eager_input_streaming
+        function = Function(**tool.model_dump(), parameters=tool.input_schema)
+        is_deferred = tool.defer_loading or is_late
+        return [self.tools.add_function(function, Origin(tool.name), is_deferred=is_deferred)]
+
+    def _choice(self) -> Literal["auto", "none", "required"] | NamedTool:
+        choice = self._body.tool_choice
+        if choice.type != "tool":
+            return "required" if choice.type == "any" else choice.type
+        if choice.name is None:
+            raise RequestError("tool_choice of type tool needs a name", param="tool_choice.name")
+        return NamedTool(choice.name)
+
+    def _thinking(self) -> Json:
+        """In this protocol a model thinks only when asked to."""
+        body, thinking = self._body, self._body.thinking
+        if body.thinking_budget is not None:
+            return {}
+        if thinking is None and body.chat_template_kwargs.get("enable_thinking"):
+            return {}
+        if thinking is None or thinking.type == "disabled":
+            return {"effort": "none"}
+        return {"thinking_budget": thinking.budget_tokens, "effort": body.output_config.effort}
+
+    def _assistant(self, turn: Turn, path: str) -> list[Message]:
+        texts, thoughts, calls = [], [], []
+        for index, block in enumerate(turn.blocks):
+            at = f"{path}[{index}]"
+            if block.get("type") == "tool_use":
+                use = validated(ToolUse, block, at)
+                calls.append(PastCall(use.id, Call(use.name, arguments_as_object(use.input))))
+            elif block.get("type") == "thinking":
+                thought = validated(Thought, block, at)
+                thoughts.append(thought.thinking or unseal(thought.signature))
+            else:
+                texts.append(self._content.part(block, at))
+        return [Message("assistant", _joined(texts), reasoning=_joined(thoughts), calls=calls)]
+
+    def _other(self, turn: Turn, path: str) -> list[Message]:
+        """A user's turn holds the tools' results, which templates take as turns of their own."""
+        results, rest = [], []
+        for index, block in enumerate(turn.blocks):
+            if block.get("type") == "tool_result":
+                results.append(self._result(block, f"{path}[{index}]"))
+            else:
+                rest.append(self._part(block, f"{path}[{index}]"))
+        text = _joined(rest)
+        return [*results, Message(turn.role, text)] if text or not results else results
+
+    def _result(self, block: Json, path: str) -> Message:
+        result = validated(ToolResult, block, path)
+        text = result.content
+        if not isinstance(text, str):
+            text = _joined(
+                [
+                    self._part(one, f"{path}.content[{i}]", is_result=True)
+                    for i, one in enumerate(text)
+                ]
+            )
+        # Templates have no place for the flag.
+        is_unmarked = result.is_error and "error" not in text[:100].lower()
+        return Message("tool", "Error: " * is_unmarked + text, call_id=result.tool_use_id)
+
+    def _part(self, block: Any, path: str, *, is_result: bool = False) -> str:
+        match block:
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                return self.tools.load([name])
+            case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
+                return self.tools.load([name])
+            case {"type": "tool_addition", "tool": {"definition": dict(fields)}}:
+                return self.tools.load(self._declare(fields, path, is_late=True))
+            case {"type": "tool_removal", "tool": {"name": str(name)}}:
+                return f"This tool can no longer be called: {name}"
+        return self._content.part(block, path, is_result=is_result)
+
+
+def _joined(texts: list[str]) -> str:
+    return _SEPARATOR.join(filter(None, texts))

@@ -1,0 +1,160 @@
+"""A custom tool's input: text that follows the tool's own grammar, inside a call's syntax.
+
+llguidance cannot nest such a grammar. One that takes any text would swallow an XML closer, and a
+JSON string would have to be unescaped first. So these stages read the wrapping themselves.
+"""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from callwright.sampling.grammar import Matcher, Vocabulary
+from callwright.sampling.mask import pack_mask, with_tokens
+from callwright.serve.constraints.stages import Offer
+from callwright.toolcalls.xml_exact import CLOSE_PARAMETER
+
+_CLOSING_LINE = CLOSE_PARAMETER.encode()
+_BACKSLASH = b"\\"
+_ESCAPES = dict(zip(b'"\\/bfnrt', b'"\\/\b\f\n\r\t', strict=True))
+_NOT_PLAIN = re.compile(rb'["\\\x00-\x1f]')
+
+
+class _Embedded:
+    """Over once the wrapping's closer has begun for certain. `closed` is how far it has got."""
+
+    def __init__(self, vocabulary: Vocabulary, grammar: Matcher) -> None:
+        self.closed = b""
+        self._vocabulary, self._place = vocabulary, grammar.copy()
+
+    def offer(self) -> Offer:
+        return Offer(self._mask(), [])
+
+    def allows(self, tokens: Sequence[int]) -> bool:
+        """Only one token at a time is vouched for, which keeps spans out."""
+        return len(tokens) == 1 and bool(self._mask()[tokens[0] // 32] >> tokens[0] % 32 & 1)
+
+    def fixed_tokens(self) -> list[int]:
+        return []
+
+    def _mask(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def _text_mask(self) -> np.ndarray:
+        return with_tokens(self._place.mask(), self._vocabulary.end_tokens, allowed=False)
+
+
+class XmlText(_Embedded):
+    def __init__(self, vocabulary: Vocabulary, grammar: Matcher) -> None:
+        super().__init__(vocabulary, grammar)
+        self._line: bytes | None = None  # the last one, while it could become the closing line
+        self._may_close = False  # whether the text was whole before that line
+
+    def advance(self, token: int) -> bool:
+        for byte in self._vocabulary.tokens[token]:
+            data, was_whole = bytes([byte]), self._place.is_accepting
+            line = None if self._line is None else self._line + data
+            is_closing = self._may_close and line is not None and _CLOSING_LINE.startswith(line)
+            if (
+                not self._place.allows(spelled := self._vocabulary.spell(data))
+                or line == _CLOSING_LINE
+            ):
+                self.closed = b"\n" + line if is_closing and line else b"\n"
+                return True
+            self._place.advance(spelled)
+            if data == b"\n":
+                self._line, self._may_close = b"", was_whole
+            else:
+                self._line = line if line and _CLOSING_LINE.startswith(line) else None
+        return False
+
+    def _mask(self) -> np.ndarray:
+        mask, vocabulary = self._text_mask(), self._vocabulary
+        if self._line is not None:
+            rest = _CLOSING_LINE[len(self._line) :]
+            mask = with_tokens(mask, _starting_with(vocabulary, rest), allowed=False)
+            mask = with_tokens(mask, _prefixes_of(vocabulary, rest) if self._may_close else [])
+        return with_tokens(mask, vocabulary.spell(b"\n") if self._place.is_accepting else [])
+
+
+class _Unescaped(NamedTuple):
+    spelled: list[int]
+    owed: bytes
+    """What is left of the opening, or a backslash whose escape is still to come."""
+    closer: bytes
+
+
+class JsonText(_Embedded):
+    OPENING = ' "'
+    """Not injected with what precedes it, because tokens such as ` "./` run on into the text."""
+
+    def __init__(self, vocabulary: Vocabulary, grammar: Matcher, closers: str) -> None:
+        """`closers` is what follows the text, from its closing quote on."""
+        super().__init__(vocabulary, grammar)
+        self._closers, self._owed = closers.encode(), self.OPENING.encode()
+        self._escapable = vocabulary.spell(bytes(_ESCAPES.values()))
+
+    def advance(self, token: int) -> bool:
+        read = _unescape(self._vocabulary, token, self._owed)
+        assert read is not None
+        self._place.advance(read.spelled)
+        self._owed, self.closed = read.owed, read.closer
+        return bool(self.closed)
+
+    def _mask(self) -> np.ndarray:
+        plain, others = _json_tokens(self._vocabulary, self._closers, self._owed)
+        return with_tokens(self._text_mask() & plain, [t for t, one in others if self._fits(one)])
+
+    def _fits(self, read: _Unescaped) -> bool:
+        allows = self._place.allows
+        if read.owed == _BACKSLASH:
+            return any(allows([*read.spelled, one]) for one in self._escapable)
+        if read.closer and not read.spelled:
+            return self._place.is_accepting
+        return allows([*read.spelled, *self._vocabulary.end_tokens[: bool(read.closer)]])
+
+
+def _unescape(vocabulary: Vocabulary, token: int, owed: bytes) -> _Unescaped | None:
+    data, text = vocabulary.tokens[token], bytearray()
+    for index, byte in enumerate(data):
+        if owed == _BACKSLASH and byte in _ESCAPES:
+            text.append(_ESCAPES[byte])
+            owed = b""
+        elif owed and byte == owed[0]:
+            owed = owed[1:]
+        elif owed or byte < 0x20:
+            return None
+        elif byte == ord('"'):
+            return _Unescaped(vocabulary.spell(text), b"", data[index:])
+        elif byte == _BACKSLASH[0]:
+            owed = _BACKSLASH
+        else:
+            text.append(byte)
+    return _Unescaped(vocabulary.spell(text), owed, b"")
+
+
+@functools.lru_cache(16)
+def _json_tokens(
+    vocabulary: Vocabulary, closers: bytes, owed: bytes
+) -> tuple[np.ndarray, list[tuple[int, _Unescaped]]]:
+    """The tokens that mean what they say in a JSON string, and those to try one by one."""
+    is_plain = [not _NOT_PLAIN.search(data) for data in vocabulary.tokens]
+    others = []
+    for token, data in enumerate(vocabulary.tokens):
+        if not is_plain[token] or (owed and len(data) == 1):
+            read = _unescape(vocabulary, token, owed)
+            others += [(token, read)] if read and closers.startswith(read.closer) else []
+    # llguidance's masks have room for one token more.
+    return pack_mask(np.array([[*is_plain, False]]) & (not owed))[0], others
+
+
+@functools.lru_cache(64)
+def _starting_with(vocabulary: Vocabulary, text: bytes) -> list[int]:
+    return [token for token, data in enumerate(vocabulary.tokens) if data.startswith(text)]
+
+
+@functools.lru_cache(64)
+def _prefixes_of(vocabulary: Vocabulary, text: bytes) -> list[int]:
+    return [token for token, data in enumerate(vocabulary.tokens) if data and text.startswith(data)]

@@ -1,0 +1,31 @@
+import pytest
+
+from callwright.sampling import SamplingParams
+from tests.scripted import wanting
+from tests.servers import client_for
+
+
+@pytest.fixture
+def engine(worker):
+    return worker.engine
+
+
+@pytest.fixture
+def url(serve):
+    return serve()
+
+
+@pytest.fixture
+def client(url):
+    return client_for(url)
+
+
+@pytest.fixture
+def script(engine, monkeypatch):
+    """Makes the model want to write a text, and then to stop."""
+
+    def say(text):
+        sampling = SamplingParams(processors=wanting(engine.tokenizer, text))
+        monkeypatch.setattr(engine, "default_sampling", sampling)
+
+    return say
