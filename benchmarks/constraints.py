@@ -4,6 +4,7 @@ python -m benchmarks.constraints ../shared/qwen/tokenizer
 """
 
 import argparse
+import dataclasses
 import statistics
 import tempfile
 import time
@@ -82,10 +83,11 @@ def _print_times(dialect: str, name: str, times: list[float]) -> None:
 
 def time_decoding(model: str, rounds: int) -> None:
     """Each constraint against none, on one prompt. They take turns, as the machine drifts."""
-    engine = Engine(model, EngineOptions(quantize="int8", max_batch=1, max_context=4096))
+    engine = Engine(
+        model, EngineOptions(quantize="int8", max_batch=1, max_context=512, step_tokens=16)
+    )
     prompts, sampling = PromptBuilder(engine.checkpoint), SamplingParams(temperature=0)
     question = [Message("user", "Write a long poem about the sea, and save it as sea.txt.")]
-    tokens = prompts.tokens(Conversation(question, tools=_tools()))
     opened = Message("assistant", f'{prompts.dialect.begin_call("tool_0")} {{"text": "The sea')  # type: ignore[union-attr]
     cases = {
         "in prose": Conversation(
@@ -111,13 +113,14 @@ def time_decoding(model: str, rounds: int) -> None:
             steps += bool(engine.step())
         return (time.perf_counter() - start) / steps
 
-    print(f"\nDecoding with 30 tools declared, after about {len(tokens)} tokens")
+    print("\nDecoding with 30 tools declared")
     for name, conversation in cases.items():
         prompt = prompts.build(conversation)
-        pairs = []
+        # Without the tools' text: a long prompt would slow both sides, and flatter the ratio.
+        tokens, pairs = prompts.tokens(dataclasses.replace(conversation, tools=())), []
         for index in range(rounds):
             order = [None, prompt.constraint][:: 1 if index % 2 else -1]
-            seconds = {one: seconds_per_step(prompt.tokens, one) for one in order}
+            seconds = {one: seconds_per_step(tokens, one) for one in order}
             pairs.append(seconds[None] / seconds[prompt.constraint])
         low, middle, high = statistics.quantiles(pairs)
         print(f"{name}: {middle:.3f} of the unconstrained speed (quartiles {low:.3f}, {high:.3f})")

@@ -96,7 +96,7 @@ def time_attention(chunks: list[tuple[int, int]], kernels: Kernels) -> float:
 
 def time_forward(model: Any, rows: int, length: int, kernels: Kernels) -> float:
     pages = CONTEXT // kernels.paged_attention.page_size
-    cache = empty_cache(CONFIG, jnp.bfloat16, kernels.paged_attention, rows * pages)
+    cache = empty_cache(CONFIG, jnp.bfloat16, kernels, rows * pages)
     layout = TokenLayout(
         jnp.repeat(jnp.arange(rows), length),
         jnp.tile(jnp.arange(CONTEXT - length, CONTEXT), rows),

@@ -4,12 +4,20 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.precision import bfloat16_terms
+
 WGMMA_ROWS = 64
 """The height of one tensor-core product."""
+PER_ENTRY = plgpu.Layout.WGMMA
+PER_ROW = plgpu.Layout.WGMMA.reduce(1)
+PER_COLUMN = plgpu.Layout.WGMMA.reduce(0)
 
 _PIPELINE_BYTES = 160 * 1024  # of the 227 KiB of shared memory that a block may have
 _MOST_STAGES = 4
@@ -31,3 +39,41 @@ def accumulate(total_ref: Any, left_terms: Sequence[Any], right_terms: Sequence[
     """Start `total += left @ right`, for operands that are sums of bfloat16 terms."""
     for left, right in itertools.product(left_terms, right_terms):
         plgpu.wgmma(total_ref, left, right)
+
+
+def term_buffers(height: int, width: int, terms: int) -> list[Any]:
+    """Shared memory for `stage`."""
+    return [
+        plgpu.SMEM((height, width), jnp.bfloat16, transforms=swizzled(jnp.bfloat16, width))
+    ] * terms
+
+
+def stage(source_ref: Any, buffers: list[Any]) -> list[Any]:
+    """Bring a block from global memory into shared memory, as one bfloat16 term a buffer."""
+    block = plgpu.load(source_ref, layout=PER_ENTRY, optimized=False)
+    for buffer, term in zip(buffers, bfloat16_terms(block, len(buffers)), strict=True):
+        buffer[...] = term
+    plgpu.commit_smem()
+    return buffers
+
+
+def across(per_row: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(per_row, like.shape, [0])
+
+
+def product(left: list[Any], right: list[Any]) -> jax.Array:
+    def multiply(total_ref: Any) -> Any:
+        accumulate(total_ref, left, right)
+        return total_ref[...]
+
+    shape = (left[0].shape[0], right[0].shape[1])
+    total: jax.Array = pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
+    return total
+
+
+def add_product(total: jax.Array, left: list[Any], right: list[Any]) -> jax.Array:
+    def multiply(total_ref: Any) -> None:
+        accumulate(total_ref, left, right)
+
+    updated: jax.Array = pl.run_state(multiply)(plgpu.ACC.init(total))
+    return updated

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
+from callwright.kernels_pallas.gated_delta import GatedDelta
 from callwright.kernels_pallas.grouped_matmul import GroupedMatmul
 from callwright.kernels_pallas.paged_attention import PagedAttention
 from callwright.kernels_pallas.weight import Weight
@@ -48,14 +49,25 @@ class AttentionKernel:
 
 
 @dataclass(frozen=True)
+class DeltaKernel:
+    implementation: Implementation
+    reason: str
+    run: GatedDelta
+    head_alignment: int
+
+
+@dataclass(frozen=True)
 class Kernels:
     grouped_matmul: MatmulKernel
     paged_attention: AttentionKernel
+    gated_delta: DeltaKernel | None
+    """None for a model that has no use for it."""
 
     def report(self) -> dict[str, dict[str, str]]:
         return {
             operation: {"implementation": kernel.implementation, "reason": kernel.reason}
             for operation, kernel in vars(self).items()
+            if kernel
         }
 
 
@@ -74,11 +86,17 @@ def attention_kernel(
     return AttentionKernel(implementation, reason, run, module.PAGE_SIZE, module.HEAD_ALIGNMENT)
 
 
+def delta_kernel(implementation: Implementation, platform: str, reason: str = "") -> DeltaKernel:
+    module, run = _load("gated_delta", implementation, platform)
+    return DeltaKernel(implementation, reason, run, module.HEAD_ALIGNMENT)
+
+
 def kernels_for(implementation: Implementation, platform: str, reason: str = "") -> Kernels:
     """One implementation of every operation, unchecked. `selection` is the careful way in."""
     return Kernels(
         matmul_kernel(implementation, platform, reason),
         attention_kernel(implementation, platform, reason),
+        delta_kernel(implementation, platform, reason),
     )
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
 from callwright.kernels_pallas.weight import Weight
 
@@ -68,3 +69,30 @@ def random_attention(
     cache = KVPages(random_normal(cache_shape, dtype, 1), random_normal(cache_shape, dtype, 2))
     queries = random_normal((len(positions) + padding, heads, head_size), dtype)
     return queries, cache, jnp.int32(1), layout
+
+
+def random_delta(
+    lengths: Sequence[int],
+    key_heads: int,
+    heads: int,
+    key_size: int,
+    value_size: int,
+    padding: int = 0,
+) -> tuple[DeltaInputs, jax.Array, jax.Array, StateLayout]:
+    """Inputs, states for two layers and a spare slot, a layer, and a layout that commits all."""
+    generator, tokens = np.random.default_rng(0), sum(lengths) + padding
+    queries, keys = (random_normal((tokens, key_heads, key_size), "float32", n) for n in (1, 2))
+    inputs = DeltaInputs(
+        queries / key_size**0.5,
+        keys / jnp.linalg.norm(keys, axis=-1, keepdims=True),
+        random_normal((tokens, heads, value_size), "float32", 3),
+        jnp.asarray(-np.exp(generator.uniform(-8, 0, (tokens, heads))), jnp.float32),
+        jnp.asarray(generator.random((tokens, heads), np.float32)),
+    )
+    states = random_normal((2, len(lengths) + 1, heads, value_size, key_size), "float32", 4)
+    layout = StateLayout(
+        jnp.asarray(np.repeat(np.arange(len(lengths) + 1), [*lengths, padding])),
+        jnp.asarray(generator.permutation(len(lengths) + 1)[:-1]),
+        jnp.array(lengths),
+    )
+    return inputs, states, jnp.int32(1), layout

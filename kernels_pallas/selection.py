@@ -12,18 +12,25 @@ from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.kernels import (
     AttentionKernel,
+    DeltaKernel,
     Implementation,
     Kernels,
     MatmulKernel,
     attention_kernel,
+    delta_kernel,
     kernels_for,
     matmul_kernel,
 )
-from callwright.kernels_pallas.samples import random_attention, random_normal, random_weight
+from callwright.kernels_pallas.samples import (
+    random_attention,
+    random_delta,
+    random_normal,
+    random_weight,
+)
 from callwright.kernels_pallas.weight import Weight, round_up
 
 KernelChoice = Literal["auto", "xla", "pallas", "interpret", "interpret-gpu"]
-_Kernel = TypeVar("_Kernel", MatmulKernel, AttentionKernel)
+_Kernel = TypeVar("_Kernel", MatmulKernel, AttentionKernel, DeltaKernel)
 
 _PALLAS_JAX = (0, 11, 2)
 _GPU_INTERPRETER_JAX = (0, 12, 1)  # earlier ones cannot take a wgmma operand from registers
@@ -45,10 +52,16 @@ class Workload:
     kv_heads: int
     head_size: int
     dtype: DTypeLike
+    delta_heads: tuple[int, int, int, int] | None = None
+    """Key heads, value heads, and the size of each kind."""
 
 
 def select_kernels(choice: KernelChoice, workload: Workload, device: Any = None) -> Kernels:
-    device = device or jax.devices()[0]
+    kernels = _select(choice, workload, device or jax.devices()[0])
+    return kernels if workload.delta_heads else dataclasses.replace(kernels, gated_delta=None)
+
+
+def _select(choice: KernelChoice, workload: Workload, device: Any) -> Kernels:
     if choice not in get_args(KernelChoice):
         raise KernelError(f"kernels must be one of {get_args(KernelChoice)}, not {choice!r}")
     if choice == "xla":
@@ -80,7 +93,11 @@ def select_kernels(choice: KernelChoice, workload: Workload, device: Any = None)
             return dataclasses.replace(reference, reason=reason)
         return kernel
 
-    return Kernels(checked(matmul_kernel, check_matmul), checked(attention_kernel, check_attention))
+    return Kernels(
+        checked(matmul_kernel, check_matmul),
+        checked(attention_kernel, check_attention),
+        checked(delta_kernel, check_delta) if workload.delta_heads else None,
+    )
 
 
 def check_matmul(kernel: MatmulKernel, reference: MatmulKernel, workload: Workload) -> None:
@@ -115,6 +132,19 @@ def check_attention(
             jax.jit(one.run, static_argnums=4)(*operands, scale) for one in (kernel, reference)
         )
         _require_close(actual, expected)
+
+
+def check_delta(kernel: DeltaKernel, reference: DeltaKernel, workload: Workload) -> None:
+    """Compare outputs and states, on a decode step and on a mixed one."""
+    assert workload.delta_heads is not None
+    key_heads, heads, *sizes = workload.delta_heads
+    key_size, value_size = (round_up(size, kernel.head_alignment) for size in sizes)
+    for lengths in ([1, 3, 1], [1, 90, 30]):
+        operands = random_delta(lengths, key_heads, heads, key_size, value_size)
+        for actual, expected in zip(
+            *(jax.jit(one.run)(*operands) for one in (kernel, reference)), strict=True
+        ):
+            _require_close(actual, expected)
 
 
 def _small_stack(weight: Weight) -> Weight:

@@ -1,12 +1,14 @@
 """Grouped-query attention over the paged cache."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from callwright.kernels_pallas.paged_attention import KVPages
 from callwright.kernels_pallas.weight import pad_axis
-from callwright.model.cache import write_tokens
+from callwright.model.cache import Cache, write_tokens
 from callwright.model.config import ModelConfig
+from callwright.model.indexer import Indexer
 from callwright.model.layers import Linear, Norm
 from callwright.model.quantize import Precision
 from callwright.model.rotary import rotate
@@ -15,31 +17,40 @@ from callwright.model.step import Step
 
 class Attention(nnx.Module):
     def __init__(self, config: ModelConfig, precision: Precision) -> None:
-        layers, hidden, head_size = config.layer_count, config.hidden_size, config.head_size
+        layers, hidden, head_size = (
+            len(config.attention_layers),
+            config.hidden_size,
+            config.head_size,
+        )
 
         def linear(outputs: int, inputs: int) -> Linear:
             storage = precision.other_format, precision.dtype
             return Linear((layers,), outputs, inputs, *storage, bias=config.attention_bias)
 
         def head_norm() -> Norm | None:
-            return Norm(layers, head_size, config.norm_epsilon) if config.query_key_norm else None
+            norm = Norm(layers, head_size, config.norm_epsilon, config.norm_offset)
+            return norm if config.query_key_norm else None
 
         self.config = config
-        self.query = linear(config.heads * head_size, hidden)
+        # With a gate, each head's query is followed by its gate.
+        self.query = linear(config.heads * head_size * (1 + config.attention_gate), hidden)
         self.key = linear(config.kv_heads * head_size, hidden)
         self.value = linear(config.kv_heads * head_size, hidden)
         self.output = linear(hidden, config.heads * head_size)
         self.query_norm = head_norm()
         self.key_norm = head_norm()
+        self.indexer = Indexer(config, config.indexer, precision) if config.indexer else None
 
     def __call__(
-        self, x: jax.Array, pages: KVPages, layer: jax.Array, step: Step
-    ) -> tuple[jax.Array, KVPages]:
-        """[tokens, hidden] -> the same, and the pages with these tokens added."""
-        config, matmul = self.config, step.kernels.grouped_matmul
-        queries, keys, values = (
-            linear(x, layer, matmul, step.token_count).reshape(len(x), -1, config.head_size)
-            for linear in (self.query, self.key, self.value)
+        self, x: jax.Array, cache: Cache, layer: jax.Array, step: Step
+    ) -> tuple[jax.Array, Cache]:
+        """[tokens, hidden] -> the same. `layer` counts the layers of this kind."""
+        config, pages = self.config, cache.attention
+        queries = self.query.of_step(x, layer, step).reshape(len(x), config.heads, -1)
+        queries, gates = jnp.split(queries, [config.head_size], axis=-1)
+        keys, values = (
+            linear.of_step(x, layer, step).reshape(len(x), -1, config.head_size)
+            for linear in (self.key, self.value)
         )
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries, layer), self.key_norm(keys, layer)
@@ -47,8 +58,17 @@ class Attention(nnx.Module):
             pad_axis(heads.astype(pages.keys.dtype), 2, pages.keys.shape[-1] // config.kv_heads)
             for heads in (rotate(queries, step.rotation), rotate(keys, step.rotation), values)
         )
-        pages = write_tokens(pages, layer, step.layout, keys, values)
-        attend = step.kernels.paged_attention.run
-        mixed = attend(queries, pages, layer, step.layout, config.attention_scale)
-        mixed = mixed[..., : config.head_size].reshape(len(x), -1)
-        return self.output(mixed, layer, matmul, step.token_count), pages
+        pages = KVPages(
+            write_tokens(pages.keys, layer, step.layout, keys),
+            write_tokens(pages.values, layer, step.layout, values),
+        )
+        cache = cache._replace(attention=pages)
+        if self.indexer is None:
+            attend = step.kernels.paged_attention.run
+            mixed = attend(queries, pages, layer, step.layout, config.attention_scale)
+        else:
+            mixed, cache = self.indexer.attend(x, queries, cache, layer, step)
+        mixed = mixed[..., : config.head_size]
+        if config.attention_gate:
+            mixed = mixed * jax.nn.sigmoid(gates)
+        return self.output.of_step(mixed.reshape(len(x), -1), layer, step), cache

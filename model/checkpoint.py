@@ -1,19 +1,25 @@
 """Finding a checkpoint, on disk or on the hub, and reading its files."""
 
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes
 import numpy as np
 import safetensors
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja"]
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+_FLOAT_TYPES: dict[str, Any] = {
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+}
 
 
 class CheckpointError(ValueError):
@@ -52,7 +58,8 @@ class Checkpoint:
             with _open(path) as shard:
                 for name in shard.keys():  # noqa: SIM118
                     tensor = shard.get_slice(name)
-                    if tensor.get_dtype() not in _FLOAT_TYPES:
+                    is_hash_constant = tensor.get_dtype() == "I64" and ".ple_embedding." in name
+                    if tensor.get_dtype() not in _FLOAT_TYPES and not is_hash_constant:
                         raise CheckpointError(
                             f"{name} in {path} is {tensor.get_dtype()}; "
                             "only unquantized checkpoints can be loaded"
@@ -60,12 +67,30 @@ class Checkpoint:
                     shapes[name] = tuple(tensor.get_shape())
         return shapes
 
-    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+    def tensors(self, names: Collection[str]) -> Iterator[tuple[str, np.ndarray]]:
         """Shard by shard, with one tensor in memory at a time."""
         for path in self._shards():
             with _open(path) as shard:
-                for name in shard.keys():  # noqa: SIM118
+                for name in filter(names.__contains__, shard.keys()):
                     yield name, shard.get_tensor(name)
+
+    def mapped(self, name: str) -> np.ndarray:
+        """A tensor that is read from its file only where it is used."""
+        path, start, entry = self._places[name]
+        dtype = (_FLOAT_TYPES | {"I64": np.int64})[entry["dtype"]]
+        if 0 in entry["shape"]:
+            return np.zeros(entry["shape"], dtype)
+        return np.memmap(path, dtype, "r", start + entry["data_offsets"][0], tuple(entry["shape"]))
+
+    @functools.cached_property
+    def _places(self) -> dict[str, tuple[Path, int, dict[str, Any]]]:
+        """safetensors does not tell where a tensor lies, so this reads the headers itself."""
+        places: dict[str, tuple[Path, int, dict[str, Any]]] = {}
+        for path in self._shards():
+            with path.open("rb") as file:
+                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                places |= {name: (path, file.tell(), entry) for name, entry in header.items()}
+        return places
 
     def _shards(self) -> list[Path]:
         weight_map = self.read_json(_INDEX, required=False).get("weight_map", {})

@@ -5,11 +5,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from callwright.kernels_pallas.precision import dot_transposed
 from callwright.kernels_pallas.tiling import tile_by_group
 from callwright.kernels_pallas.weight import round_up
 from callwright.model.config import ExpertsConfig
-from callwright.model.layers import Linear
+from callwright.model.layers import Dense, Linear
 from callwright.model.quantize import Precision
 from callwright.model.step import Step
 
@@ -33,9 +32,7 @@ class GatedWeights(nnx.Module):
 class DenseMlp(GatedWeights):
     def __call__(self, x: jax.Array, index: jax.Array, step: Step) -> jax.Array:
         """[tokens, hidden] -> the same. `index` counts the layers that are dense."""
-        matmul = step.kernels.grouped_matmul
-        hidden = self.activate(self.gate_up(x, index, matmul, step.token_count))
-        return self.down(hidden, index, matmul, step.token_count)
+        return self.down.of_step(self.activate(self.gate_up.of_step(x, index, step)), index, step)
 
 
 class Experts(GatedWeights):
@@ -44,12 +41,15 @@ class Experts(GatedWeights):
         super().__init__(stack, hidden_size, config.width, precision)
         self.config = config
         # Never quantized: a small error here picks a different expert.
-        self.router = nnx.Param(jnp.zeros((*stack, hidden_size), jnp.float32))
+        self.router = Dense(*stack, hidden_size)
+        width = config.shared_width
+        self.shared = DenseMlp(stack[:1], hidden_size, width, precision) if width else None
+        self.shared_gate = Dense(stack[0], 1, hidden_size) if width else None
 
     def __call__(self, x: jax.Array, index: jax.Array, step: Step) -> jax.Array:
         """[tokens, hidden] -> the same. `index` counts the layers that have experts."""
         config, matmul = self.config, step.kernels.grouped_matmul
-        probabilities = jax.nn.softmax(dot_transposed(x, self.router[...][index]))
+        probabilities = jax.nn.softmax(self.router(x, index))
         shares, experts = lax.top_k(probabilities, config.chosen)
         if config.normalize:
             shares /= shares.sum(-1, keepdims=True)
@@ -60,4 +60,7 @@ class Experts(GatedWeights):
         tiles = x.astype(self.gate_up.dtype)[tiling.sources // config.chosen]
         hidden = self.activate(self.gate_up.grouped(tiles, index, tiling, matmul))
         results = tiling.untile(self.down.grouped(hidden, index, tiling, matmul))
-        return (results.reshape(len(x), config.chosen, -1) * shares[..., None]).sum(1)
+        total = (results.reshape(len(x), config.chosen, -1) * shares[..., None]).sum(1)
+        if self.shared is not None and self.shared_gate is not None:
+            total += jax.nn.sigmoid(self.shared_gate(x, index)) * self.shared(x, index, step)
+        return total

@@ -7,11 +7,13 @@ the stack themselves, so no layer's weights are ever sliced out.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.kernels import MatmulKernel
+from callwright.kernels_pallas.precision import dot_transposed
 from callwright.kernels_pallas.tiling import Tiling
 from callwright.kernels_pallas.weight import (
     Weight,
@@ -20,19 +22,44 @@ from callwright.kernels_pallas.weight import (
     pad_axis,
     round_up,
 )
+from callwright.model.step import Step
 
 
 class Norm(nnx.Module):
     """RMS normalization, in float32."""
 
-    def __init__(self, layers: int, size: int, epsilon: float) -> None:
-        self.scale = nnx.Param(jnp.ones((layers, size), jnp.float32))
-        self.epsilon = epsilon
+    def __init__(
+        self, layers: int, shape: int | tuple[int, ...], epsilon: float, offset: float = 0.0
+    ) -> None:
+        self.scale = nnx.Param(jnp.ones((layers, *np.atleast_1d(shape)), jnp.float32))
+        self.epsilon, self.offset = epsilon, offset
 
     def __call__(self, x: jax.Array, layer: jax.Array | int) -> jax.Array:
         x = x.astype(jnp.float32)
         normalized = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
-        return normalized * self.scale[...][layer]
+        return normalized * (self.scale[...][layer] + self.offset)
+
+
+class Dense(nnx.Module):
+    """Matrices [layers, out, in] that are too small, or too sensitive, to be worth quantizing."""
+
+    def __init__(
+        self,
+        layers: int,
+        outputs: int,
+        inputs: int,
+        dtype: DTypeLike = jnp.float32,
+        *,
+        bias: bool = False,
+    ) -> None:
+        self.matrices = nnx.Param(jnp.zeros((layers, outputs, inputs), dtype))
+        self.bias = nnx.Param(jnp.zeros((layers, outputs), jnp.float32)) if bias else None
+
+    def __call__(self, x: jax.Array, layer: jax.Array | int) -> jax.Array:
+        """[rows, in] -> float32 [rows, out]."""
+        matrix = self.matrices[...][layer]
+        product = dot_transposed(x.astype(matrix.dtype), matrix)
+        return product if self.bias is None else product + self.bias[...][layer]
 
 
 class Linear(nnx.Module):
@@ -76,6 +103,10 @@ class Linear(nnx.Module):
         if self.bias is not None:
             product += self.bias[...][index]
         return jnp.where(jnp.arange(rows)[:, None] < row_count, product, 0)
+
+    def of_step(self, x: jax.Array, index: jax.Array | int, step: Step) -> jax.Array:
+        """The product for a step's tokens, with zeros for its padding."""
+        return self(x, index, step.kernels.grouped_matmul, step.token_count)
 
     def grouped(
         self, tiles: jax.Array, layer: jax.Array, tiling: Tiling, kernel: MatmulKernel

@@ -15,7 +15,8 @@ from callwright.kernels_pallas.weight import Weight, round_up
 from callwright.model.checkpoint import Checkpoint
 from callwright.model.config import ModelConfig
 from callwright.model.quantize import Precision, quantize
-from callwright.model.tensor_map import Target, map_tensors
+from callwright.model.targets import Target
+from callwright.model.tensor_map import map_tensors
 from callwright.model.transformer import Transformer, abstract_model
 
 _PIECE_ROWS = 8192  # so that rounding an embedding table needs little spare memory
@@ -28,15 +29,15 @@ def load_model(checkpoint: Checkpoint, config: ModelConfig, precision: Precision
     targets = map_tensors(model, shapes)
     total = sum(math.prod(target.shape) for target in targets.values())
     with tqdm(total=total, desc="Loading weights", unit="", unit_scale=True) as progress:
-        for name, tensor in checkpoint.tensors():
-            if name in targets:
-                _fill(targets[name], tensor)
-                progress.update(tensor.size)
+        for name, tensor in checkpoint.tensors(targets):
+            _fill(targets[name], tensor)
+            progress.update(tensor.size)
     return model
 
 
 def _fill(target: Target, tensor: np.ndarray) -> None:
     stored = target.parameter.get_value()
+    tensor = tensor if target.axes is None else tensor.transpose(target.axes)
     if isinstance(stored, Weight):
         for index, row, piece in _pieces(target, tensor):
             stored = _compiled_write_rows()(stored, piece, np.array(index, np.int32), row)
@@ -59,7 +60,7 @@ def _pieces(
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _write_entry(stack: jax.Array, tensor: jax.Array, index: int) -> jax.Array:
-    return stack.at[index].set(tensor.astype(stack.dtype))
+    return stack.at[index].set(tensor.astype(stack.dtype).reshape(stack.shape[1:]))
 
 
 @functools.cache

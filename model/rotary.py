@@ -21,37 +21,48 @@ class Yarn:
 @dataclass(frozen=True)
 class RotaryConfig:
     theta: float
+    size: int
+    """How many of a head's first values are turned."""
     yarn: Yarn | None = None
+    sections: tuple[int, ...] = ()
+    """For interleaved M-RoPE: how many planes follow time, rows and columns."""
 
 
-def rotation(config: RotaryConfig, head_size: int, positions: jax.Array) -> jax.Array:
-    """Cosines and sines [2, tokens, 1, head size / 2] for positions [tokens]."""
-    angles = positions[:, None, None].astype(jnp.float32) * _frequencies(config, head_size)
+def rotation(config: RotaryConfig, places: jax.Array) -> jax.Array:
+    """Cosines and sines [2, tokens, 1, size / 2], for places [tokens] or [3, tokens]."""
+    places = places[:, None] if places.ndim == 1 else places[_axis_of_plane(config)].T
+    angles = places[:, None].astype(jnp.float32) * _frequencies(config)
     amplitude = config.yarn.amplitude if config.yarn else 1.0
     return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * amplitude
 
 
 def rotate(heads: jax.Array, rotation: jax.Array) -> jax.Array:
-    """Turn float32 [tokens, heads, head size]. Entry i of a head's two halves is one plane."""
+    """Turn float32 [tokens, heads, head size]. Entry i of the turned part's halves is one plane."""
     cos, sin = rotation
-    first, second = jnp.split(heads, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    first, second, rest = jnp.split(heads, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
-def _frequencies(config: RotaryConfig, head_size: int) -> np.ndarray:
-    planes = np.arange(head_size // 2)
-    frequencies = config.theta ** (-2 * planes / head_size)
+def _axis_of_plane(config: RotaryConfig) -> np.ndarray:
+    """The axes take turns, until rows and columns have had their share."""
+    turn, axis = np.divmod(np.arange(config.size // 2), 3)
+    return np.where(turn < np.array(config.sections)[axis], axis, 0)
+
+
+def _frequencies(config: RotaryConfig) -> np.ndarray:
+    planes = np.arange(config.size // 2)
+    frequencies = config.theta ** (-2 * planes / config.size)
     if (yarn := config.yarn) is None:
         return np.asarray(frequencies, np.float32)
 
     def plane_with(turns: float) -> float:
         """The plane that turns this many times over the original context."""
-        return head_size / 2 * math.log(yarn.original_context / (math.tau * turns), config.theta)
+        return config.size / 2 * math.log(yarn.original_context / (math.tau * turns), config.theta)
 
     # Fast planes keep their speed, slow ones are slowed by the whole factor, and a ramp joins them.
     first, last = plane_with(yarn.beta_fast), plane_with(yarn.beta_slow)
     if yarn.truncate:
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_size - 1)
+    first, last = max(first, 0), min(last, config.size - 1)
     slowed = np.clip((planes - first) / (last - first or 1e-3), 0, 1)
     return np.asarray(frequencies * (1 - slowed + slowed / yarn.factor), np.float32)

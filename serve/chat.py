@@ -10,7 +10,7 @@ from typing import Literal
 from callwright.sampling.params import SamplingParams
 from callwright.serve.blocks import Block, Blocks, Change
 from callwright.serve.conversation import Conversation
-from callwright.serve.engine.request import Output, Request
+from callwright.serve.engine.request import Output
 from callwright.serve.engine.worker import Worker
 from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.usage import Usage
@@ -59,14 +59,12 @@ class Turn:
         prompt = prompts.build(conversation)
         self._id, self._worker = turn_id, worker
         self._requests = [
-            Request(
-                prompt.tokens,
+            prompt.request(
                 sampling=sampling,
                 max_tokens=options.max_tokens,
                 # A forced reply has no content for a stop string to end, only a call to lose.
                 stop=() if conversation.must_call else options.stop,
                 ignore_eos=options.ignore_eos,
-                constraint=prompt.constraint,
                 logprobs=options.top_logprobs is not None,
                 top_logprobs=options.top_logprobs or 0,
             )

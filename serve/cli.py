@@ -26,8 +26,17 @@ _ENGINE_HELP = {
     "max_batch": "most requests that run at once (default: 64, or 8 on a CPU)",
     "step_tokens": "most tokens in a step, or a prefill chunk (default: 2048, or 256 on a CPU)",
     "cache_tokens": "size of the KV cache (default: what memory is free, or 1 GiB on a CPU)",
+    "snapshot_mib": "memory for a hybrid model's saved states (default: a fifth of what is free)",
+    "image_tokens": "most tokens for an image; a larger one is scaled down (default: %(default)s)",
+    "text_only": "leave the vision tower unloaded",
 }
-_PROMPT_OPTIONS = ("chat_template", "tool_format", "repair_history", "auto_constraint")
+_PROMPT_OPTIONS = (
+    "chat_template",
+    "tool_format",
+    "repair_history",
+    "auto_constraint",
+    "fetch_images",
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -62,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     for field in dataclasses.fields(EngineOptions):
         choices = option_choices(field.name)
         kind: dict[str, Any] = {"choices": choices} if choices else {"type": int, "metavar": "N"}
+        kind = {"action": "store_true"} if field.type is bool else kind
         flag = "--" + field.name.replace("_", "-")
         serve.add_argument(flag, default=field.default, help=_ENGINE_HELP[field.name], **kind)
     serve.add_argument(
@@ -84,6 +94,11 @@ def _parser() -> argparse.ArgumentParser:
         dest="auto_constraint",
         action="store_false",
         help="leave calls that the model opens by itself unconstrained, unless a request says so",
+    )
+    serve.add_argument(
+        "--fetch-images",
+        action="store_true",
+        help="fetch http and https image links, from any address that this machine can reach",
     )
     serve.add_argument(
         "--processor",

@@ -17,10 +17,19 @@ class PastCall:
 
 
 @dataclass(frozen=True)
+class Picture:
+    source: bytes | str
+    """A PNG, JPEG or WebP file, or a data: or http URL of one."""
+    offset: int = 0
+    """How much of the message's text comes before it."""
+
+
+@dataclass(frozen=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     _: KW_ONLY
+    pictures: Sequence[Picture] = ()
     reasoning: str = ""
     calls: Sequence[PastCall] = ()
     call_id: str | None = None

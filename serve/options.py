@@ -17,13 +17,16 @@ class EngineOptions:
     max_batch: int | None = None
     step_tokens: int | None = None
     cache_tokens: int | None = None
+    snapshot_mib: int | None = None
+    image_tokens: int = 4096
+    text_only: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             flag = "--" + name.replace("_", "-")
             if (choices := option_choices(name)) and value not in choices:
                 raise StartupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
-            if isinstance(value, int) and value < 1:
+            if type(value) is int and value < 1:
                 raise StartupError(f"{flag} must be at least 1, not {value}")
 
 

@@ -14,7 +14,6 @@ import jax
 import uvicorn
 
 from callwright.model.checkpoint import Checkpoint
-from callwright.model.families import read_config
 from callwright.sampling.processors import Processor
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
@@ -54,8 +53,8 @@ def run_server(
     http.start()
     try:
         checkpoint = Checkpoint(model)
-        read_config(checkpoint.read_json("config.json"))  # the likeliest fault, so the first told
-        prompts = PromptBuilder(checkpoint, **prompt_options)
+        checkpoint.read_json("config.json")  # the likeliest fault, so the first told
+        prompts = PromptBuilder(checkpoint, options, **prompt_options)
         worker = Worker(Engine(checkpoint, options, processors=loaded))
         prompts.warm_up()
         app.state.service = Service(worker, prompts, int(time.time()))

@@ -25,7 +25,60 @@ _COMMON = {
     "bos_token_id": None,
     "eos_token_id": 2,
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_ROPE = {
+    "rope_type": "default",
+    "rope_theta": 1e4,
+    "mrope_section": [2, 2, 1],
+    "mrope_interleaved": True,
+}
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 20,
+    "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5},
+}
+_HYBRID_MOE = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 28}
+_VISION = {
+    "depth": 4,
+    "hidden_size": 48,
+    "intermediate_size": 56,
+    "num_heads": 3,
+    "out_hidden_size": 72,
+    "num_position_embeddings": 36,
+    "initializer_range": 0.1,
+}
+IMAGE_MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+IMAGE_TOKEN = TOKENIZER_SIZE + 1
 _FAMILIES = {
+    "qwen3_5": _HYBRID,
+    "qwen3_5_moe": _HYBRID_MOE,
+    "qwen3_vl_moe": _EXPERTS
+    | {
+        "num_hidden_layers": 3,
+        "head_dim": 24,
+        "rope_parameters": _ROPE | {"mrope_section": [6, 3, 3]},
+    },
+    "qwen4_exp": _HYBRID_MOE
+    | {
+        "output_gate_type": "sigmoid",
+        "hc_count": 3,
+        "hc_lowrank": 12,
+        "ple_layer_ids": [3],
+        "ple_embed_dim": 40,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 300,
+        "split_ngram_parts": 4,
+        "indexer_n_heads": 16,  # with few, many scores are 0, and ties are broken arbitrarily
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
     "qwen3": {"head_dim": 24},
     "qwen3_moe": {
         "head_dim": 24,
@@ -47,19 +100,48 @@ _FAMILIES = {
 
 
 def write_checkpoint(folder, family="qwen3_moe", *, template=None, save=None, **settings):
-    config = transformers.AutoConfig.for_model(family, **_COMMON | _FAMILIES[family] | settings)
+    """A family with a vision tower is written whole, or its decoder alone as `FAMILY_text`."""
+    fields = _COMMON | _FAMILIES[family.removesuffix("_text")] | settings
+    if is_multimodal := "text_config" in transformers.CONFIG_MAPPING[family].sub_configs:
+        deep = {"deepstack_visual_indexes": [0, 2]} if family == "qwen3_vl_moe" else {}
+        markers = (
+            "vision_start_token_id",
+            "image_token_id",
+            "vision_end_token_id",
+            "video_token_id",
+        )
+        fields = {"text_config": fields, "vision_config": _VISION | deep}
+        fields |= {name: token for token, name in enumerate(markers, TOKENIZER_SIZE)}
+    config = transformers.AutoConfig.for_model(family, **fields)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = _auto_class(config).from_config(config, dtype=torch.float32)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms start at 1 and biases at 0, which would hide a fault
+        for name, parameter in model.named_parameters():
+            # These start at 0 or 1, which would hide a fault.
+            if parameter.ndim == 1 or "ple.conv1d" in name:
                 parameter += 0.3 * torch.randn_like(parameter)
+            if name.endswith("A_log"):  # as in trained models, some heads remember for long
+                parameter.uniform_(-6, 1)
     model.save_pretrained(folder, **save or {})
-    write_tokenizer(folder, template)
+    write_tokenizer(folder, template, IMAGE_MARKERS * is_multimodal)
     return folder
 
 
-def write_tokenizer(folder, template=None):
+def _auto_class(config):
+    is_multimodal = "text_config" in config.sub_configs
+    return (
+        transformers.AutoModelForImageTextToText
+        if is_multimodal
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def reference_model(folder):
+    auto = _auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, dtype=torch.float32)
+
+
+def write_tokenizer(folder, template=None, special=()):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -72,6 +154,7 @@ def write_tokenizer(folder, template=None):
     )
     tokenizer.train_from_iterator([TEXT], trainer)
     tokenizer.add_tokens(ordinary)
+    tokenizer.add_special_tokens(list(special))
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=template
     ).save_pretrained(folder)
@@ -83,7 +166,7 @@ def edit_json(path, **changes):
 
 def reference_logprobs(folder, *sequences):
     """For each sequence, transformers' [tokens, vocabulary] in float32."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = reference_model(folder)
     with torch.no_grad():
         logits = (model(torch.tensor([list(tokens)])).logits[0] for tokens in sequences)
         return [one.log_softmax(-1).numpy() for one in logits]

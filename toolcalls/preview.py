@@ -8,6 +8,7 @@ from callwright.toolcalls.events import PartialCall
 from callwright.toolcalls.json_text import write_json
 
 _JSON_HEAD = ('{"name": "', '", "arguments": {')
+_MARKER = re.compile(r"</(param|func|tool_call)|<parameter=")
 _NAME_END = re.compile(r'["\\\n]')
 _STRUCTURE, _STRING_END = re.compile(r'[{}"<]'), re.compile(r'["\\]')
 
@@ -18,7 +19,8 @@ class Preview:
     def __init__(self, names: Collection[str], emit: Callable[[PartialCall], None]) -> None:
         self._names, self._emit = names, emit
         self._name: str | None = None
-        self._is_used = self._in_text = False
+        self._is_used = self._is_holding = False
+        self._shown = 0  # characters of the current value's JSON
         self._separator = ""
 
     def begin(self, name: str | None) -> None:
@@ -31,13 +33,15 @@ class Preview:
         self._separator = ", "
 
     def text(self, text: str) -> None:
-        """A piece of a string."""
-        self._show('"' * (not self._in_text) + write_json(text)[1:-1])
-        self._in_text = True
+        """A piece of a string. From a marker on it waits, since the string may have ended."""
+        self._is_holding |= _MARKER.search(text) is not None
+        if not self._is_holding:
+            self._show(write_json(text)[self._shown > 0 : -1])
+            self._shown += len(write_json(text)) - 1 - (self._shown > 0)
 
     def end_value(self, value: object) -> None:
-        self._show('"' if self._in_text else write_json(value))
-        self._in_text = False
+        self._show(write_json(value)[self._shown :])
+        self._shown, self._is_holding = 0, False
 
     def read_json(self, cursor: Cursor, resolve: Callable[[str], str | None]) -> Reading[None]:
         """Show the arguments of the JSON call that comes next, and consume nothing."""

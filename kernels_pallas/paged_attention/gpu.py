@@ -9,7 +9,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from callwright.kernels_pallas.hopper import WGMMA_ROWS, accumulate, pipeline_stages, swizzled
+from callwright.kernels_pallas.hopper import (
+    PER_ENTRY,
+    PER_ROW,
+    WGMMA_ROWS,
+    across,
+    add_product,
+    pipeline_stages,
+    product,
+    stage,
+    swizzled,
+    term_buffers,
+)
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
 from callwright.kernels_pallas.paged_attention.query_tiles import MASKED, tile_queries
 from callwright.kernels_pallas.precision import bfloat16_terms, term_count
@@ -17,9 +28,6 @@ from callwright.kernels_pallas.precision import bfloat16_terms, term_count
 PAGE_SIZE = 64
 HEAD_ALIGNMENT = 64
 """64 values of bfloat16 fill one 128-byte swizzle."""
-
-_PER_ENTRY = plgpu.Layout.WGMMA
-_PER_ROW = plgpu.Layout.WGMMA.reduce(1)
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # each row's peak score, mass and weighted sum
 
@@ -36,16 +44,11 @@ def paged_attention(
     tiled = tile_queries(queries, cache, layout, most_rows=WGMMA_ROWS, row_multiple=WGMMA_ROWS)
     tiles, kv_heads, rows, head_size = tiled.queries.shape
     terms = term_count(queries.dtype)
-
-    def term_buffers(height: int) -> list[Any]:
-        transforms = swizzled(jnp.bfloat16, head_size)
-        return [plgpu.SMEM((height, head_size), jnp.bfloat16, transforms=transforms)] * terms
-
-    page_buffers = term_buffers(cache.keys.shape[2]) if terms > 1 else []
+    page_buffers = term_buffers(cache.keys.shape[2], head_size, terms) if terms > 1 else []
     result = plgpu.kernel(
         functools.partial(_kernel, scale=scale),
         out_type=jax.ShapeDtypeStruct(tiled.queries.shape, jnp.float32),
-        scratch_types=[term_buffers(WGMMA_ROWS), page_buffers],
+        scratch_types=[term_buffers(WGMMA_ROWS, head_size, terms), page_buffers],
         grid=(tiles, kv_heads, rows // WGMMA_ROWS),
         grid_names=("tile", "head", "part"),
         interpret=interpret,
@@ -87,22 +90,22 @@ def _kernel(
     def _() -> None:
         layer, sequence = layer_ref[0], sequences_ref[tile]
         page_count = pl.cdiv(lengths_ref[tile], page_size)
-        positions = plgpu.load(positions_ref.at[tile, own_rows], layout=_PER_ROW, optimized=False)
-        queries = _stage(queries_ref.at[tile, head, own_rows], query_buffers)
+        positions = plgpu.load(positions_ref.at[tile, own_rows], layout=PER_ROW, optimized=False)
+        queries = stage(queries_ref.at[tile, head, own_rows], query_buffers)
 
         def attend(page: Any, key_page: Any, value_page: Any, softmax: _Softmax) -> _Softmax:
             def terms_of(ref: Any) -> list[Any]:
-                return _stage(ref, page_buffers) if page_buffers else [ref]
+                return stage(ref, page_buffers) if page_buffers else [ref]
 
             last_peak, mass, total = softmax
-            scores = _product(queries, [ref.transpose((1, 0)) for ref in terms_of(key_page)])
-            offsets = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=_PER_ENTRY)
-            visible = page * page_size + offsets <= _across(positions, scores)
+            scores = product(queries, [ref.transpose((1, 0)) for ref in terms_of(key_page)])
+            offsets = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=PER_ENTRY)
+            visible = page * page_size + offsets <= across(positions, scores)
             scores = jnp.where(visible, scores * scale, MASKED)
             peak = jnp.maximum(last_peak, scores.max(axis=1))
-            odds, decay = jnp.exp(scores - _across(peak, scores)), jnp.exp(last_peak - peak)
+            odds, decay = jnp.exp(scores - across(peak, scores)), jnp.exp(last_peak - peak)
             odds_terms = bfloat16_terms(odds, len(queries))
-            total = _add_product(total * _across(decay, total), odds_terms, terms_of(value_page))
+            total = add_product(total * across(decay, total), odds_terms, terms_of(value_page))
             return peak, decay * mass + odds.sum(axis=1), total
 
         def attend_from_memory(page: Any, softmax: _Softmax) -> _Softmax:
@@ -110,9 +113,9 @@ def _kernel(
             return attend(page, keys_ref.at[place], values_ref.at[place], softmax)
 
         start = (
-            plgpu.layout_cast(jnp.full(WGMMA_ROWS, MASKED, jnp.float32), _PER_ROW),
-            plgpu.layout_cast(jnp.zeros(WGMMA_ROWS, jnp.float32), _PER_ROW),
-            plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, head_size), jnp.float32), _PER_ENTRY),
+            plgpu.layout_cast(jnp.full(WGMMA_ROWS, MASKED, jnp.float32), PER_ROW),
+            plgpu.layout_cast(jnp.zeros(WGMMA_ROWS, jnp.float32), PER_ROW),
+            plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, head_size), jnp.float32), PER_ENTRY),
         )
         if page_buffers:
             # float32 pages pass through registers to be split, and leave no room for a pipeline.
@@ -130,35 +133,4 @@ def _kernel(
                 max_concurrent_steps=pipeline_stages(2 * page_size * head_size * 2),
                 init_carry=start,
             )(keys_ref, values_ref)
-        out_ref[tile, head, own_rows] = total / _across(mass, total)
-
-
-def _stage(source_ref: Any, buffers: list[Any]) -> list[Any]:
-    """Bring a block from global memory into shared memory, as one bfloat16 term a buffer."""
-    block = plgpu.load(source_ref, layout=_PER_ENTRY, optimized=False)
-    for buffer, term in zip(buffers, bfloat16_terms(block, len(buffers)), strict=True):
-        buffer[...] = term
-    plgpu.commit_smem()
-    return buffers
-
-
-def _across(per_row: jax.Array, like: jax.Array) -> jax.Array:
-    return lax.broadcast_in_dim(per_row, like.shape, [0])
-
-
-def _product(left: list[Any], right: list[Any]) -> jax.Array:
-    def multiply(total_ref: Any) -> Any:
-        accumulate(total_ref, left, right)
-        return total_ref[...]
-
-    shape = (left[0].shape[0], right[0].shape[1])
-    product: jax.Array = pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
-    return product
-
-
-def _add_product(total: jax.Array, left: list[Any], right: list[Any]) -> jax.Array:
-    def multiply(total_ref: Any) -> None:
-        accumulate(total_ref, left, right)
-
-    updated: jax.Array = pl.run_state(multiply)(plgpu.ACC.init(total))
-    return updated
+        out_ref[tile, head, own_rows] = total / across(mass, total)

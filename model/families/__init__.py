@@ -6,15 +6,26 @@ from callwright.model.checkpoint import CheckpointError
 from callwright.model.config import ModelConfig
 from callwright.model.families.granite import GRANITE_MOE
 from callwright.model.families.qwen3 import QWEN3, QWEN3_MOE
+from callwright.model.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
+from callwright.model.families.qwen3_vl import QWEN3_VL_MOE
+from callwright.model.families.qwen4_exp import QWEN4_EXP
 from callwright.model.families.settings import Settings
 
-FAMILIES = {"granitemoe": GRANITE_MOE, "qwen3": QWEN3, "qwen3_moe": QWEN3_MOE}
+FAMILIES = {
+    "granitemoe": GRANITE_MOE,
+    "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE,
+    "qwen3_vl_moe": QWEN3_VL_MOE,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_moe": QWEN3_5_MOE,
+    "qwen4_exp": QWEN4_EXP,
+}
 
 
 def read_config(values: dict[str, Any]) -> ModelConfig:
     """Interpret the content of a config.json."""
     model_type = values.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    if (family := FAMILIES.get(str(model_type).removesuffix("_text"))) is None:
         raise CheckpointError(
             f"unknown architecture: config.json has model_type {model_type!r} and architectures "
             f"{values.get('architectures')}. The supported types are {', '.join(FAMILIES)}"
@@ -24,4 +35,4 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
             "config.json has a quantization_config, and quantized checkpoints cannot be loaded. "
             "Serve the unquantized checkpoint with --quantize"
         )
-    return FAMILIES[model_type].read(Settings(values))
+    return family.read(Settings(values))

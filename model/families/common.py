@@ -13,10 +13,15 @@ from callwright.model.rotary import RotaryConfig, Yarn
 class Family:
     read: Callable[[Settings], ModelConfig]
     renames: Mapping[str, str] = field(default_factory=dict)
-    """Parts of this family's tensor names, and what `tensor_map` calls them."""
+    """Parts of this family's tensor names, and what `targets` calls them."""
+    may_have_tower: bool = False
+    may_transpose_experts: bool = False
 
 
-def read_common(settings: Settings, family: str, head_size: int | None = None) -> ModelConfig:
+def read_common(
+    settings: Settings, family: str, head_size: int | None = None, rotary_share: float | None = None
+) -> ModelConfig:
+    """`rotary_share` is the default for a family that may rotate only a part of each head."""
     settings.choice("hidden_act", "silu")
     settings.choice("use_sliding_window", False)
     hidden_size, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
@@ -25,7 +30,7 @@ def read_common(settings: Settings, family: str, head_size: int | None = None) -
     if heads % kv_heads:
         settings.refuse("num_key_value_heads", "a divisor of num_attention_heads")
     context = settings.count("max_position_embeddings")
-    rotary = _read_rotary(settings, context)
+    rotary = _read_rotary(settings, context, head_size, rotary_share)
     if rotary.yarn:
         context = max(context, int(rotary.yarn.original_context * rotary.yarn.factor))
     return ModelConfig(
@@ -60,16 +65,27 @@ def read_experts(
     )
 
 
-def _read_rotary(settings: Settings, context: int) -> RotaryConfig:
+def rope_settings(settings: Settings) -> Settings:
     # transformers 5 writes `rope_parameters`. Qwen's guide to long contexts adds `rope_scaling`.
-    parameters = settings.section("rope_parameters")
-    rope = settings.section("rope_scaling") if "rope_scaling" in settings else parameters
-    theta = 10_000.0
-    for source in (settings, parameters, rope):
-        source.choice("partial_rotary_factor", 1)
-        theta = source.number("rope_theta", theta)
+    return settings.section("rope_parameters").overlaid(settings.section("rope_scaling"))
+
+
+def _read_rotary(
+    settings: Settings, context: int, head_size: int, share: float | None
+) -> RotaryConfig:
+    rope = rope_settings(settings)
+    theta = settings.overlaid(rope).number("rope_theta", 10_000.0)
+    if share is None:
+        share = settings.overlaid(rope).choice("partial_rotary_factor", 1)
+    size = int(head_size * settings.overlaid(rope).number("partial_rotary_factor", share))
+    if size % 2 or not 0 < size <= head_size:
+        rope.refuse("partial_rotary_factor", "a share of the head that is an even number")
+    if "type" in settings.section("rope_scaling") and "rope_type" not in settings.section(
+        "rope_scaling"
+    ):
+        rope = rope.with_value("rope_type", None)
     if rope.choice("rope_type" if "rope_type" in rope else "type", "default", "yarn") == "default":
-        return RotaryConfig(theta)
+        return RotaryConfig(theta, size)
 
     original_context = rope.count("original_max_position_embeddings", context)
     factor = rope.number("factor", context / original_context)
@@ -87,4 +103,4 @@ def _read_rotary(settings: Settings, context: int) -> RotaryConfig:
         beta_slow=rope.number("beta_slow", 1),
         truncate=rope.flag("truncate", True),
     )
-    return RotaryConfig(theta, yarn)
+    return RotaryConfig(theta, size, yarn)

@@ -11,7 +11,7 @@ def _read_dense(settings: Settings) -> ModelConfig:
     return dataclasses.replace(read_common(settings, "qwen3", head_size=128), query_key_norm=True)
 
 
-def _read_moe(settings: Settings) -> ModelConfig:
+def read_moe(settings: Settings) -> ModelConfig:
     config = read_common(settings, "qwen3_moe")
     every, dense = settings.count("decoder_sparse_step", 1), settings.items("mlp_only_layers")
     experts = read_experts(
@@ -26,4 +26,4 @@ def _read_moe(settings: Settings) -> ModelConfig:
 
 
 QWEN3 = Family(_read_dense)
-QWEN3_MOE = Family(_read_moe)
+QWEN3_MOE = Family(read_moe)

@@ -33,6 +33,26 @@ class Settings:
         value = self._values.get(key, [])
         return value if isinstance(value, list) else self.refuse(key, "a list")
 
+    def counts(self, key: str) -> tuple[int, ...]:
+        values = self.items(key)
+        is_counts = all(type(value) is int and value >= 0 for value in values)
+        return tuple(values) if is_counts else self.refuse(key, "a list of whole numbers")
+
+    def token(self, key: str) -> int:
+        """Of a list of ids, the first."""
+        value = self._values.get(key)
+        value = value[0] if isinstance(value, list) and value else value
+        return value if type(value) is int and value >= 0 else self.refuse(key, "a token id")
+
+    def with_default(self, key: str, value: Any) -> "Settings":
+        return Settings({key: value} | self._values)
+
+    def overlaid(self, other: "Settings") -> "Settings":
+        return Settings(self._values | other._values)
+
+    def with_value(self, key: str, value: Any) -> "Settings":
+        return Settings(self._values | {key: value})
+
     def choice(self, key: str, *supported: Any) -> Any:
         """The first supported value is the default."""
         value = self._values.get(key, supported[0])

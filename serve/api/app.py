@@ -102,6 +102,8 @@ async def _props(request: Request) -> Response:
             "max_batch": limits.max_batch,
             "step_tokens": limits.step_tokens,
             "cache_tokens": limits.cache_tokens,
+            "snapshots": limits.snapshot_count,
+            "image_tokens": engine.image_format.most_tokens if engine.image_format else None,
             "page_size": limits.page_size,
             "default_sampling": {k: v for k, v in sampling.items() if isinstance(v, int | float)},
             "load": {

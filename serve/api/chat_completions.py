@@ -99,8 +99,6 @@ class ChatCompletion(OpenAiCompletion):
             if block not in begun:
                 begun.append(block)
                 call = self._call(block, text)
-                if call["type"] == "custom":
-                    del call["type"]  # a chunk's schema knows only "function"
             delta.setdefault("tool_calls", []).append({"index": len(begun) - 1, **call})
         return delta
 

@@ -2,14 +2,14 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
 from callwright.serve.api.content import ContentReader
 from callwright.serve.api.extensions import TurnFields
 from callwright.serve.api.generation_fields import GenerationFields
 from callwright.serve.api.tools import AllowedTools, DeclaredTools, Function, Origin
-from callwright.serve.api.wire import Json, validated
+from callwright.serve.api.wire import Fields, Json, validated
 from callwright.serve.conversation import INPUT, Conversation, Effort, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Call
@@ -17,13 +17,13 @@ from callwright.toolcalls.history import arguments_as_object
 from callwright.toolcalls.json_text import write_json
 
 
-class CallFields(BaseModel):
+class CallFields(Fields):
     name: str
     arguments: Any = None
     input: str | None = None
 
 
-class ToolCall(BaseModel):
+class ToolCall(Fields):
     id: str | None = None
     function: CallFields | None = None
     custom: CallFields | None = None
@@ -37,17 +37,21 @@ class ToolCall(BaseModel):
         return PastCall(self.id, Call(self.function.name, arguments))
 
 
-class ChatMessage(BaseModel):
+class ChatMessage(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
     def to_message(self, reader: ContentReader, path: str) -> Message:
-        content, is_result = self.content, self.role == "tool"
+        content, is_result = (
+            self.refusal if self.content is None else self.content,
+            self.role == "tool",
+        )
         is_parts = isinstance(content, list) and content and all(map(_is_part, content))
         if is_result and not is_parts and not isinstance(content, str | None):
             content = write_json(content)
@@ -84,7 +88,7 @@ class ChatBody(GenerationFields, TurnFields):
             )
             raise RequestError(message, param="continue_final_message")
         conversation = Conversation(
-            messages,
+            reader.with_pictures(messages),
             **self._choose(tools),
             **self.conversation_fields(),
             parallel_calls=self.parallel_tool_calls,
@@ -141,7 +145,12 @@ def _is_part(item: Any) -> bool:
     """Whether an item of a tool's result is a content part, and not data that has a `type`."""
     match item:
         case {"type": "text" | "input_text", "text": str(), **rest}:
-            return rest.keys() <= {"cache_control", "annotations"}
-        case {"type": "image_url" | "input_image", "image_url": _}:
+            return rest.keys() <= {"cache_control", "annotations", "prompt_cache_breakpoint"}
+        case {"type": "image_url" | "input_image", "image_url": _} | {
+            "type": "video_url",
+            "video_url": _,
+        }:
+            return True
+        case {"type": "file", "file": dict()} | {"type": "input_audio", "input_audio": dict()}:
             return True
     return False

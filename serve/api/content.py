@@ -2,12 +2,18 @@
 
 import base64
 import contextlib
+import dataclasses
+import re
+from collections.abc import Iterable
 from typing import Any
 
+from callwright.serve.conversation import Message, Picture
 from callwright.serve.errors import RequestError
+from callwright.serve.prompts.escaping import unguessable_mark
 from callwright.toolcalls.events import Code, Diagnostic
 
-_MEDIA = ("image", "image_url", "input_image", "input_audio", "file", "input_file", "document")
+SEPARATOR = "\n\n"
+_MEDIA = ("input_audio", "file", "input_file", "document")
 _SEAL = b"callwright:1:"
 
 
@@ -16,6 +22,12 @@ class ContentReader:
         """`separator` joins a message's parts."""
         self.diagnostics: list[Diagnostic] = []
         self._separator = separator
+        self._mark = unguessable_mark()
+        self._sources: list[str] = []
+
+    def with_pictures(self, messages: Iterable[Message]) -> list[Message]:
+        """Until now an image has been a mark in the text, which survives being joined and moved."""
+        return list(map(self._with_pictures, messages))
 
     def text(self, content: Any, path: str, *, is_result: bool = False) -> str:
         if content is None or isinstance(content, str):
@@ -39,16 +51,28 @@ class ContentReader:
                 return _titled(
                     part, self.text(content, f"{path}.source.content", is_result=is_result)
                 )
+            case {"type": "compaction", "content": str(text)}:
+                return text
             case {"type": "search_result", "content": content}:
                 return _titled(part, self.text(content, f"{path}.content", is_result=is_result))
+            case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}}:
+                return self._picture(url)
+            case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+                return self._picture(url)
+            case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+                return self._picture(f"data:;base64,{data}")
+            case {"type": str(kind)} if "image" in kind:
+                raise RequestError(f"{path} must hold its image as a URL or in base64", param=path)
+            case {"type": str(kind)} if "video" in kind:
+                raise RequestError(f"{path} is a video, which this server cannot read", param=path)
             # The client would resend the result with every turn, so an error would end the task.
             case {"type": str(kind)} if is_result and kind in _MEDIA:
                 self.leave_out(path, kind)
                 return f"[The tool returned {kind!r} content, which you cannot read.]"
             case {"type": str(kind)} if kind in _MEDIA:
-                message = f"{path} is not a text part, and this model reads only text"
+                message = f"{path} is of type {kind!r}, and this server reads only text and images"
                 raise RequestError(message, param=path)
-            case {"type": str(kind)} if "text" not in kind:
+            case {"type": str(kind)} if not kind.endswith("text"):
                 self.leave_out(path, kind)
                 return ""
         raise RequestError(f"{path} must be a part with a type and, if text, its text", param=path)
@@ -56,6 +80,39 @@ class ContentReader:
     def leave_out(self, path: str, kind: str) -> None:
         message = f"the model cannot read {path}, of type {kind[:100]!r}, and was not shown it"
         self.diagnostics.append(Diagnostic(Code.CONTENT_LEFT_OUT, message, ""))
+
+    def _picture(self, url: str) -> str:
+        self._sources.append(url)
+        return f"{self._mark}{len(self._sources) - 1}{self._mark}"
+
+    def _with_pictures(self, message: Message) -> Message:
+        separator = f"(?:{self._separator})?"
+        text, *rest = re.split(
+            rf"{separator}{self._mark}(\d+){self._mark}{separator}", message.content
+        )
+        pictures = []
+        for index, following in zip(rest[::2], rest[1::2], strict=True):
+            pictures.append(Picture(self._sources[int(index)], len(text)))
+            text += following
+        return dataclasses.replace(message, content=text, pictures=pictures)
+
+
+def joined(texts: Iterable[str]) -> str:
+    return SEPARATOR.join(filter(None, texts))
+
+
+def extend_reply(messages: list[Message], more: Message) -> None:
+    """Adjacent pieces from the assistant are one turn of the model's."""
+    if messages and (last := messages[-1]).role == "assistant":
+        content, reasoning = (
+            joined([last.content, more.content]),
+            joined([last.reasoning, more.reasoning]),
+        )
+        messages[-1] = Message(
+            "assistant", content, reasoning=reasoning, calls=[*last.calls, *more.calls]
+        )
+    else:
+        messages.append(more)
 
 
 def seal(reasoning: str) -> str:

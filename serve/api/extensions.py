@@ -3,14 +3,15 @@
 import dataclasses
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import Field, model_validator
 
 from callwright.sampling.params import SamplingParams
+from callwright.serve.api.wire import Fields
 from callwright.serve.conversation import Grammar, JsonAnswer
 from callwright.serve.errors import RequestError
 
 
-class GrammarField(BaseModel):
+class GrammarField(Fields):
     definition: str = Field(min_length=1)
     syntax: Literal["lark", "gbnf", "regex"] = "gbnf"  # whose reader also recognizes Lark
     scope: Literal["answer", "output"] = "answer"
@@ -21,7 +22,7 @@ class GrammarField(BaseModel):
         return {"definition": value} if isinstance(value, str) else value
 
 
-class SamplingFields(BaseModel):
+class SamplingFields(Fields):
     """Unknown fields are ignored. So is `model`: every name reaches the one that is served."""
 
     temperature: float | None = None
@@ -59,7 +60,7 @@ class SamplingFields(BaseModel):
         return Grammar(self.grammar.definition, self.grammar.syntax, self.grammar.scope)
 
 
-class TurnFields(BaseModel):
+class TurnFields(Fields):
     thinking_budget: int | None = Field(None, ge=0)
     auto_constraint: bool | None = None
     stream_arguments: bool = False
@@ -73,10 +74,11 @@ class TurnFields(BaseModel):
         }
 
 
-class JsonFormat(BaseModel):
+class JsonFormat(Fields):
     """`response_format`, or its like in another protocol. Chat Completions nests the schema."""
 
     type: Literal["text", "json_object", "json_schema"]
+    name: str = "answer"
     json_schema: dict[str, Any] | None = None
     flat_schema: dict[str, Any] | None = Field(None, alias="schema")
     strict: bool | None = None

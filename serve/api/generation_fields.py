@@ -3,10 +3,10 @@
 import time
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from callwright.serve.api.extensions import JsonFormat, SamplingFields
-from callwright.serve.api.wire import Json, new_id
+from callwright.serve.api.wire import Fields, Json, new_id
 from callwright.serve.conversation import Grammar, JsonAnswer
 from callwright.serve.tokenizer import Tokenizer
 from callwright.serve.usage import Usage
@@ -19,7 +19,7 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(Fields):
     include_usage: bool | None = None
 
 

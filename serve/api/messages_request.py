@@ -1,25 +1,25 @@
 """The body of a Messages request, and the conversation that it describes."""
 
+import dataclasses
 import re
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from callwright.serve.api.content import ContentReader, unseal
+from callwright.serve.api.content import SEPARATOR, ContentReader, extend_reply, joined, unseal
 from callwright.serve.api.extensions import JsonFormat, SamplingFields, TurnFields
 from callwright.serve.api.tools import DeclaredTools, Function, Origin
-from callwright.serve.api.wire import Json, validated
+from callwright.serve.api.wire import Fields, Json, validated
 from callwright.serve.conversation import Conversation, Effort, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.history import arguments_as_object
 
-_SEPARATOR = "\n\n"
 # Claude Code's first line differs between conversations, and would spoil every cached prefix.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
-class Turn(BaseModel):
+class Turn(Fields):
     role: Literal["user", "assistant", "system"]
     content: str | list[dict[str, Any]]
 
@@ -29,7 +29,7 @@ class Turn(BaseModel):
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Tool(BaseModel):
+class Tool(Fields):
     name: str
     description: str | None = None
     input_schema: dict[str, Any] | None = None
@@ -38,36 +38,36 @@ class Tool(BaseModel):
     eager_input_streaming: bool = False
 
 
-class ToolChoice(BaseModel):
+class ToolChoice(Fields):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class Thinking(BaseModel):
+class Thinking(Fields):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: int | None = Field(None, ge=0)
     display: str | None = None
 
 
-class OutputConfig(BaseModel):
+class OutputConfig(Fields):
     effort: Effort | None = None
     format: JsonFormat | None = None
 
 
-class ToolUse(BaseModel):
+class ToolUse(Fields):
     id: str | None = None
     name: str
     input: Any = None
 
 
-class ToolResult(BaseModel):
+class ToolResult(Fields):
     tool_use_id: str | None = None
     content: str | list[Any] = ""
     is_error: bool = False
 
 
-class Thought(BaseModel):
+class Thought(Fields):
     thinking: str = ""
     signature: str = ""
 
@@ -89,7 +89,7 @@ class MessagesReader:
         self.tools = DeclaredTools()
         self.eager_tools: list[str] = []
         """Those whose arguments the client wants as they come."""
-        self._body, self._content = body, ContentReader(_SEPARATOR)
+        self._body, self._content = body, ContentReader(SEPARATOR)
 
     def read(self) -> Conversation:
         body = self._body
@@ -101,11 +101,14 @@ class MessagesReader:
         system = _BILLING_HEADER.sub("", self._content.text(body.system, "system"))
         messages = [Message("system", system)] if system else []
         for index, turn in enumerate(body.messages):
-            read = self._assistant if turn.role == "assistant" else self._other
-            messages += read(turn, f"messages[{index}].content")
+            path = f"messages[{index}].content"
+            if turn.role == "assistant":
+                extend_reply(messages, self._assistant(turn, path))
+            else:
+                messages += self._other(turn, path)
         form = body.output_config.format or body.output_format
         return Conversation(
-            messages,
+            self._content.with_pictures(messages),
             **self.tools.conversation_fields(self._choice()),
             **body.conversation_fields() | self._thinking(),
             parallel_calls=not body.tool_choice.disable_parallel_tool_use,
@@ -143,7 +146,7 @@ class MessagesReader:
             return {"effort": "none"}
         return {"thinking_budget": thinking.budget_tokens, "effort": body.output_config.effort}
 
-    def _assistant(self, turn: Turn, path: str) -> list[Message]:
+    def _assistant(self, turn: Turn, path: str) -> Message:
         texts, thoughts, calls = [], [], []
         for index, block in enumerate(turn.blocks):
             at = f"{path}[{index}]"
@@ -155,7 +158,7 @@ class MessagesReader:
                 thoughts.append(thought.thinking or unseal(thought.signature))
             else:
                 texts.append(self._content.part(block, at))
-        return [Message("assistant", _joined(texts), reasoning=_joined(thoughts), calls=calls)]
+        return Message("assistant", joined(texts), reasoning=joined(thoughts), calls=calls)
 
     def _other(self, turn: Turn, path: str) -> list[Message]:
         """A user's turn holds the tools' results, which templates take as turns of their own."""
@@ -165,14 +168,20 @@ class MessagesReader:
                 results.append(self._result(block, f"{path}[{index}]"))
             else:
                 rest.append(self._part(block, f"{path}[{index}]"))
-        text = _joined(rest)
+        text = joined(rest)
+        # As a turn of the user's, a client's own note would make templates drop the reasoning.
+        if results and all(one.lstrip().startswith("<system-reminder>") for one in rest):
+            results[-1] = dataclasses.replace(
+                results[-1], content=joined([results[-1].content, text])
+            )
+            return results
         return [*results, Message(turn.role, text)] if text or not results else results
 
     def _result(self, block: Json, path: str) -> Message:
         result = validated(ToolResult, block, path)
         text = result.content
         if not isinstance(text, str):
-            text = _joined(
+            text = joined(
                 [
                     self._part(one, f"{path}.content[{i}]", is_result=True)
                     for i, one in enumerate(text)
@@ -193,7 +202,3 @@ class MessagesReader:
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
                 return f"This tool can no longer be called: {name}"
         return self._content.part(block, path, is_result=is_result)
-
-
-def _joined(texts: list[str]) -> str:
-    return _SEPARATOR.join(filter(None, texts))

@@ -53,6 +53,11 @@ class Item:
             )
 
     @property
+    def so_far(self) -> Json:
+        part = {"content": [self._part(self._text)]} if self._origin is None else {}
+        return self._item(self._text, "in_progress") | part
+
+    @property
     def _text(self) -> str:
         if self._type == "custom_tool_call" and self._block.call:
             return custom_input(self._block.call.arguments)

@@ -15,7 +15,14 @@ from callwright.serve.api.response_items import Item
 from callwright.serve.api.response_store import ResponseStore
 from callwright.serve.api.responses_request import ResponsesBody, ResponsesReader
 from callwright.serve.api.service import Service, service_of
-from callwright.serve.api.wire import AsciiJsonResponse, Failure, Json, new_id, validated
+from callwright.serve.api.wire import (
+    AsciiJsonResponse,
+    Failure,
+    Json,
+    new_id,
+    validated,
+    without_nulls,
+)
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import as_json
 
@@ -27,6 +34,8 @@ async def stored_response(request: Request) -> Response:
     if request.method == "DELETE":
         if store.delete(response_id):
             return AsciiJsonResponse({"id": response_id, "object": "response", "deleted": True})
+    elif request.query_params.get("stream") == "true":
+        raise RequestError("a stored response cannot be streamed again", param="stream")
     elif stored := await run_in_threadpool(store.get, response_id):
         return AsciiJsonResponse(stored.response)
     raise HTTPException(404, f"the response {response_id!r} {_UNKNOWN}")
@@ -55,27 +64,19 @@ class ResponsesReply(Reply):
             previewed=reader.tools.function_names if body.stream_arguments else (),
         )
         sampling = body.samplings(service.engine.default_sampling)[0]
-        echoed = {
-            "instructions",
-            "tools",
-            "tool_choice",
-            "parallel_tool_calls",
-            "max_output_tokens",
-        }
         self._fixed = {
             "id": response_id,
             "object": "response",
             "created_at": int(time.time()),
             "model": service.model_name,
-            **body.model_dump(include=echoed | {"store", "previous_response_id", "metadata"}),
-            "reasoning": {"effort": body.reasoning.effort, "summary": None},
-            "text": {"format": {"type": "text"}} | (fields.get("text") or {}),
+            **body.echo(),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "truncation": "disabled",
             "background": False,
         }
         self._output: list[Json] = []
+        self._open: Item | None = None
         self._sequence = itertools.count()
 
     async def events(self) -> AsyncGenerator[Json]:
@@ -86,11 +87,12 @@ class ResponsesReply(Reply):
                 for change in progress.changes:
                     if change.stage == "begin":
                         origin = self._origins.get(change.block.name)
-                        item = Item(change.block, origin, len(self._output))
+                        item = self._open = Item(change.block, origin, len(self._output))
                     is_cut = progress.finish == "length" and change is progress.changes[-1]
                     for event in item.events(change, is_cut=is_cut):
                         if event["type"] == "response.output_item.done":
                             self._output.append(event["item"])
+                            self._open = None
                         yield event
         ending = {"usage": self._usage(), "diagnostics": as_json(self._turn.diagnostics)}
         if progress.finish == "length":
@@ -117,7 +119,9 @@ class ResponsesReply(Reply):
 
     def _lifecycle(self, stage: str, **fields: object) -> Json:
         unset = dict.fromkeys(("usage", "error", "incomplete_details", "completed_at"))
-        state = {"status": stage, "output": list(self._output), **unset, **fields}
+        # Clients replace their copy with this one, so it must have the item that is still open.
+        output = [*self._output, *([self._open.so_far] if self._open else [])]
+        state = {"status": stage, "output": output, **unset, **fields}
         return {"type": f"response.{stage}", "response": self._fixed | state}
 
     def _usage(self) -> Json:
@@ -146,7 +150,7 @@ def _items(body: ResponsesBody, store: ResponseStore) -> tuple[list[Json], int]:
 
 
 def _resolved(item: Json, store: ResponseStore) -> Json:
-    if item.get("type") != "item_reference" and item.keys() != {"id"}:
+    if item.get("type") != "item_reference" and without_nulls(item).keys() != {"id"}:
         return item
     if (found := store.output_item(str(item.get("id")))) is None:
         raise RequestError(f"the item {item.get('id')!r} {_UNKNOWN}", param="input")

@@ -1,30 +1,36 @@
 """The body of a Responses request, and the conversation that it describes."""
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from callwright.serve.api.content import ContentReader, unseal
+from callwright.serve.api.content import SEPARATOR, ContentReader, extend_reply, joined, unseal
 from callwright.serve.api.extensions import JsonFormat, SamplingFields, TurnFields
 from callwright.serve.api.tools import AllowedTools, DeclaredTools, Function, Origin
-from callwright.serve.api.wire import Json, validated
+from callwright.serve.api.wire import Fields, Json, validated, without_nulls
 from callwright.serve.conversation import INPUT, Conversation, Effort, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.history import arguments_as_object
 from callwright.toolcalls.json_text import write_json
 
-_SEPARATOR = "\n\n"
+_ECHOED = {
+    "instructions",
+    "parallel_tool_calls",
+    "max_output_tokens",
+    "store",
+    "previous_response_id",
+    "metadata",
+}
 _TOOL_SEARCH = "tool_search"
 
 
-class Reasoning(BaseModel):
+class Reasoning(Fields):
     effort: Effort | None = None
 
 
-class Text(BaseModel):
+class Text(Fields):
     format: JsonFormat | None = None
 
 
@@ -50,17 +56,39 @@ class ResponsesBody(SamplingFields, TurnFields):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         )
 
+    def echo(self) -> Json:
+        """The fields that a response repeats, with what a request may leave out filled in."""
+        choice, form = (
+            self.tool_choice,
+            self.text.format or JsonFormat.model_validate({"type": "text"}),
+        )
+        if isinstance(choice, dict) and choice.get("type") == "namespace":
+            choice = {"type": "allowed_tools", "mode": "required", "tools": [choice]}
+        elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            choice = {"mode": "auto"} | without_nulls(choice)
+        named = {"name": form.name} if form.type == "json_schema" else {}
+        return {
+            **self.model_dump(include=_ECHOED),
+            "tools": [{"type": "function"} | without_nulls(tool) for tool in self.tools],
+            "tool_choice": choice,
+            "reasoning": {"effort": self.reasoning.effort, "summary": None},
+            "text": {
+                "format": form.model_dump(by_alias=True, exclude_none=True, exclude={"name"})
+                | named
+            },
+        }
 
-class MessageItem(BaseModel):
+
+class MessageItem(Fields):
     role: Literal["system", "developer", "user", "assistant"]
     content: Any = None
 
 
-class TextPart(BaseModel):
+class TextPart(Fields):
     text: str = ""
 
 
-class ReasoningItem(BaseModel):
+class ReasoningItem(Fields):
     content: list[TextPart] = Field([])
     summary: list[TextPart] = Field([])
     encrypted_content: str = ""
@@ -68,12 +96,12 @@ class ReasoningItem(BaseModel):
     @property
     def text(self) -> str:
         content, summary = (
-            _joined(one.text for one in parts) for parts in (self.content, self.summary)
+            joined(one.text for one in parts) for parts in (self.content, self.summary)
         )
         return content or unseal(self.encrypted_content) or summary
 
 
-class CallItem(BaseModel):
+class CallItem(Fields):
     call_id: str | None = None
     name: str
     namespace: str | None = None
@@ -81,12 +109,12 @@ class CallItem(BaseModel):
     input: str | None = None
 
 
-class ResultItem(BaseModel):
+class ResultItem(Fields):
     call_id: str | None = None
     output: Any = None
 
 
-class ToolList(BaseModel):
+class ToolList(Fields):
     name: str = ""
     description: str = ""
     tools: list[dict[str, Any]] = Field([])
@@ -95,7 +123,7 @@ class ToolList(BaseModel):
 class ResponsesReader:
     def __init__(self, body: ResponsesBody) -> None:
         self.tools = DeclaredTools()
-        self._body, self._content = body, ContentReader(_SEPARATOR)
+        self._body, self._content = body, ContentReader(SEPARATOR)
         self._messages = [Message("system", body.instructions)] if body.instructions else []
 
     def read(self, items: Sequence[Json], first_index: int) -> Conversation:
@@ -113,7 +141,7 @@ class ResponsesReader:
             self.tools.show_at_once()
         form = body.text.format
         return Conversation(
-            self._messages,
+            self._content.with_pictures(self._messages),
             **self._choose(),
             **body.conversation_fields(),
             parallel_calls=body.parallel_tool_calls,
@@ -126,7 +154,10 @@ class ResponsesReader:
         self, tools: list[Json], path: str, group: ToolList | None = None, *, is_late: bool = False
     ) -> list[str]:
         names, namespace = [], group.name if group else None
-        for index, tool in enumerate(tools):
+        # A tool outside any namespace has the first claim on its name.
+        for index, tool in sorted(
+            enumerate(tools), key=lambda one: one[1].get("type") == "namespace"
+        ):
             at, kind = f"{path}[{index}]", tool.get("type")
             is_deferred = is_late or tool.get("defer_loading") is True
             if group:
@@ -194,21 +225,9 @@ class ResponsesReader:
         tools = validated(ToolList, item, path).tools
         return self.tools.load(self._declare(tools, f"{path}.tools", is_late=True))
 
-    def _extend_reply(
-        self, *, reasoning: str = "", content: str = "", calls: Sequence[PastCall] = ()
-    ) -> None:
-        """One turn of the model's is several items."""
-        if not (reasoning or content or calls):
-            return
-        if not self._messages or self._messages[-1].role != "assistant":
-            self._messages.append(Message("assistant"))
-        last = self._messages[-1]
-        self._messages[-1] = dataclasses.replace(
-            last,
-            reasoning=_joined([last.reasoning, reasoning]),
-            content=_joined([last.content, content]),
-            calls=[*last.calls, *calls],
-        )
+    def _extend_reply(self, content: str = "", **fields: Any) -> None:
+        if content or any(fields.values()):
+            extend_reply(self._messages, Message("assistant", content, **fields))
 
     def _choose(self) -> Json:
         match choice := self._body.tool_choice:
@@ -237,7 +256,3 @@ class ResponsesReader:
             '{"type": "function", "name": ...}'
         )
         raise RequestError(message, param="tool_choice")
-
-
-def _joined(texts: Iterable[str]) -> str:
-    return _SEPARATOR.join(filter(None, texts))

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import Field, model_validator
 
-from callwright.serve.api.wire import Json, validated, without_nulls
+from callwright.serve.api.wire import Fields, Json, validated, without_nulls
 from callwright.serve.conversation import INPUT, Grammar, NamedTool
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Code, Diagnostic
@@ -24,14 +24,14 @@ class Origin(NamedTuple):
     kind: Literal["function", "custom", "tool_search"] = "function"
 
 
-class Function(BaseModel):
+class Function(Fields):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
 
 
-class InputFormat(BaseModel):
+class InputFormat(Fields):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
@@ -43,7 +43,7 @@ class InputFormat(BaseModel):
         return value | value["grammar"] if is_nested else value
 
 
-class Custom(BaseModel):
+class Custom(Fields):
     name: str
     description: str = ""
     format: InputFormat = InputFormat()
@@ -67,15 +67,17 @@ class DeclaredTools:
             message = 'tools: a name must have 1 to 128 characters, and no <, >, " or line break'
             raise RequestError(f"{message}, unlike {origin.name[:200]!r}", param="tools")
         if (key := _key(origin.name, origin.namespace)) in self._names:
-            if is_deferred:
-                return self._names[key]
-            raise RequestError(f"tools declares {origin.name!r} twice", param="tools")
+            if not is_deferred:
+                raise RequestError(f"tools declares {origin.name!r} twice", param="tools")
+            if (name := self._names[key]) in self._deferred:
+                self._tools[name] = _named(tool, name)
+            return name
         # Under its bare name, a tool is found whether or not the model writes its namespace.
         name = origin.name
         while name in self._tools:
             name = f"{origin.namespace or _DEFAULT_NAMESPACE}.{name}"
         self._names[key], self.origins[name] = name, origin
-        self._tools[name] = tool | {"function": without_nulls(tool["function"]) | {"name": name}}
+        self._tools[name] = _named(tool, name)
         if is_deferred:
             self._deferred.add(name)
             self._unseen.add(name)
@@ -140,7 +142,10 @@ class DeclaredTools:
             raise RequestError(message, param="tool_choice")
         if allowed is not None:
             allowed = [name for name in allowed if name in own or name not in hosted]
-        self.show_at_once(None if len(self._deferred) == len(self._tools) else forced or ())
+        if len(self._deferred) == len(self._tools):
+            self.show_at_once()
+        elif choice not in ("auto", "none"):
+            self.show_at_once(forced or ())
         if choice == "required" and allowed is None and self._unseen:
             allowed = [name for name in self._tools if name not in self._unseen]
         return {
@@ -158,7 +163,7 @@ class DeclaredTools:
         return [name for name, origin in self.origins.items() if origin.kind == "function"]
 
 
-class AllowedTools(BaseModel):
+class AllowedTools(Fields):
     mode: Literal["auto", "required"] = "auto"
     tools: list[dict[str, Any]] = Field([])
 
@@ -169,6 +174,10 @@ def custom_input(arguments: Json) -> str:
         INPUT, next(iter(arguments.values())) if len(arguments) == 1 else arguments
     )
     return value if isinstance(value, str) else write_json(value)
+
+
+def _named(tool: Json, name: str) -> Json:
+    return tool | {"function": without_nulls(tool["function"]) | {"name": name}}
 
 
 def _key(name: str, namespace: str | None) -> tuple[str | None, str]:

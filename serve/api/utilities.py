@@ -1,15 +1,15 @@
 """Routes that show how text becomes a prompt."""
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, Field
 
 from callwright.serve.api.chat_request import ChatBody
 from callwright.serve.api.generation_fields import token_label
 from callwright.serve.api.service import Service
-from callwright.serve.api.wire import Json, validated
+from callwright.serve.api.wire import Fields, Json, validated
 from callwright.serve.errors import RequestError
 
 
-class TokenizeBody(BaseModel):
+class TokenizeBody(Fields):
     """Other servers have these routes under two sets of field names, so both are taken."""
 
     content: str = Field(validation_alias=AliasChoices("content", "prompt"))
@@ -18,7 +18,7 @@ class TokenizeBody(BaseModel):
     )
 
 
-class DetokenizeBody(BaseModel):
+class DetokenizeBody(Fields):
     tokens: list[int]
 
 

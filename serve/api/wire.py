@@ -18,6 +18,15 @@ _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 _ANTHROPIC_KINDS = {404: "not_found_error", 503: "overloaded_error"}
 
 
+class Fields(pydantic.BaseModel):
+    """A null is the same as no field."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        return without_nulls(value) if isinstance(value, dict) else value
+
+
 class AsciiJsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
         return dump(content).encode()
@@ -72,9 +81,9 @@ def read_json_object(body: bytes) -> Json:
 
 
 def validated(model: type[_Model], fields: Any, path: str = "") -> _Model:
-    """A null is the same as no field. `path` is where these fields are in the body."""
+    """`path` is where these fields are in the body."""
     try:
-        return model.model_validate(without_nulls(fields) if isinstance(fields, dict) else fields)
+        return model.model_validate(fields)
     except pydantic.ValidationError as error:
         faults = [(_path(path, fault["loc"]), fault["msg"]) for fault in error.errors()[:5]]
         message = "; ".join(f"{at}: {text.removeprefix('Value error, ')}" for at, text in faults)

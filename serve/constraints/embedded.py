@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from callwright.sampling.grammar import Matcher, Vocabulary
+from callwright.sampling.grammar import GrammarError, Matcher, Vocabulary
 from callwright.sampling.mask import pack_mask, with_tokens
 from callwright.serve.constraints.stages import Offer
 from callwright.toolcalls.xml_exact import CLOSE_PARAMETER
@@ -30,7 +30,9 @@ class _Embedded:
         self._vocabulary, self._place = vocabulary, grammar.copy()
 
     def offer(self) -> Offer:
-        return Offer(self._mask(), [])
+        if not (mask := self._mask()).any():
+            raise GrammarError("a custom tool's grammar needs text that a call cannot hold")
+        return Offer(mask, [])
 
     def allows(self, tokens: Sequence[int]) -> bool:
         """Only one token at a time is vouched for, which keeps spans out."""
@@ -53,7 +55,8 @@ class XmlText(_Embedded):
         self._may_close = False  # whether the text was whole before that line
 
     def advance(self, token: int) -> bool:
-        for byte in self._vocabulary.tokens[token]:
+        piece = self._vocabulary.tokens[token]
+        for index, byte in enumerate(piece):
             data, was_whole = bytes([byte]), self._place.is_accepting
             line = None if self._line is None else self._line + data
             is_closing = self._may_close and line is not None and _CLOSING_LINE.startswith(line)
@@ -61,7 +64,7 @@ class XmlText(_Embedded):
                 not self._place.allows(spelled := self._vocabulary.spell(data))
                 or line == _CLOSING_LINE
             ):
-                self.closed = b"\n" + line if is_closing and line else b"\n"
+                self.closed = b"\n" + (line if is_closing and line else b"") + piece[index + 1 :]
                 return True
             self._place.advance(spelled)
             if data == b"\n":

@@ -15,6 +15,7 @@ from callwright.sampling.processors import (
     observe_token,
 )
 from callwright.sampling.spans import MAX_SPANS, Span
+from callwright.serve.engine.images import ImageFormat, PlacedImage
 from callwright.serve.engine.request import Request
 from callwright.serve.errors import RequestError, StartupError
 from callwright.serve.tokenizer import Tokenizer
@@ -28,6 +29,7 @@ class RequestChecker:
     vocabulary_size: int
     processors: Sequence[Processor]
     tokenizer: Tokenizer
+    image_format: ImageFormat | None
 
     def check(self, request: Request) -> list[Span]:
         """Raises RequestError, or returns the request's spans along with its processors'."""
@@ -55,7 +57,19 @@ class RequestChecker:
                 if not 0 <= token < size:
                     message = f"{param} has the token id {token}, but ids run from 0 to {size - 1}"
                     raise RequestError(message, param=param)
+        if not all(0 <= place <= len(request.prompt) for place in request.boundaries):
+            raise RequestError("boundaries must lie within the prompt", param="boundaries")
+        self.place_images(request)
         return spans
+
+    def place_images(self, request: Request) -> list[PlacedImage]:
+        if not request.images:
+            return []
+        if self.image_format is None:
+            raise RequestError(
+                "the request has images, and this model reads only text", param="images"
+            )
+        return self.image_format.place(request.images, request.prompt)
 
     def _processor_spans(self, request: Request) -> list[Span]:
         loaded = {one.name: one for one in self.processors}

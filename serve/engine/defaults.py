@@ -36,7 +36,11 @@ def end_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
     The first is the one that ends a turn.
     """
     tokens = [tokenizer_of(checkpoint).token_id(named_tokens(checkpoint).get("eos_token", ""))]
-    for name in ("generation_config.json", "config.json"):
-        named = checkpoint.read_json(name, required=False).get("eos_token_id")
+    generation, model = (
+        checkpoint.read_json(name, required=False)
+        for name in ("generation_config.json", "config.json")
+    )
+    for config in (generation, model, model.get("text_config") or {}):
+        named = config.get("eos_token_id")
         tokens += named if isinstance(named, list) else [named]
     return tuple(dict.fromkeys(token for token in tokens if isinstance(token, int)))

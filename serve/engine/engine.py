@@ -15,17 +15,20 @@ from callwright.kernels_pallas.selection import select_kernels
 from callwright.model.checkpoint import Checkpoint
 from callwright.model.families import read_config
 from callwright.model.loading import load_model
+from callwright.model.ngram_table import ngram_tables
 from callwright.model.quantize import Precision
 from callwright.model.transformer import abstract_model
 from callwright.sampling.processors import Processor
 from callwright.serve.engine.checks import RequestChecker, check_processors
 from callwright.serve.engine.defaults import default_sampling, end_tokens
 from callwright.serve.engine.generation import Generation
+from callwright.serve.engine.images import image_format
 from callwright.serve.engine.limits import check_weights_fit, plan_limits
 from callwright.serve.engine.request import Output, Request, fold
 from callwright.serve.engine.runner import Runner
 from callwright.serve.engine.scheduler import Chunk, Scheduler
 from callwright.serve.engine.slot_sampler import SlotSampler
+from callwright.serve.engine.snapshots import Snapshots
 from callwright.serve.engine.steps import Slots
 from callwright.serve.errors import GenerationError, StartupError
 from callwright.serve.options import EngineOptions
@@ -49,7 +52,11 @@ class Engine:
         """Load a model by hub name or folder, and compile every step that it will run."""
         self.options = options = options or EngineOptions()
         self.checkpoint = checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
-        self.config = config = read_config(checkpoint.read_json("config.json"))
+        config = read_config(checkpoint.read_json("config.json"))
+        self.config = config = (
+            dataclasses.replace(config, vision=None) if options.text_only else config
+        )
+        self.image_format = image_format(checkpoint, options)
         if (options.max_context or 0) > config.max_context:
             raise StartupError(
                 f"--max-context {options.max_context} is beyond this model's {config.max_context} "
@@ -67,10 +74,11 @@ class Engine:
         self.kernels = select_kernels(options.kernels, abstract.workload(), device)
         for operation, entry in self.kernels.report().items():
             logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])
+        tables = ngram_tables(checkpoint, config.ngrams)
         transformer = load_model(checkpoint, config, precision)
         self.limits = limits = plan_limits(transformer, self.kernels, device, options)
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
-        self._runner = Runner(transformer, self.kernels, limits)
+        self._runner = Runner(transformer, self.kernels, limits, self.image_format, tables)
         self._sampler = SlotSampler(limits.max_batch, known_tokens, self.end_tokens, processors)
         for logits in self._runner.warm_up():
             self._sampler.warm_up(logits)
@@ -80,9 +88,16 @@ class Engine:
             page_size=limits.page_size,
             max_batch=limits.max_batch,
             step_tokens=limits.step_tokens,
+            snapshots=Snapshots(limits.max_batch, range(limits.max_batch + 1, limits.state_slots))
+            if limits.state_slots
+            else None,
         )
         self._checker = RequestChecker(
-            limits.max_context, config.vocabulary_size, processors, self.tokenizer
+            limits.max_context,
+            config.vocabulary_size,
+            processors,
+            self.tokenizer,
+            self.image_format,
         )
         self._generations: dict[int, Generation] = {}
         self._parked: dict[int, Slots] = {}  # the sampler rows of preempted requests
@@ -122,6 +137,7 @@ class Engine:
         generation = Generation(
             request_id, request, self.limits.max_context, self.tokenizer, self.end_tokens
         )
+        generation.job.images = self._checker.place_images(request)
         with _failing_alone(generation):
             generation.begin(spans)
         self._generations[request_id] = generation
@@ -152,7 +168,8 @@ class Engine:
             if chunk.job.reuse_limit is not None:
                 self._score(chunk, generation, np.asarray(hidden)[offset:])
             offset += chunk.end - chunk.start
-            self.scheduler.commit(chunk)
+            if (snapshot := self.scheduler.commit(chunk)) is not None:
+                self._runner.copy_state(chunk.job.slot, snapshot)
 
         reporting = [one for one, chunk in zip(generations, chunks, strict=True) if chunk.is_last]
         top = max(generation.request.top_logprobs for generation in generations)

@@ -27,6 +27,7 @@ class Generation:
     ) -> None:
         self.request = request
         self.job = Job(request_id, list(request.prompt), 0 if request.prompt_logprobs else None)
+        self.job.boundaries = set(request.boundaries or [len(request.prompt) - 1])
         self.seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
         self.steering = Steering(None, ())
         self.cached_tokens: int | None = None

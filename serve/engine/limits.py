@@ -1,5 +1,6 @@
 """How much the engine takes on at once, from the options and the device's memory."""
 
+import functools
 import logging
 import os
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from typing import Any
 import jax
 
 from callwright.kernels_pallas.kernels import Kernels
-from callwright.model.cache import page_bytes
+from callwright.model.cache import page_and_slot_bytes
 from callwright.model.transformer import Transformer
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
 
 _CPU_CACHE_BYTES = 1 << 30
+_CPU_STATE_BYTES = 6 << 30  # what recurrent state takes its shares of
+_SNAPSHOTS_PER_REQUEST = 16
 _INTERPRETED_CACHE_TOKENS = 2048  # an interpreter copies the whole cache on every call
 STEP_RESERVE_BYTES = 3 << 29  # for a step's activations and logits
 
@@ -27,6 +30,13 @@ class Limits:
     step_tokens: int
     page_size: int
     page_count: int
+    snapshot_count: int | None = None
+    """None for a model with no recurrent state."""
+
+    @property
+    def state_slots(self) -> int:
+        """One for each running request, then the empty one, then the snapshots."""
+        return 0 if self.snapshot_count is None else self.max_batch + 1 + self.snapshot_count
 
     @property
     def cache_tokens(self) -> int:
@@ -36,7 +46,7 @@ class Limits:
     def pages_per_sequence(self) -> int:
         return -(-self.max_context // self.page_size)
 
-    @property
+    @functools.cached_property
     def buckets(self) -> list[int]:
         """The token counts that steps are padded to, each compiled once."""
         sizes = {4**power for power in range(self.step_tokens.bit_length())} | {2, self.max_batch}
@@ -68,20 +78,29 @@ def plan_limits(
     attention = kernels.paged_attention
     max_context, cache_tokens = options.max_context, options.cache_tokens
     context = max_context or model.config.max_context
-    max_batch = options.max_batch or (8 if on_cpu else 64)
+    bytes_per_page, bytes_per_slot = page_and_slot_bytes(
+        model.config, model.precision.dtype, kernels
+    )
+    memory = {} if on_cpu else device.memory_stats()
+    free = _CPU_STATE_BYTES if on_cpu else memory["bytes_limit"] - memory["bytes_in_use"]
+    max_batch, snapshot_count = options.max_batch or (8 if on_cpu else 64), None
+    if bytes_per_slot:
+        fifth = max(free - STEP_RESERVE_BYTES, 0) // 5 // bytes_per_slot
+        max_batch = options.max_batch or max(1, min(max_batch, fifth))
+        snapshot_count = min(fifth, _SNAPSHOTS_PER_REQUEST * max_batch)
+        if options.snapshot_mib:
+            snapshot_count = (options.snapshot_mib << 20) // bytes_per_slot
+        free -= (max_batch + 1 + snapshot_count) * bytes_per_slot
 
     def pages_for(tokens: int) -> int:
         return -(-tokens // attention.page_size)
 
-    bytes_per_page = page_bytes(model.config, model.precision.dtype, attention)
     if on_cpu:
         page_count = _CPU_CACHE_BYTES // bytes_per_page
         if attention.implementation != "xla":
             page_count = min(page_count, pages_for(_INTERPRETED_CACHE_TOKENS))
         page_count = max(page_count, pages_for(max_context or 1))
     else:
-        memory = device.memory_stats()
-        free = memory["bytes_limit"] - memory["bytes_in_use"]
         page_count = int(0.95 * (free - STEP_RESERVE_BYTES)) // bytes_per_page
         needed = pages_for(cache_tokens or 1) * bytes_per_page
         if needed > free or (page_count < 1 and not cache_tokens):
@@ -106,4 +125,5 @@ def plan_limits(
         step_tokens=min(options.step_tokens or max(max_batch, 256 if on_cpu else 2048), capacity),
         page_size=attention.page_size,
         page_count=page_count,
+        snapshot_count=snapshot_count,
     )

@@ -8,6 +8,7 @@ import numpy as np
 
 from callwright.sampling.logprobs import Logprobs
 from callwright.sampling.params import SamplingParams
+from callwright.serve.engine.images import Image
 from callwright.serve.engine.steering import Constraint
 from callwright.serve.errors import RequestError
 
@@ -24,6 +25,11 @@ class Request:
     ignore_eos: bool = field(default=False, kw_only=True)
     constraint: Constraint | None = field(default=None, kw_only=True)
     """From `PromptBuilder`."""
+    images: Sequence[Image] = field(default=(), kw_only=True)
+    """In order. The prompt has a run of image tokens for each."""
+    boundaries: Sequence[int] = field(default=(), kw_only=True)
+    """Where later prompts may part from this one; by default, its end. A model with recurrent state
+    can reuse a prefix only up to a place where that state was kept."""
     logprobs: bool = field(default=True, kw_only=True)
     """False saves scoring the injected tokens, whose log-probabilities are then NaN."""
     top_logprobs: int = field(default=0, kw_only=True)

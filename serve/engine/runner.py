@@ -9,25 +9,37 @@ import numpy as np
 from tqdm import tqdm
 
 from callwright.kernels_pallas.kernels import Kernels, compiler_options
-from callwright.model.cache import empty_cache
+from callwright.model.cache import copy_slot, empty_cache
+from callwright.model.ngram_table import NgramTable
 from callwright.model.transformer import Transformer
 from callwright.serve.engine import steps
-from callwright.serve.engine.batches import pack_batch
+from callwright.serve.engine.batches import pack_batch, pack_images, pack_ngrams
+from callwright.serve.engine.image_encoder import ImageEncoder
+from callwright.serve.engine.images import ImageFormat
 from callwright.serve.engine.limits import Limits
 from callwright.serve.engine.request import ScoredToken, scored_tokens
 from callwright.serve.engine.scheduler import Chunk, Job
 
 _SCORED_AT_ONCE = 64  # prompt tokens; each needs a row of logits
 
+_copy_slot = jax.jit(copy_slot, donate_argnums=0)
+
 
 class Runner:
-    def __init__(self, model: Transformer, kernels: Kernels, limits: Limits) -> None:
-        self._limits = limits
-        self._cache = empty_cache(
-            model.config, model.precision.dtype, kernels.paged_attention, limits.page_count
-        )
+    def __init__(
+        self,
+        model: Transformer,
+        kernels: Kernels,
+        limits: Limits,
+        images: ImageFormat | None,
+        ngram_tables: Sequence[NgramTable],
+    ) -> None:
+        config, dtype = model.config, model.precision.dtype
+        self._limits, self._ngram_tables = limits, ngram_tables
+        self._cache = empty_cache(config, dtype, kernels, limits.page_count, limits.state_slots)
         self._forward = _bind(steps.forward, model, kernels, donate_first=True)
         self._score = _bind(steps.score, model, kernels, donate_first=False)
+        self._encoder = ImageEncoder(model, images, limits.buckets) if images else None
 
     def warm_up(self) -> Iterator[jax.Array]:
         """Compile every shape that a request can reach, yielding its logits. Page 0 is spoiled."""
@@ -36,14 +48,30 @@ class Runner:
             logits, hidden = self.forward([chunk], bucket)
             yield logits
         self.score(np.asarray(hidden)[:1], [0], 0)
+        if self._cache.recurrent:
+            self.copy_state(0, 0)
 
     def forward(
         self, chunks: Sequence[Chunk], bucket: int | None = None
     ) -> tuple[jax.Array, jax.Array]:
         """Logits, a row for each chunk, and the hidden states of the chunks' tokens, end to end."""
+        for chunk in chunks:
+            if chunk.restore_from is not None:
+                self.copy_state(chunk.restore_from, chunk.job.slot)
         batch = pack_batch(chunks, self._limits, bucket)
+        if encoder := self._encoder:
+            blank = encoder.blanks[len(batch.tokens)]
+            batch = batch._replace(images=pack_images(chunks, blank, encoder.encode))
+        if self._ngram_tables:
+            batch = batch._replace(
+                ngrams=pack_ngrams(chunks, self._ngram_tables, len(batch.tokens))
+            )
         logits, hidden, self._cache = self._forward(self._cache, batch)
         return logits, hidden
+
+    def copy_state(self, source: int, target: int) -> None:
+        recurrent = _copy_slot(self._cache.recurrent, np.int32(source), np.int32(target))
+        self._cache = self._cache._replace(recurrent=recurrent)
 
     def score(self, hidden: np.ndarray, tokens: Sequence[int], top: int) -> list[ScoredToken]:
         """Score tokens that are known already, each after the hidden state beside it."""

@@ -1,10 +1,14 @@
 """Decides which tokens each step computes: batching, chunking, prefix reuse and preemption."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from callwright.serve.engine.images import PlacedImage
 from callwright.serve.engine.pages import PagePool, page_digest
+from callwright.serve.engine.snapshots import Snapshots
+
+_SHORT = 64  # tokens; more than most injected text
 
 
 @dataclass(eq=False)
@@ -16,12 +20,17 @@ class Job:
     """The prompt, then what has been sampled."""
     reuse_limit: int | None = None
     """Positions from here on must be computed even if they are cached."""
+    boundaries: set[int] = field(default_factory=set)
+    """Where later prompts are likely to part from this one, so recurrent state is kept there."""
+    images: Sequence[PlacedImage] = ()
     computed: int = 0
     """How many of the tokens are in the cache."""
     slot: int = -1
     """While running, its row in the per-request state on the device."""
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
+    passing_snapshot: bytes = b""
+    """The last one taken at no boundary. The next such takes its place."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,8 @@ class Chunk:
     end: int
     admitted: bool = False
     """The job has just taken its slot, which still holds another's state."""
+    restore_from: int | None = None
+    """For a job that was just admitted, the slot that has its recurrent state."""
 
     @property
     def is_last(self) -> bool:
@@ -42,7 +53,17 @@ class Chunk:
 class Scheduler:
     """First come, first served. When pages run out, the youngest job gives its own back."""
 
-    def __init__(self, *, page_count: int, page_size: int, max_batch: int, step_tokens: int):
+    def __init__(
+        self,
+        *,
+        page_count: int,
+        page_size: int,
+        max_batch: int,
+        step_tokens: int,
+        snapshots: Snapshots | None = None,
+    ) -> None:
+        """`snapshots` is for a model with recurrent state."""
+        self._snapshots = snapshots
         self.pool = PagePool(page_count)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # oldest first
@@ -52,6 +73,9 @@ class Scheduler:
         self._free_slots = list(range(max_batch))
 
     def add(self, job: Job) -> None:
+        # Only whole pages are shared, so state is kept only where one ends.
+        places = job.boundaries if self._snapshots else ()
+        job.boundaries = {place - place % self._page_size for place in places}
         self.waiting.append(job)
 
     def remove(self, job: Job) -> None:
@@ -63,27 +87,39 @@ class Scheduler:
     def schedule(self, paused: Collection[Job] = ()) -> list[Chunk]:
         """Paused jobs keep their places, and get no chunk."""
         self._grow_running()
-        candidates = deque(job for job in self.running if job not in paused)
+        # Decoding goes first, so that no prefill starves it.
+        ready = (job for job in self.running if job not in paused)
+        candidates = deque(sorted(ready, key=lambda job: len(job.tokens) - job.computed > _SHORT))
         chunks: list[Chunk] = []
         budget = self._step_tokens
-        # A job is admitted only into spare budget, so decoding jobs always precede a prefill.
         while budget > 0:
             admitted = not candidates
-            job = self._admit() if admitted else candidates.popleft()
+            job, restore_from = self._admit() if admitted else (candidates.popleft(), None)
             if job is None:
                 break
-            end = min(len(job.tokens), job.computed + budget)
-            chunks.append(Chunk(job, job.computed, end, admitted))
+            stops = (place for place in job.boundaries if place > job.computed)
+            end = min(len(job.tokens), job.computed + budget, *stops)
+            chunks.append(Chunk(job, job.computed, end, admitted, restore_from))
             budget -= end - job.computed
         return chunks
 
-    def commit(self, chunk: Chunk) -> None:
-        """Record that a chunk is in the cache, and offer the pages that it filled for reuse."""
+    def commit(self, chunk: Chunk) -> int | None:
+        """Record that a chunk is in the cache, and offer the pages that it filled for reuse.
+
+        Returns the slot that the job's recurrent state must now be copied to, if any.
+        """
         job = chunk.job
         job.computed = chunk.end
         self._extend_digests(job)
         for index in range(chunk.start // self._page_size, chunk.end // self._page_size):
             self.pool.publish(job.pages[index], job.digests[index])
+        if self._snapshots is None or chunk.end % self._page_size:
+            return None
+        digest = job.digests[chunk.end // self._page_size - 1]
+        if chunk.end not in job.boundaries and digest not in self._snapshots:
+            self._snapshots.discard(job.passing_snapshot)
+            job.passing_snapshot = digest
+        return self._snapshots.add(digest)
 
     def _grow_running(self) -> None:
         index = 0
@@ -99,22 +135,30 @@ class Scheduler:
                 job.pages += pages
                 index += 1
 
-    def _admit(self) -> Job | None:
+    def _admit(self) -> tuple[Job | None, int | None]:
         if not self.waiting or not self._free_slots:
-            return None
-        job = self.waiting[0]
+            return None, None
+        job, size = self.waiting[0], self._page_size
         self._extend_digests(job)
         # The last token is always computed: its logits are not cached.
         reusable = len(job.tokens) - 1 if job.reuse_limit is None else job.reuse_limit
-        shared = self.pool.longest_prefix(job.digests[: reusable // self._page_size])
+        known = self.pool.longest_prefix(job.digests[: reusable // size])
+        count, source = len(known), None
+        if self._snapshots:
+            count, source = self._snapshots.latest(job.digests[:count])
         # Room for the whole prompt is taken at once, so that prefills never preempt each other.
-        pages = self.pool.acquire(self._pages_needed(job) - len(shared), shared)
+        pages = self.pool.acquire(self._pages_needed(job) - count, known[:count])
         if pages is None:
-            return None
-        job.pages, job.computed = pages, len(shared) * self._page_size
+            return None, None
+        job.pages, job.computed = pages, count * size
         job.slot = self._free_slots.pop()
         self.running.append(self.waiting.popleft())
-        return job
+        if self._snapshots:
+            # Where it parts from an earlier prompt, others may too.
+            job.boundaries.add(len(known) * size)
+            for place in sorted(job.boundaries - {0}):
+                self._snapshots.touch(job.digests[place // size - 1])
+        return job, source
 
     def _evict(self, job: Job) -> None:
         self.running.remove(job)
@@ -129,4 +173,6 @@ class Scheduler:
         size = self._page_size
         for index in range(len(job.digests), len(job.tokens) // size):
             previous = job.digests[-1] if job.digests else b""
-            job.digests.append(page_digest(previous, job.tokens[index * size : (index + 1) * size]))
+            start, end = index * size, (index + 1) * size
+            shown = (one.image.digest for one in job.images if one.start < end and start < one.end)
+            job.digests.append(page_digest(b"".join([previous, *shown]), job.tokens[start:end]))

@@ -7,6 +7,7 @@ from callwright.serve.conversation import (
     Message,
     NamedTool,
     PastCall,
+    Picture,
 )
 from callwright.serve.prompts.builder import Prompt, PromptBuilder
 
@@ -17,6 +18,7 @@ __all__ = [
     "Message",
     "NamedTool",
     "PastCall",
+    "Picture",
     "Prompt",
     "PromptBuilder",
 ]

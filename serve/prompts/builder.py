@@ -1,22 +1,30 @@
 """Builds all that a chat turn needs: prompt tokens, the constraint, and how to parse the reply."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from callwright.model.checkpoint import Checkpoint
+from callwright.model.families import read_config
 from callwright.serve.constraints.grammars import Grammars
 from callwright.serve.constraints.guide import TurnGuide
 from callwright.serve.constraints.plan import Opening
 from callwright.serve.constraints.planner import plan_output, plan_turn
-from callwright.serve.conversation import Conversation, Grammar, JsonAnswer
+from callwright.serve.conversation import Conversation, Grammar, JsonAnswer, Message
 from callwright.serve.engine.defaults import end_tokens
+from callwright.serve.engine.images import Image, image_format
+from callwright.serve.engine.request import Request
 from callwright.serve.engine.steering import Constraint
 from callwright.serve.errors import RequestError
+from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.abilities import probe
 from callwright.serve.prompts.escaping import Escaper
 from callwright.serve.prompts.history import heal, order_results
+from callwright.serve.prompts.pictures import PictureReader
 from callwright.serve.prompts.renderer import Renderer
 from callwright.serve.prompts.template import ChatTemplate, template_source
 from callwright.serve.tokenizer import named_tokens, tokenizer_of
@@ -26,6 +34,7 @@ from callwright.toolcalls.parser import Parser
 from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.toolbox import Toolbox
 
+_NEXT_EXCHANGE = (Message("assistant", "."), Message("user", "."))
 _ORDINARY_MARKERS = (THINK_OPEN, THINK_CLOSE)
 
 
@@ -33,10 +42,30 @@ _ORDINARY_MARKERS = (THINK_OPEN, THINK_CLOSE)
 class Prompt:
     tokens: list[int]
     constraint: Constraint | None
-    """For the engine's `Request`."""
     new_parser: Callable[..., Parser]
     """Makes a parser for one reply's text."""
     diagnostics: Sequence[Diagnostic]
+    images: Sequence[Image]
+    boundaries: Sequence[int]
+
+    def request(self, **fields: Any) -> Request:
+        """For the engine. The fields are those of `Request`."""
+        return Request(
+            self.tokens,
+            constraint=self.constraint,
+            images=self.images,
+            boundaries=self.boundaries,
+            **fields,
+        )
+
+
+class _Rendered(NamedTuple):
+    tokens: list[int]
+    opening: Opening
+    diagnostics: list[Diagnostic]
+    images: list[Image]
+    lasting: str
+    """The start of the text that would still be there after the user's next message."""
 
 
 class PromptBuilder:
@@ -45,12 +74,19 @@ class PromptBuilder:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        options: EngineOptions | None = None,
         *,
         chat_template: Path | None = None,
         tool_format: Dialect | None = None,
         repair_history: bool = True,
         auto_constraint: bool = True,
+        fetch_images: bool = False,
     ) -> None:
+        """`options` must be the engine's, since they say how large an image may be."""
+        config = checkpoint.read_json("config.json", required=False)
+        self._is_recurrent = bool(config) and read_config(config).delta is not None
+        form = image_format(checkpoint, options or EngineOptions())
+        self._pictures = PictureReader(form, may_fetch=fetch_images) if form else None
         self._tokenizer = tokenizer_of(checkpoint)
         self._escaper = Escaper(self._tokenizer, _ORDINARY_MARKERS)
         self._repair_history, self.auto_constraint = repair_history, auto_constraint
@@ -72,7 +108,7 @@ class PromptBuilder:
             self._grammars.reasoning.copy()
 
     def build(self, conversation: Conversation) -> Prompt:
-        tokens, opening, diagnostics = self._render(conversation)
+        tokens, opening, diagnostics, images, lasting = self._render(conversation)
         plan = plan_turn(
             self._grammars, conversation, opening, auto_constraint=self.auto_constraint
         )
@@ -81,6 +117,8 @@ class PromptBuilder:
             constraint=functools.partial(TurnGuide, plan) if plan.needs_guide else None,
             new_parser=plan.new_parser,
             diagnostics=[*diagnostics, *plan.diagnostics],
+            images=images,
+            boundaries=self._boundaries(tokens, lasting),
         )
 
     def constrain(self, form: JsonAnswer | Grammar) -> tuple[Constraint, Sequence[Diagnostic]]:
@@ -90,9 +128,9 @@ class PromptBuilder:
 
     def tokens(self, conversation: Conversation) -> list[int]:
         """The prompt alone, with no grammar compiled."""
-        return self._render(conversation)[0]
+        return self._render(conversation).tokens
 
-    def _render(self, conversation: Conversation) -> tuple[list[int], Opening, list[Diagnostic]]:
+    def _render(self, conversation: Conversation) -> _Rendered:
         if (renderer := self._renderer) is None:
             raise RequestError(
                 "this model has no chat template; use /v1/completions, or start the server with "
@@ -108,9 +146,47 @@ class PromptBuilder:
         # A model that is not shown its tools has no cause to call them.
         shown = conversation.tools if conversation.tool_choice != "none" else ()
         arguments = renderer.abilities.thinking_arguments(conversation)
-        text = renderer.render(
-            order_results(messages), shown, {**arguments, **conversation.template_arguments}
-        )
+        arguments |= conversation.template_arguments
+        messages = order_results(messages)
+        images = self._images(messages, conversation)
+        text = renderer.render(messages, shown, arguments)
+        lasting = ""
+        with contextlib.suppress(RequestError):
+            if self._is_recurrent:
+                later = renderer.render([*messages, *_NEXT_EXCHANGE], shown, arguments)
+                lasting = os.path.commonprefix([text, later])  # noqa: RUF071
         text, prefill = renderer.continue_reply(text, begun) if begun else (text, "")
         opening = Opening(text, self._escaper.unescape(prefill), renderer.abilities.thinks_unasked)
-        return self._escaper.encode(text + prefill), opening, diagnostics
+        tokens = self._with_image_tokens(self._escaper.encode(text + prefill), images)
+        return _Rendered(tokens, opening, diagnostics, images, lasting)
+
+    def _images(self, messages: Sequence[Message], conversation: Conversation) -> list[Image]:
+        if conversation.continue_last and conversation.messages[-1].pictures:
+            raise RequestError("a reply to continue cannot hold an image", param="messages")
+        sources = [picture.source for message in messages for picture in message.pictures]
+        if not sources:
+            return []
+        if self._pictures is None:
+            raise RequestError(
+                "the request has an image, and this model reads only text", param="messages"
+            )
+        return [self._pictures.read(source, f"image {n}") for n, source in enumerate(sources, 1)]
+
+    def _with_image_tokens(self, tokens: list[int], images: Sequence[Image]) -> list[int]:
+        """The template writes one token for an image, which must become one for each square."""
+        if not images or self._pictures is None:
+            return tokens
+        form = self._pictures.form
+        if tokens.count(form.vision.image_token) != len(images):
+            raise RequestError("the chat template does not show every image", param="messages")
+        counts = (image.pixels[..., 0].size // form.token_side**2 for image in images)
+        repeats = (next(counts) if token == form.vision.image_token else 1 for token in tokens)
+        return [token for token, repeat in zip(tokens, repeats, strict=True) for _ in range(repeat)]
+
+    def _boundaries(self, tokens: Sequence[int], lasting: str) -> list[int]:
+        """After the first message, the last that the template will never rewrite, and the last."""
+        marks = self._grammars.end_tokens[:1]
+        if not (ends := [index + 1 for index, token in enumerate(tokens) if token in marks]):
+            return []
+        kept = min(lasting.count(self._tokenizer.decode(marks)), len(ends))
+        return sorted({ends[0], ends[max(kept - 1, 0)], ends[-1]})

@@ -14,12 +14,12 @@ from callwright.toolcalls.toolbox import Toolbox
 def order_results(messages: Sequence[Message]) -> list[Message]:
     """Templates show no call ids, so the model can match results to calls only by position."""
     ordered: list[Message] = []
-    for is_result, group in itertools.groupby(messages, lambda message: message.role == "tool"):
+    for is_own, group in itertools.groupby(messages, lambda message: message.role == "assistant"):
         run = list(group)
-        if is_result and ordered:
+        if not is_own and ordered:
             places = {past.id: place for place, past in enumerate(ordered[-1].calls) if past.id}
-            if all(result.call_id in places for result in run):
-                run.sort(key=lambda result: places[result.call_id or ""])
+            if all(one.call_id in places for one in run if one.role == "tool"):
+                run.sort(key=lambda one: places.get(one.call_id or "", len(ordered[-1].calls)))
         ordered += run
     return ordered
 

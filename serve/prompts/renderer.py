@@ -1,5 +1,7 @@
 """Renders any conversation with a template, supplying what the template cannot do itself."""
 
+import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,6 +65,8 @@ class Renderer:
         escape, abilities = self._escaper.escape, self.abilities
         is_own = message.role == "assistant"
         content = self._escape_own(message.content) if is_own else escape(message.content)
+        if message.pictures:
+            return self._turn_with_pictures(message)
         if message.role == "tool" and not abilities.renders_results:
             return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
         calls = [
@@ -83,6 +87,18 @@ class Renderer:
         }
         given = escape({key: value for key, value in optional.items() if value})
         return {"role": message.role, "content": content, **given}
+
+    def _turn_with_pictures(self, message: Message) -> _Turn:
+        if message.role not in ("user", "tool"):
+            refusal = f"an image can be in a user's message or a tool's, not the {message.role}'s"
+            raise RequestError(refusal, param="messages")
+        offsets = [0, *(picture.offset for picture in message.pictures), len(message.content)]
+        parts: list[_Turn] = []
+        for start, end in itertools.pairwise(offsets):
+            text = self._escaper.escape(message.content[start:end])
+            parts += [{"type": "image"}, {"type": "text", "text": text}]
+        turn = self._turn(dataclasses.replace(message, pictures=()))
+        return turn | {"content": parts[1:]}
 
     def _write_calls(self, message: Message) -> str:
         if (dialect := self.abilities.dialect) is None:
@@ -134,6 +150,6 @@ def _no_dialect_error(param: str) -> RequestError:
 
 
 def _is_query(turn: _Turn) -> bool:
-    text = turn["content"].strip()
+    text = turn["content"].strip() if isinstance(turn["content"], str) else ""
     is_response = text.startswith("<tool_response>") and text.endswith("</tool_response>")
     return turn["role"] == "user" and not is_response

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
 from callwright.kernels_pallas.weight import WeightFormat, round_up
 from callwright.model.quantize import Precision
@@ -99,3 +100,22 @@ def test_attention(target, configs, tokens, dtype):
         queries = jax.ShapeDtypeStruct((tokens, heads, head_size), dtype)
         operands = queries, KVPages(pages, pages), integers(), layout
         assert target.kernel_count(target.compile(lambda *o: kernel.run(*o, 0.1), *operands)) == 1
+
+
+@pytest.mark.parametrize("tokens", [64, 2048], ids=["decode", "prefill"])
+def test_gated_delta(target, configs, tokens):
+    def floats(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+    shapes = {tuple(c.get(f"linear_{key}") for key in keys) for c in configs} - {(None,) * 4}
+    assert shapes
+    # Shapes that differ only in having fewer heads give the same kernels.
+    for key_heads, heads, key_size, value_size in {s[2:]: s for s in sorted(shapes)}.values():
+        query, per_head = floats(tokens, key_heads, key_size), floats(tokens, heads)
+        inputs = DeltaInputs(query, query, floats(tokens, heads, value_size), per_head, per_head)
+        states = floats(8, 64, heads, value_size, key_size)
+        operands = inputs, states, integers(), StateLayout(*map(integers, (tokens, 64, 64)))
+        compiled = target.compile(target.kernels.gated_delta.run, *operands, donate_argnums=1)
+        assert target.kernel_count(compiled) == (1 if tokens == 64 else 2)
+        assert compiled.memory_analysis().temp_size_in_bytes < 2**30, "the states were copied"

@@ -36,9 +36,7 @@ def test_a_forward_pass_copies_neither_weights_nor_cache(
     limits = Limits(
         max_context=40960, max_batch=64, step_tokens=2048, page_size=size, page_count=2**17 // size
     )
-    cache = jax.eval_shape(
-        lambda: empty_cache(config, jnp.bfloat16, kernels.paged_attention, limits.page_count)
-    )
+    cache = jax.eval_shape(lambda: empty_cache(config, jnp.bfloat16, kernels, limits.page_count))
 
     forward = functools.partial(steps.forward, kernels=kernels)
     compiled = target.compile(
@@ -49,6 +47,41 @@ def test_a_forward_pass_copies_neither_weights_nor_cache(
     temporary = compiled.memory_analysis().temp_size_in_bytes
     # Half of the cache is 1.5 GiB, and one layer's experts are 300 MiB at int4.
     assert temporary < (2**26 if tokens == 1 else STEP_RESERVE_BYTES * 0.9)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"), [("Qwen3.5-35B-A3B", 64), ("Qwen3.8-Flash-Next.DERIVED", 2048)]
+)
+def test_a_hybrid_forward_pass_copies_no_state(target, shared, name, tokens):
+    values = json.loads((shared / "qwen" / "configs" / f"{name}.json").read_text())["text_config"]
+    # One layer of each kind is all that there is to compile.
+    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
+    config = read_config(values | layers | {"ple_layer_ids": [1]})
+    model, kernels = abstract_model(config, Precision.named("bfloat16", "int4")), target.kernels
+    limits = Limits(
+        max_context=262144,
+        max_batch=64,
+        step_tokens=2048,
+        page_size=64,
+        page_count=2**13,
+        snapshot_count=450,
+    )
+    cache = jax.eval_shape(
+        lambda: empty_cache(config, jnp.bfloat16, kernels, limits.page_count, limits.state_slots)
+    )
+    batch = pack_batch([], limits, tokens)
+    if config.ngrams:
+        batch = batch._replace(
+            ngrams=jax.ShapeDtypeStruct((1, tokens, config.ngrams.size), "float32")
+        )
+
+    forward = functools.partial(steps.forward, kernels=kernels)
+    compiled = target.compile(forward, model, cache, batch, donate_argnums=1)
+
+    # The states are 2 GiB or more, and keys and values are 1 GiB each.
+    temporary = compiled.memory_analysis().temp_size_in_bytes
+    print(f"{name}: {temporary / 2**20:.0f} MiB")
+    assert temporary < (2**28 if tokens == 64 else STEP_RESERVE_BYTES)
 
 
 def test_the_sampler_fits_beside_the_forward_pass(target):

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from callwright.kernels_pallas.gated_delta import StateLayout
 from callwright.kernels_pallas.kernels import compiler_options
 from callwright.kernels_pallas.paged_attention import TokenLayout
 from callwright.model.cache import empty_cache
@@ -25,7 +26,7 @@ def stepped_logprobs(model, kernels, sequences, chunk, decoded=0):
     attention, count = kernels.paged_attention, len(sequences)
     width = -(-max(map(len, sequences)) // attention.page_size)
     page_table = np.random.default_rng(0).permutation(count * width).reshape(count, width)
-    cache = empty_cache(model.config, model.precision.dtype, attention, page_table.size)
+    cache = empty_cache(model.config, model.precision.dtype, kernels, page_table.size, count)
 
     @jax.jit(compiler_options=compiler_options(jax.default_backend()), donate_argnums=1)
     def step(model, cache, batch):
@@ -42,6 +43,9 @@ def stepped_logprobs(model, kernels, sequences, chunk, decoded=0):
             padding = [(0, count, 0)] * (count * size - len(places))
             tokens, rows, positions = np.array(places + padding, np.int32).T
             batch = Batch(tokens, TokenLayout(rows, positions, page_table), None)
+            if model.config.delta:
+                lengths = np.bincount(rows, minlength=count + 1)[:count]
+                batch = batch._replace(states=StateLayout(rows, np.arange(count)[::-1], lengths))
             logprobs, cache = step(model, cache, batch)
             for (_, row, _), one in zip(places, np.asarray(logprobs), strict=False):
                 results[row].append(one)

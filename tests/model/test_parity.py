@@ -22,6 +22,14 @@ VARIANTS = {
     "shares not normalized": ("qwen3_moe", {"norm_topk_prob": False}),
     "every other layer dense": ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2}),
     "first layer dense": ("qwen3_moe", {"num_hidden_layers": 3, "mlp_only_layers": [0]}),
+    "hybrid, dense, text alone, tied": ("qwen3_5_text", {"tie_word_embeddings": True}),
+    "hybrid, text alone, 3 to 1": (
+        "qwen3_5_moe_text",
+        {
+            "layer_types": ["linear_attention"] * 3 + ["full_attention"],
+            "save": {"save_original_format": False},
+        },
+    ),
     "yarn": ("qwen3_moe", {"rope_parameters": YARN | {"rope_theta": 1e4}}),
     "yarn, tuned": (
         "qwen3",

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import openai
 import pytest
 
 from callwright.serve.api.app import create_app
@@ -286,7 +287,11 @@ def test_a_client_that_leaves_cancels_its_request(url, engine, monkeypatch, stre
         ("chat/completions", {"messages": [{"role": "user", "content": 1}]}, "messages[0].content"),
         (
             "chat/completions",
-            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+            {
+                "messages": [
+                    {"role": "user", "content": [{"type": "image_url", "image_url": "data:,"}]}
+                ]
+            },
             "reads only text",
         ),
         ("chat/completions", {"messages": HELLO, "tools": [{"function": {}}]}, "tools[0].function"),
@@ -357,7 +362,9 @@ def test_health_is_red_before_warm_up_and_after_the_engine_fails(engine, monkeyp
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_allowed_and_custom_tools(client, script, stream):
+def test_allowed_and_custom_tools(url, script, stream):
+    # Not strict: the SDK's type for a chunk has no custom calls, though its helpers expect them.
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none")
     grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "l[a-z]"}}
     custom = {"type": "custom", "custom": {"name": "run", "format": grammar}}
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [custom]}}
@@ -375,4 +382,4 @@ def test_allowed_and_custom_tools(client, script, stream):
             [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
         )
         (call,) = [call.to_dict() for part in parts for call in part.tool_calls or []]
-        assert call["custom"] == {"name": "run", "input": "ls"}
+        assert (call["type"], call["custom"]) == ("custom", {"name": "run", "input": "ls"})

@@ -115,3 +115,19 @@ def test_errors_and_models_have_anthropics_shape(url):
     assert "messages[0].role" in raised.value.body["error"]["message"]
     assert httpx.post(f"{url}/v1/messages/batches").json()["error"]["type"] == "not_found_error"
     assert len(list(anthropic_client(url).models.list(limit=1000))) == 1
+
+
+def test_a_clients_note_beside_a_result_keeps_the_reasoning(messages):
+    def count(thought):
+        use = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": "Done."}
+        note = {"type": "text", "text": "<system-reminder>Be brief.</system-reminder>"}
+        history = [
+            HI,
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": thought}]},
+            {"role": "assistant", "content": [use]},
+            {"role": "user", "content": [result, note]},
+        ]
+        return messages.count_tokens(model="any", messages=history).input_tokens
+
+    assert count("~" * 100) == count("~") + 99

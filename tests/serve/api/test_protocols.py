@@ -197,3 +197,10 @@ def test_real_events_flow_while_a_request_waits_and_a_failure_ends_them(
         released.set()
         *_, last = events
     assert last.get("response", last)["error"]["message"] == "it broke"
+
+
+@pytest.mark.parametrize("lost", ["\n</parameter>", "\n"])
+def test_a_streamed_call_that_needs_repair_is_still_one_call(protocol, url, script, lost):
+    script(CALL.replace("Porto", "Porto\nNorth").replace(f"North{lost}", "North"))
+    answer = protocol(url, True).ask(tools=TOOLS, extra={"stream_arguments": True})
+    assert answer.calls == [("get_weather", {"city": "Porto\nNorth"})]

@@ -1,10 +1,15 @@
 """What only Responses has: its items, kinds of tool, events and store."""
 
+import asyncio
+
 import httpx
 import openai
 import pytest
 
 from callwright.serve.api.response_store import ResponseStore
+from callwright.serve.api.responses import ResponsesReply
+from callwright.serve.api.service import Service
+from callwright.serve.prompts import PromptBuilder
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import QWEN_XML
 from tests.serve.constraints.rig import required
@@ -156,7 +161,14 @@ def test_every_form_of_choice(create, script, choice, name, space):
             "the tool 'patch'",
         ),
         ({"input": [{"type": "function_call"}]}, r"input\[0\].name"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "reads only text"),
+        (
+            {
+                "input": [
+                    {"role": "user", "content": [{"type": "input_image", "image_url": "data:,"}]}
+                ]
+            },
+            "reads only text",
+        ),
         ({"input": []}, "input is empty"),
         ({"background": True}, "background"),
         ({"previous_response_id": "resp_0"}, "'resp_0' is not stored"),
@@ -174,7 +186,7 @@ def test_a_custom_tool_takes_and_returns_plain_text(create, script, prompts):
     assert (call.type, call.input) == ("custom_tool_call", text)
     parts = [
         {"type": "input_text", "text": "Done."},
-        {"type": "input_image", "image_url": "data:,"},
+        {"type": "input_file", "file_data": ""},
     ]
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": parts}
     reply = create(
@@ -240,3 +252,40 @@ def test_the_store_is_bounded_and_drops_what_was_used_longest_ago():
         store.get("a")
     assert [bool(store.get(name)) for name in "abc"] == [True, False, True]
     assert (store.output_item("item b"), store.output_item("item c")) == (None, {"id": "item c"})
+
+
+def test_a_keep_alive_has_the_item_that_is_still_open(worker, script):
+    script(f"On it.\n{calling('read')}")
+    service = Service(worker, PromptBuilder(worker.engine.checkpoint), 0)
+    reply = ResponsesReply(service, {"input": "Hi", "tools": TOOLS})
+
+    async def snapshots():
+        return [
+            reply.keep_alive()["response"]["output"]
+            async for event in reply.events()
+            if event["type"] == "response.output_text.delta"
+        ]
+
+    ((item,), *_) = asyncio.run(snapshots())
+    assert (item["status"], item["content"][0]["text"][:1]) == ("in_progress", "O")
+
+
+def test_results_are_matched_to_their_calls_across_other_items(create, prompts):
+    calls = [
+        {"type": "function_call", "call_id": n, "name": "read", "arguments": "{}"} for n in "12"
+    ]
+    second, first = (
+        {"type": "function_call_output", "call_id": n, "output": f"R{n}"} for n in "21"
+    )
+    note = {"role": "developer", "content": "Note"}
+    create(
+        input=[{"role": "user", "content": "Hi"}, *calls, second, note, first], max_output_tokens=1
+    )
+    assert prompts[0].index("R1") < prompts[0].index("R2") < prompts[0].index("Note")
+
+
+def test_what_is_echoed_has_the_fields_that_a_request_may_leave_out(create):
+    form = {"format": {"type": "json_schema", "schema": {"const": 1}}}
+    choice = {"type": "allowed_tools", "mode": None, "tools": [function("f")]}
+    reply = create(tools=[{"name": "f"}], tool_choice=choice, text=form, max_output_tokens=1)
+    assert (reply.tools[0].type, reply.tool_choice.mode) == ("function", "auto")

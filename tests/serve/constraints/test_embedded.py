@@ -2,13 +2,15 @@
 
 import random
 import re
+import shutil
 
 import pytest
 
 from callwright.sampling import SamplingParams
 from callwright.serve.prompts import Grammar
 from callwright.toolcalls import Call
-from tests.serve.constraints.rig import function, required
+from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
+from tests.serve.constraints.rig import TEMPLATE, Rig, function, required
 from tests.serve.constraints.test_any_weights import hostile
 
 TOOLS = [function("run", required(input={"type": "string", "format": "regex"}))]
@@ -45,3 +47,15 @@ def test_no_logits_get_other_text_through(rig, pattern):
         ((_, arguments),) = reply.calls
         assert re.fullmatch(pattern, arguments["input"]), reply.text
         assert (reply.finish, reply.codes) == ("stop", [])
+
+
+@pytest.mark.parametrize("dialect", [QWEN_XML, HERMES_JSON], ids=lambda dialect: dialect.name)
+def test_tokens_of_the_real_vocabulary_may_cross_the_wrapping(qwen_tokenizer, tmp_path, dialect):
+    shutil.copytree(qwen_tokenizer, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    rig = Rig(tmp_path, dialect)
+    for text in ('./run("a");\nEND', "+\nEND\n"):
+        written = dialect.write([Call("run", {"input": text})])
+        reply = rig.say(written, **taking(r"([.+].*\n)+END\n?"))
+        assert (reply.text, reply.codes) == (written, [])
+        assert [score.token for score in reply.tokens[:-1]] == rig.tokenizer.encode(written)

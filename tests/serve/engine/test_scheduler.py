@@ -3,6 +3,7 @@ import random
 import pytest
 
 from callwright.serve.engine.scheduler import Job, Scheduler
+from callwright.serve.engine.snapshots import Snapshots
 
 PAGE = 4
 
@@ -99,4 +100,60 @@ def test_under_pressure_each_job_reads_only_its_own_past_and_every_page_returns(
             scheduler.remove(job)
             del lengths[job]
     assert scheduler.pool.free_count == 8
+    assert scheduler.preemptions > 0
+
+
+def hybrid(snapshot_count, **options):
+    options = {"page_count": 32, "page_size": PAGE, "max_batch": 2, "step_tokens": 64} | options
+    return Scheduler(**options, snapshots=Snapshots(2, range(3, 3 + snapshot_count)))
+
+
+def reused(scheduler, tokens, boundaries=()):
+    job = Job(0, list(tokens), boundaries=set(boundaries))
+    scheduler.add(job)
+    starts = []
+    while job.computed < len(tokens):
+        starts += [start for _, start, _ in step(scheduler)]
+    scheduler.remove(job)
+    return starts[0]
+
+
+def test_recurrent_state_is_reused_only_from_where_it_was_kept():
+    scheduler, prompt = hybrid(4), list(range(30))
+    assert reused(scheduler, prompt, [9, 22]) == 0
+    assert reused(scheduler, prompt) == 20
+    assert reused(scheduler, [*prompt[:18], 99]) == 8
+    assert reused(scheduler, [*prompt[:18], 98]) == 16, "the fork was not noticed"
+
+
+def test_the_snapshot_that_was_used_longest_ago_goes_first():
+    scheduler, prompts = hybrid(2), [[n] * 6 for n in range(1, 4)]
+    assert [reused(scheduler, prompts[n], [4]) for n in (0, 1, 0, 2, 0, 1)] == [0, 0, 4, 0, 4, 0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_under_pressure_each_job_starts_from_the_state_of_its_own_past(seed):
+    generator = random.Random(seed)
+    scheduler = hybrid(seed % 4, page_count=10, step_tokens=8)
+    states, lengths = {2: []}, {}
+    for index in range(40):
+        tokens = generator.choices([0, 1], [15, 1], k=generator.randint(1, 20))
+        job = Job(index, tokens, boundaries={generator.randint(0, len(tokens)) for _ in range(2)})
+        lengths[job] = generator.randint(len(tokens) + 1, 8 * PAGE)
+        scheduler.add(job)
+
+    while lengths:
+        chunks = scheduler.schedule()
+        for chunk in chunks:
+            slot = chunk.job.slot
+            state = states[slot if chunk.restore_from is None else chunk.restore_from]
+            assert state == chunk.job.tokens[: chunk.start]
+            states[slot] = chunk.job.tokens[: chunk.end]
+        for chunk in chunks:
+            if (snapshot := scheduler.commit(chunk)) is not None:
+                states[snapshot] = states[chunk.job.slot]
+            chunk.job.tokens += [0] * chunk.is_last
+        for job in [job for job, length in lengths.items() if len(job.tokens) == length]:
+            scheduler.remove(job)
+            del lengths[job]
     assert scheduler.preemptions > 0

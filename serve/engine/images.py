@@ -1,0 +1,134 @@
+"""Images as the engine takes them: sized, named by content, and placed among a prompt's tokens."""
+
+import functools
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from callwright.model.checkpoint import Checkpoint, CheckpointError
+from callwright.model.config import VisionConfig
+from callwright.model.families import read_config
+from callwright.serve.errors import RequestError
+from callwright.serve.options import EngineOptions
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    pixels: np.ndarray
+    """uint8 [height, width, 3], of a size that `ImageFormat.fitted` gives."""
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(repr(self.pixels.shape).encode() + self.pixels.tobytes()).digest()
+
+
+class PlacedImage(NamedTuple):
+    """Its rows and columns are counted in tokens."""
+
+    image: Image
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def end(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageFormat:
+    vision: VisionConfig
+    fewest_pixels: int
+    most_pixels: int
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+    @property
+    def token_side(self) -> int:
+        return self.vision.patch_size * self.vision.merge_size
+
+    @property
+    def most_tokens(self) -> int:
+        return self.most_pixels // self.token_side**2
+
+    @property
+    def buckets(self) -> list[int]:
+        """The token counts that images are padded to, each compiled once."""
+        most = self.most_tokens
+        return sorted({min(size, most) for size in (256, 1024, max(most // 2, 1024), most)})
+
+    def fitted(self, height: int, width: int) -> tuple[int, int]:
+        """The nearest size in whole tokens that is within the limits, as the model was trained."""
+        side = self.token_side
+        rows, columns = round(height / side), round(width / side)
+        if rows * columns * side**2 < min(self.fewest_pixels, self.most_pixels):
+            scale = math.sqrt(self.fewest_pixels / (height * width))
+            rows, columns = (math.ceil(length * scale / side) for length in (height, width))
+        if rows * columns > self.most_tokens:
+            scale = math.sqrt(height * width / self.most_pixels)
+            rows, columns = (
+                max(1, math.floor(length / scale / side)) for length in (height, width)
+            )
+        return min(rows, self.most_tokens) * side, min(columns, self.most_tokens) * side
+
+    def place(self, images: Sequence[Image], prompt: Sequence[int]) -> list[PlacedImage]:
+        """Each image takes the next run of image tokens, with one for each of its squares."""
+        placed: list[PlacedImage] = []
+        marks, side = np.flatnonzero(np.equal(prompt, self.vision.image_token)), self.token_side
+        for image in images:
+            height, width, colours = image.pixels.shape if image.pixels.ndim == 3 else (0, 0, 0)
+            count = (height // side) * (width // side)
+            is_sized = not height % side and not width % side and 0 < count <= self.most_tokens
+            if not is_sized or colours != 3 or image.pixels.dtype != np.uint8:
+                message = f"images must be uint8 RGB, in up to {self.most_tokens} {side}-px squares"
+                raise RequestError(message, param="images")
+            if len(marks) < count or marks[count - 1] - marks[0] != count - 1:
+                raise RequestError("the prompt lacks an image's run of tokens", param="images")
+            placed.append(PlacedImage(image, int(marks[0]), height // side, width // side))
+            marks = marks[count:]
+        return placed
+
+
+def image_format(checkpoint: Checkpoint, options: EngineOptions) -> ImageFormat | None:
+    """None if the model is to read only text."""
+    values = checkpoint.read_json("config.json", required=False)
+    if (
+        options.text_only
+        or "vision_config" not in values
+        or not (vision := read_config(values).vision)
+    ):
+        return None
+    given = checkpoint.read_json("preprocessor_config.json", required=False)
+    given |= checkpoint.read_json("processor_config.json", required=False).get(
+        "image_processor", {}
+    )
+    try:
+        size = given.get("size") or {}
+        most = given.get("max_pixels") or size.get("longest_edge") or 1 << 24
+        side = vision.patch_size * vision.merge_size
+        return ImageFormat(
+            vision=vision,
+            fewest_pixels=int(given.get("min_pixels") or size.get("shortest_edge") or 1 << 16),
+            most_pixels=max(side**2, min(int(most), options.image_tokens * side**2)),
+            mean=tuple(np.broadcast_to(np.float32(given.get("image_mean", 0.5)), 3)),
+            deviation=tuple(np.broadcast_to(np.float32(given.get("image_std", 0.5)), 3)),
+        )
+    except (AttributeError, TypeError, ValueError) as error:
+        raise CheckpointError(f"preprocessor_config.json cannot be read: {error}") from error
+
+
+def coordinates(images: Sequence[PlacedImage], start: int, end: int) -> np.ndarray:
+    """[3, end - start]. An image is one moment; the text after it goes on from its far corner."""
+    positions = np.arange(start, end)
+    result, shift = np.tile(positions, (3, 1)), 0
+    for image in images:
+        is_inside = (image.start <= positions) & (positions < image.end)
+        row, column = np.divmod(positions[is_inside] - image.start, image.columns)
+        result[:, is_inside] = image.start + shift + np.stack([0 * row, row, column])
+        shift += max(image.rows, image.columns) - image.rows * image.columns
+        result[:, positions >= image.end] = positions[positions >= image.end] + shift
+    return result

@@ -1,0 +1,107 @@
+"""From an image as a client sends it to the pixels that the engine takes."""
+
+import base64
+import binascii
+import hashlib
+import http.client
+import io
+import threading
+import time
+import urllib.request
+from collections import OrderedDict
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+
+from callwright.serve.engine.images import Image, ImageFormat
+from callwright.serve.errors import RequestError
+
+MAX_FILE_BYTES = 32 << 20
+MAX_PIXELS = 64_000_000
+MAX_ASPECT_RATIO = 200
+_FORMATS = ("PNG", "JPEG", "WEBP")
+_FETCH_SECONDS = 20
+_KEPT_BYTES = 256 << 20  # agents send the same images again with every turn
+
+
+class PictureReader:
+    def __init__(self, form: ImageFormat, *, may_fetch: bool) -> None:
+        self.form, self._may_fetch = form, may_fetch
+        self._kept: OrderedDict[bytes, Image] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def read(self, source: bytes | str, label: str) -> Image:
+        """`source` is a file's bytes, or its URL. `label` names it in errors."""
+        try:
+            data = source if isinstance(source, bytes) else self._load(source)
+            if len(data) > MAX_FILE_BYTES:
+                raise ValueError(f"is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+            digest = hashlib.sha256(data).digest()
+            image = self._kept.get(digest) or Image(self._decode(data))
+        except ValueError as error:
+            raise RequestError(
+                f"{label} {error}", param="messages", code="invalid_image"
+            ) from error
+        with self._lock:
+            self._kept[digest] = image
+            self._kept.move_to_end(digest)
+            while sum(one.pixels.nbytes for one in self._kept.values()) > _KEPT_BYTES:
+                self._kept.popitem(last=False)
+        return image
+
+    def _load(self, url: str) -> bytes:
+        scheme = url[:8].partition(":")[0].lower()
+        if scheme == "data":
+            try:
+                text = url.partition(",")[2].replace("-", "+").replace("_", "/")
+                return base64.b64decode(text + "==")
+            except (binascii.Error, ValueError) as error:
+                raise ValueError("is not valid base64") from error
+        if scheme not in ("http", "https"):
+            raise ValueError("must be a data: URL, or an http or https one")
+        if not self._may_fetch:
+            raise ValueError("is a link, and this server was not started with --fetch-images")
+        return _fetch(url)
+
+    def _decode(self, data: bytes) -> np.ndarray:
+        try:
+            opened = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+        except PIL.Image.DecompressionBombError as error:
+            raise ValueError(f"is over the limit of {MAX_PIXELS:,} pixels") from error
+        except Exception as error:  # each of Pillow's readers fails in its own ways
+            raise ValueError("is not a PNG, JPEG or WebP file") from error
+        if opened.width * opened.height > MAX_PIXELS:
+            raise ValueError(f"is over the limit of {MAX_PIXELS:,} pixels")
+        if max(opened.size) > MAX_ASPECT_RATIO * min(opened.size):
+            raise ValueError(f"is more than {MAX_ASPECT_RATIO} times as long as it is wide")
+        try:
+            picture = _as_rgb(PIL.ImageOps.exif_transpose(opened))
+        except Exception as error:
+            raise ValueError(f"is corrupt: {error}") from error
+        height, width = self.form.fitted(picture.height, picture.width)
+        return np.asarray(picture.resize((width, height), PIL.Image.Resampling.BICUBIC))
+
+
+def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    if picture.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip and not scale
+        picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.has_transparency_data:
+        page = PIL.Image.new("RGBA", picture.size, "white")
+        picture = PIL.Image.alpha_composite(page, picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+def _fetch(url: str) -> bytes:
+    opener = urllib.request.build_opener()
+    opener.handle_open.pop("ftp", None)  # type: ignore[attr-defined]  # a redirect could lead there
+    deadline, data = time.monotonic() + _FETCH_SECONDS, bytearray()
+    try:
+        with opener.open(url, timeout=_FETCH_SECONDS) as response:
+            while len(data) <= MAX_FILE_BYTES and (piece := response.read1(1 << 20)):
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"it took over {_FETCH_SECONDS} seconds")
+                data += piece
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise ValueError(f"could not be fetched: {error}") from error
+    return bytes(data)

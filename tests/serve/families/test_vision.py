@@ -1,0 +1,200 @@
+"""Qwen3-VL, and images as clients send them."""
+
+import base64
+import functools
+import http.server
+import threading
+
+import httpx
+import numpy as np
+import PIL.Image
+import pytest
+import safetensors.numpy
+
+from callwright.serve.api.app import create_app
+from callwright.serve.api.service import Service
+from callwright.serve.engine import EngineOptions
+from callwright.serve.engine.images import image_format
+from callwright.serve.engine.worker import Worker
+from callwright.serve.errors import RequestError
+from callwright.serve.prompts import PromptBuilder
+from callwright.serve.prompts.pictures import PictureReader
+from tests.checkpoints import write_checkpoint
+from tests.serve.families.checks import check_images, check_text, noise, saved, start
+from tests.servers import serving
+
+RED, BLUE, WHITE = [255, 0, 0], [0, 0, 255], [255] * 3
+BASE64 = base64.b64encode(saved(noise(256, 256))).decode()
+URL = f"data:image/png;base64,{BASE64}"
+SHOWN = "<|vision_start|>" + "<|image_pad|>" * 64 + "<|vision_end|>"
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_vl_moe")
+    # The published checkpoints keep each expert's matrices the other way round.
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if ".experts." in name and tensor.shape in ((6, 80, 72), (6, 72, 40)):
+            tensors[name] = np.ascontiguousarray(tensor.swapaxes(1, 2))
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return start(folder, cache_tokens=2048)
+
+
+@pytest.fixture(scope="module")
+def prompts(engine, templates):
+    return PromptBuilder(
+        engine.checkpoint, engine.options, chat_template=templates("Qwen3-VL-Thinking")
+    )
+
+
+@pytest.fixture
+def read(engine):
+    return lambda source, may_fetch=False: (
+        PictureReader(engine.image_format, may_fetch=may_fetch).read(source, "it").pixels
+    )
+
+
+def test_text_matches_transformers(engine):
+    check_text(engine)
+
+
+def test_images_match_transformers(engine, prompts):
+    check_images(engine, prompts)
+
+
+def bodies(in_result):
+    """For each route, a body with an image between two texts."""
+
+    def parts(kind, image):
+        return [{"type": kind, "text": "A"}, image, {"type": kind, "text": "B"}]
+
+    chat = parts("text", {"type": "image_url", "image_url": {"url": URL}})
+    items = parts("input_text", {"type": "input_image", "image_url": URL})
+    source = {"type": "base64", "media_type": "image/png", "data": BASE64}
+    blocks = parts("text", {"type": "image", "source": source})
+    return {
+        "chat/completions": {
+            "messages": [{"role": "tool" if in_result else "user", "content": chat}]
+        },
+        "responses": {
+            "input": [
+                {"type": "function_call_output", "output": items}
+                if in_result
+                else {"role": "user", "content": items}
+            ]
+        },
+        "messages": {
+            "messages": [
+                {
+                    "role": "user",
+                    "content": [{"type": "tool_result", "content": blocks}]
+                    if in_result
+                    else blocks,
+                }
+            ]
+        },
+    }
+
+
+@pytest.mark.parametrize("in_result", [False, True])
+def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatch, in_result):
+    seen, submit = [], engine.submit
+    monkeypatch.setattr(engine, "submit", lambda one: seen.append(one) or submit(one))
+    app, worker, limits = create_app(), Worker(engine), {"max_tokens": 1, "max_output_tokens": 1}
+    app.state.service = Service(worker, prompts, 0)
+    with serving(app) as url:
+        for route, body in bodies(in_result).items():
+            assert httpx.post(f"{url}/v1/{route}", json=body | limits).status_code == 200
+            assert f"A{SHOWN}B" in engine.tokenizer.decode(seen[-1].prompt)
+            np.testing.assert_array_equal(seen[-1].images[0].pixels, noise(256, 256))
+        video = {"role": "user", "content": [{"type": "video_url", "video_url": {"url": URL}}]}
+        assert (
+            "is a video"
+            in httpx.post(f"{url}/v1/chat/completions", json={"messages": [video]}).text
+        )
+    worker.stop()
+
+
+@pytest.mark.parametrize("in_result", [False, True])
+def test_text_only_refuses_an_image(engine, templates, in_result):
+    options = EngineOptions(text_only=True)
+    assert image_format(engine.checkpoint, options) is None
+    prompts = PromptBuilder(
+        engine.checkpoint, options, chat_template=templates("Qwen3-VL-Thinking")
+    )
+    app, worker = create_app(), Worker(engine)
+    app.state.service = Service(worker, prompts, 0)
+    with serving(app) as url:
+        for route, body in bodies(in_result).items():
+            response = httpx.post(f"{url}/v1/{route}", json=body)
+            assert (response.status_code, "reads only text" in response.text) == (400, True)
+    worker.stop()
+
+
+def halves(mode="RGB"):
+    pixels = np.full((256, 256, 3), RED, np.uint8)
+    pixels[:, 128:] = BLUE
+    return PIL.Image.fromarray(pixels).convert(mode)
+
+
+def turned():
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6  # to be shown a quarter turn clockwise
+    return saved(halves().rotate(90), "JPEG", exif=exif, quality=100)
+
+
+@pytest.mark.parametrize(
+    ("make", "left", "right"),
+    [
+        (lambda: saved(halves(), "WEBP", lossless=True), RED, BLUE),
+        (lambda: saved(halves("CMYK"), "JPEG", quality=100), RED, BLUE),
+        (turned, RED, BLUE),
+        (lambda: saved(halves("L")), [76] * 3, [29] * 3),
+        (
+            lambda: saved(PIL.Image.fromarray(np.full((256, 256), 0x8000, np.uint16))),
+            [128] * 3,
+            [128] * 3,
+        ),
+        (lambda: saved(PIL.Image.new("RGBA", (256, 256), (0, 0, 0, 0))), WHITE, WHITE),
+        (lambda: saved(PIL.Image.new("LA", (1, 1), (0, 128))), [127] * 3, [127] * 3),
+        (lambda: saved(halves("P"), transparency=halves("P").getpixel((0, 0))), WHITE, BLUE),
+    ],
+    ids=["webp", "cmyk", "exif", "grey", "16 bits", "clear", "one dim pixel", "palette"],
+)
+def test_an_image_looks_as_a_viewer_shows_it(read, make, left, right):
+    pixels = read(make())
+    assert pixels.shape == (256, 256, 3)
+    np.testing.assert_allclose(pixels[[20, 20, 230], [20, 230, 20]], [left, right, left], atol=3)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: b"not an image", "not a PNG"),
+        (lambda: saved(halves(), "GIF"), "not a PNG"),
+        (lambda: saved(noise(99, 99))[:5000], "corrupt"),
+        (lambda: saved(PIL.Image.new("1", (9000, 9000))), "64,000,000 pixels"),
+        (lambda: saved(noise(1, 500)), "times as long"),
+        (lambda: bytes(33 << 20), "32 MiB"),
+        (lambda: "data:image/png;base64,A", "base64"),
+        (lambda: "picture.png", "must be a data: URL"),
+    ],
+)
+def test_a_bad_image_is_explained(read, make, cause):
+    with pytest.raises(RequestError, match=cause):
+        read(make())
+
+
+def test_a_link_is_fetched_only_if_the_operator_allows_it(read, tmp_path):
+    (tmp_path / "a.png").write_bytes(saved(halves()))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        with pytest.raises(RequestError, match="--fetch-images"):
+            read(f"{url}/a.png")
+        np.testing.assert_array_equal(read(f"{url}/a.png", may_fetch=True), halves())
+        with pytest.raises(RequestError, match="404"):
+            read(f"{url}/b.png", may_fetch=True)
+        server.shutdown()
