@@ -1,8 +1,10 @@
 """Times each kernel, and a forward pass, beside plain JAX on this machine's device.
 
-Shapes are those of Qwen3-30B-A3B, with random weights. Usage: python -m benchmarks.kernels
+Shapes are those of Qwen3-30B-A3B, and of Qwen3.6-35B-A3B for the delta rule, with random weights.
+Usage: python -m benchmarks.kernels
 """
 
+import dataclasses
 import functools
 import statistics
 import time
@@ -15,7 +17,12 @@ import numpy as np
 
 from callwright.kernels_pallas.kernels import Kernels, compiler_options, kernels_for
 from callwright.kernels_pallas.paged_attention import TokenLayout
-from callwright.kernels_pallas.samples import random_attention, random_normal, random_weight
+from callwright.kernels_pallas.samples import (
+    random_attention,
+    random_delta,
+    random_normal,
+    random_weight,
+)
 from callwright.kernels_pallas.selection import select_kernels
 from callwright.kernels_pallas.tiling import tile_by_group
 from callwright.kernels_pallas.weight import Weight
@@ -42,6 +49,7 @@ CONFIG = read_config(
         "moe_intermediate_size": 768,
     }
 )
+DELTA_HEADS = (16, 32, 128, 128)
 PLATFORM = jax.default_backend()
 # A CPU gets less of everything, so that it finishes in minutes.
 STREAMS, PREFILL, CONTEXT, REPEATS = (4, 128, 512, 1) if PLATFORM == "cpu" else (32, 2048, 8192, 50)
@@ -94,6 +102,19 @@ def time_attention(chunks: list[tuple[int, int]], kernels: Kernels) -> float:
     return seconds(lambda: run(*operands, CONFIG.attention_scale))
 
 
+def time_delta(lengths: list[int], kernels: Kernels) -> float:
+    assert kernels.gated_delta is not None
+    inputs, states, *rest = random_delta(lengths, *DELTA_HEADS)
+    run = jit(kernels.gated_delta.run, donate_argnums=1)
+
+    def call() -> jax.Array:
+        nonlocal states
+        outputs, states = run(inputs, states, *rest)
+        return outputs
+
+    return seconds(call)
+
+
 def time_forward(model: Any, rows: int, length: int, kernels: Kernels) -> float:
     pages = CONTEXT // kernels.paged_attention.page_size
     cache = empty_cache(CONFIG, jnp.bfloat16, kernels, rows * pages)
@@ -132,6 +153,8 @@ def cases(model: Any) -> Iterator[Case]:
         shape = f"{rows} x {length} tokens at {CONTEXT}"
         timer = functools.partial(time_attention, [(CONTEXT - length, CONTEXT)] * rows)
         yield f"attention, {shape}", timer, rows * CONTEXT * 2 * 4 * 128 * 2
+        timer = functools.partial(time_delta, [length] * rows)
+        yield f"delta rule, {rows} x {length} tokens", timer, 2 * rows * 32 * 128 * 128 * 4
         timer = functools.partial(time_forward, model, rows, length)
         yield f"two layers and the head, int8, {shape}", timer, None
 
@@ -150,7 +173,8 @@ def random_model() -> Any:
 
 def main() -> None:
     model = random_model()
-    chosen, plain = select_kernels("auto", model.workload()), kernels_for("xla", PLATFORM)
+    workload = dataclasses.replace(model.workload(), delta_heads=DELTA_HEADS)
+    chosen, plain = select_kernels("auto", workload), kernels_for("xla", PLATFORM)
     has_pallas = any(entry["implementation"] != "xla" for entry in chosen.report().values())
     bandwidth = copy_bandwidth()
     print(

@@ -135,11 +135,11 @@ def check_attention(
 
 
 def check_delta(kernel: DeltaKernel, reference: DeltaKernel, workload: Workload) -> None:
-    """Compare outputs and states, on a decode step and on a mixed one."""
+    """Compare outputs and states, on a decode step, a mixed one and a prefill."""
     assert workload.delta_heads is not None
     key_heads, heads, *sizes = workload.delta_heads
     key_size, value_size = (round_up(size, kernel.head_alignment) for size in sizes)
-    for lengths in ([1, 3, 1], [1, 90, 30]):
+    for lengths in ([1, 3, 1], [1, 90, 30], [121, 0, 0]):
         operands = random_delta(lengths, key_heads, heads, key_size, value_size)
         for actual, expected in zip(
             *(jax.jit(one.run)(*operands) for one in (kernel, reference)), strict=True

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import mmap
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -76,20 +77,22 @@ class Checkpoint:
 
     def mapped(self, name: str) -> np.ndarray:
         """A tensor that is read from its file only where it is used."""
-        path, start, entry = self._places[name]
-        dtype = (_FLOAT_TYPES | {"I64": np.int64})[entry["dtype"]]
-        if 0 in entry["shape"]:
-            return np.zeros(entry["shape"], dtype)
-        return np.memmap(path, dtype, "r", start + entry["data_offsets"][0], tuple(entry["shape"]))
+        memory, start, entry = self._places[name]
+        dtype, shape = (_FLOAT_TYPES | {"I64": np.int64})[entry["dtype"]], entry["shape"]
+        return np.ndarray(shape, dtype, memory, start + entry["data_offsets"][0])
 
     @functools.cached_property
-    def _places(self) -> dict[str, tuple[Path, int, dict[str, Any]]]:
+    def _places(self) -> dict[str, tuple[mmap.mmap, int, dict[str, Any]]]:
         """safetensors does not tell where a tensor lies, so this reads the headers itself."""
-        places: dict[str, tuple[Path, int, dict[str, Any]]] = {}
+        places: dict[str, tuple[mmap.mmap, int, dict[str, Any]]] = {}
         for path in self._shards():
             with path.open("rb") as file:
-                header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                places |= {name: (path, file.tell(), entry) for name, entry in header.items()}
+                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            memory.madvise(mmap.MADV_RANDOM)  # or each row would bring in its neighbours
+            start = 8 + int.from_bytes(memory[:8], "little")
+            places |= {
+                name: (memory, start, one) for name, one in json.loads(memory[8:start]).items()
+            }
         return places
 
     def _shards(self) -> list[Path]:

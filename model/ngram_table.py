@@ -24,7 +24,8 @@ class NgramTable:
         self._sizes = _take(tensors, prefix, "ngram_heads_vocab_sizes", (config.heads,))
         self._offsets = _take(tensors, prefix, "ngram_heads_offsets", (config.heads,))
 
-        names = [f"ngram_embedding.shard_{n}.weight" for n in range(max(len(tensors), 1))]
+        count = sum(name.startswith("ngram_embedding.shard_") for name in tensors)
+        names = [f"ngram_embedding.shard_{n}.weight" for n in range(max(count, 1))]
         names = ["ngram_embedding.weight"] if "ngram_embedding.weight" in tensors else names
         self._shards = [
             _take(tensors, prefix, name, (None, config.size // config.heads)) for name in names

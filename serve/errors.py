@@ -10,6 +10,12 @@ class RequestError(ValueError):
         self.code = code
 
 
+def too_long(tokens: int, limit: int) -> RequestError:
+    """Agent clients know this message, or this code, as the sign to compact."""
+    message = f"prompt is too long: {tokens} tokens > {limit} maximum"
+    return RequestError(message, param="prompt", code="context_length_exceeded")
+
+
 class GenerationError(RuntimeError):
     """The request was accepted, and the engine could not finish it."""
 

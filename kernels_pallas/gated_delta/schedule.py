@@ -87,6 +87,7 @@ def _visits(layout: StateLayout, is_taken: jax.Array, begins: jax.Array, most: i
     ends = lax.cummin(jnp.append(boundaries[1:], tokens), reverse=True)[starts]
     offsets = layout.offsets
     stores = offsets[ends - 1] + 1 == layout.of_token(layout.committed)[starts]
+    stores &= count > 0
     fields = (
         count[None],
         layout.of_token(layout.slots)[starts],

@@ -147,7 +147,8 @@ def _walk(
         out_shape=[jax.ShapeDtypeStruct(one.shape, one.dtype) for one in (operands[0], states)],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=2,
-            grid=(states.shape[2] // group, visits.in_use[0]),
+            # Never empty: a spare visit stores nothing, and leaves no block unwritten.
+            grid=(states.shape[2] // group, jnp.maximum(visits.in_use[0], 1)),
             in_specs=[state_spec, specs],
             out_specs=[specs[0], state_spec],
             scratch_shapes=[pltpu.VMEM(block, jnp.float32)],

@@ -10,7 +10,8 @@ from callwright.model.families.settings import Settings
 
 def _read_text(settings: Settings) -> ModelConfig:
     # transformers normalizes this family's shares whatever the setting says.
-    config = read_moe(settings.with_value("norm_topk_prob", True))
+    settings = settings.with_value("norm_topk_prob", True).with_default("rope_theta", 500_000)
+    config = read_moe(settings)
     return dataclasses.replace(config, family="qwen3_vl_moe")
 
 

@@ -17,7 +17,7 @@ from callwright.sampling.processors import (
 from callwright.sampling.spans import MAX_SPANS, Span
 from callwright.serve.engine.images import ImageFormat, PlacedImage
 from callwright.serve.engine.request import Request
-from callwright.serve.errors import RequestError, StartupError
+from callwright.serve.errors import RequestError, StartupError, too_long
 from callwright.serve.tokenizer import Tokenizer
 
 MAX_OWN_SPANS = MAX_SPANS // 2  # the others are the constraint's
@@ -35,11 +35,7 @@ class RequestChecker:
         """Raises RequestError, or returns the request's spans along with its processors'."""
         limit = self.max_context - (request.max_tokens != 0)
         if len(request.prompt) > limit:
-            raise RequestError(
-                f"prompt is too long: {len(request.prompt)} tokens > {limit} maximum",
-                param="prompt",
-                code="context_length_exceeded",
-            )
+            raise too_long(len(request.prompt), limit)
         if not 0 <= request.top_logprobs <= MAX_TOP_LOGPROBS:
             raise RequestError(
                 f"top_logprobs must be between 0 and {MAX_TOP_LOGPROBS}", param="top_logprobs"

@@ -22,6 +22,7 @@ from callwright.sampling.processors import Processor
 from callwright.serve.engine.checks import RequestChecker, check_processors
 from callwright.serve.engine.defaults import default_sampling, end_tokens
 from callwright.serve.engine.generation import Generation
+from callwright.serve.engine.image_encoder import ImageEncoder
 from callwright.serve.engine.images import image_format
 from callwright.serve.engine.limits import check_weights_fit, plan_limits
 from callwright.serve.engine.request import Output, Request, fold
@@ -76,9 +77,12 @@ class Engine:
             logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])
         tables = ngram_tables(checkpoint, config.ngrams)
         transformer = load_model(checkpoint, config, precision)
-        self.limits = limits = plan_limits(transformer, self.kernels, device, options)
+        encoder = ImageEncoder(transformer, self.image_format) if self.image_format else None
+        self.limits = limits = plan_limits(
+            transformer, self.kernels, device, options, encoder.working_bytes if encoder else 0
+        )
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
-        self._runner = Runner(transformer, self.kernels, limits, self.image_format, tables)
+        self._runner = Runner(transformer, self.kernels, limits, encoder, tables)
         self._sampler = SlotSampler(limits.max_batch, known_tokens, self.end_tokens, processors)
         for logits in self._runner.warm_up():
             self._sampler.warm_up(logits)

@@ -1,10 +1,8 @@
 """Runs the vision tower, and keeps its last few results: an image may span several steps."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
@@ -17,7 +15,7 @@ _KEPT = 4
 
 
 class ImageEncoder:
-    def __init__(self, model: Transformer, form: ImageFormat, step_sizes: Sequence[int]) -> None:
+    def __init__(self, model: Transformer, form: ImageFormat) -> None:
         """It compiles without running: on a CPU, the largest image takes minutes."""
         self._tower, self._form = model.vision, form
         self._kept: OrderedDict[bytes, np.ndarray] = OrderedDict()
@@ -29,16 +27,17 @@ class ImageEncoder:
             size: run.lower(self._tower, self._patches(smallest, size)).compile()
             for size in tqdm(form.buckets, desc="Compiling the vision tower", unit="shape")
         }
-        depth, hidden = 1 + len(form.vision.deep_layers), model.config.hidden_size
-        self.blanks = {
-            size: jnp.zeros((depth, size, hidden), model.precision.dtype) for size in step_sizes
-        }
-        """For each size of step, the features when it has no image."""
+
+    @property
+    def working_bytes(self) -> int:
+        """The device memory that the largest image needs."""
+        memory = self._compiled[self._form.most_tokens].memory_analysis()
+        return int(memory.temp_size_in_bytes + memory.output_size_in_bytes) if memory else 0
 
     def encode(self, image: Image) -> np.ndarray:
         """[1 + deep layers, tokens and then padding, hidden]."""
         if (features := self._kept.pop(image.digest, None)) is None:
-            tokens = image.pixels[..., 0].size // self._form.token_side**2
+            tokens = self._form.tokens_in(image)
             size = next(size for size in self._compiled if size >= tokens)
             features = np.asarray(
                 self._compiled[size](self._tower, self._patches(image.pixels, size))

@@ -61,6 +61,9 @@ class ImageFormat:
         most = self.most_tokens
         return sorted({min(size, most) for size in (256, 1024, max(most // 2, 1024), most)})
 
+    def tokens_in(self, image: Image) -> int:
+        return int(image.pixels[..., 0].size) // self.token_side**2
+
     def fitted(self, height: int, width: int) -> tuple[int, int]:
         """The nearest size in whole tokens that is within the limits, as the model was trained."""
         side = self.token_side

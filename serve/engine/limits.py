@@ -10,6 +10,7 @@ import jax
 
 from callwright.kernels_pallas.kernels import Kernels
 from callwright.model.cache import page_and_slot_bytes
+from callwright.model.config import ModelConfig
 from callwright.model.transformer import Transformer
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
@@ -18,7 +19,8 @@ _CPU_CACHE_BYTES = 1 << 30
 _CPU_STATE_BYTES = 6 << 30  # what recurrent state takes its shares of
 _SNAPSHOTS_PER_REQUEST = 16
 _INTERPRETED_CACHE_TOKENS = 2048  # an interpreter copies the whole cache on every call
-STEP_RESERVE_BYTES = 3 << 29  # for a step's activations and logits
+_PLAIN_STEP_BYTES = 3 << 29  # for activations and logits
+_STEP_TOKENS = 2048
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +58,16 @@ class Limits:
         return min(bucket, self.max_batch)
 
 
+def step_reserve(config: ModelConfig) -> int:
+    """Bytes for a step of the default size. The compile tests hold real steps to this."""
+    floats = 0  # for each token
+    if delta := config.delta:
+        floats += delta.heads * 4 * (delta.key_size + delta.value_size)
+    if streams := config.streams:
+        floats += 8 * streams.count * config.hidden_size
+    return _PLAIN_STEP_BYTES + 4 * _STEP_TOKENS * floats
+
+
 def check_weights_fit(model: Transformer, device: Any) -> None:
     """Refuse a model, which may be abstract, before its weights are downloaded."""
     needed = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(model))
@@ -64,14 +76,15 @@ def check_weights_fit(model: Transformer, device: Any) -> None:
     else:
         available = device.memory_stats()["bytes_limit"]
     if needed > available:
+        is_smallest = model.precision.mlp_format.encoding == "int4"
         raise StartupError(
             f"the weights need {needed / 2**30:.1f} GiB, and this device ({device.device_kind}) "
-            f"has {available / 2**30:.1f} GiB. Try --quantize int8 or int4"
+            f"has {available / 2**30:.1f} GiB" + ". Try --quantize int8 or int4" * (not is_smallest)
         )
 
 
 def plan_limits(
-    model: Transformer, kernels: Kernels, device: Any, options: EngineOptions
+    model: Transformer, kernels: Kernels, device: Any, options: EngineOptions, tower_bytes: int = 0
 ) -> Limits:
     """Fill in what was not given. The weights must be on the device already."""
     on_cpu = device.platform == "cpu"
@@ -81,11 +94,13 @@ def plan_limits(
     bytes_per_page, bytes_per_slot = page_and_slot_bytes(
         model.config, model.precision.dtype, kernels
     )
+    reserve = step_reserve(model.config)
     memory = {} if on_cpu else device.memory_stats()
     free = _CPU_STATE_BYTES if on_cpu else memory["bytes_limit"] - memory["bytes_in_use"]
+    free -= max(tower_bytes - reserve, 0)  # the tower runs between steps
     max_batch, snapshot_count = options.max_batch or (8 if on_cpu else 64), None
     if bytes_per_slot:
-        fifth = max(free - STEP_RESERVE_BYTES, 0) // 5 // bytes_per_slot
+        fifth = max(free - reserve, 0) // 5 // bytes_per_slot
         max_batch = options.max_batch or max(1, min(max_batch, fifth))
         snapshot_count = min(fifth, _SNAPSHOTS_PER_REQUEST * max_batch)
         if options.snapshot_mib:
@@ -101,12 +116,12 @@ def plan_limits(
             page_count = min(page_count, pages_for(_INTERPRETED_CACHE_TOKENS))
         page_count = max(page_count, pages_for(max_context or 1))
     else:
-        page_count = int(0.95 * (free - STEP_RESERVE_BYTES)) // bytes_per_page
+        page_count = int(0.95 * (free - reserve)) // bytes_per_page
         needed = pages_for(cache_tokens or 1) * bytes_per_page
         if needed > free or (page_count < 1 and not cache_tokens):
             raise StartupError(
-                f"the weights leave {free / 2**30:.1f} GiB of device memory, too little for the "
-                "cache. Try --quantize, or a smaller --cache-tokens"
+                f"only {max(free, 0) / 2**30:.1f} GiB of device memory is left for the cache. Try "
+                "--quantize, or less for --cache-tokens, --max-batch or --snapshot-mib"
             )
     most_usable = max_batch * pages_for(context)
     page_count = pages_for(cache_tokens) if cache_tokens else min(page_count, most_usable)
@@ -122,7 +137,9 @@ def plan_limits(
     return Limits(
         max_context=min(context, capacity),
         max_batch=max_batch,
-        step_tokens=min(options.step_tokens or max(max_batch, 256 if on_cpu else 2048), capacity),
+        step_tokens=min(
+            options.step_tokens or max(max_batch, 256 if on_cpu else _STEP_TOKENS), capacity
+        ),
         page_size=attention.page_size,
         page_count=page_count,
         snapshot_count=snapshot_count,

@@ -49,9 +49,14 @@ class PagePool:
 
     def publish(self, page: int, digest: bytes) -> None:
         """Offer a full page for reuse."""
-        if digest not in self._page_of_digest:
-            self._page_of_digest[digest] = page
-            self._digest_of_page[page] = digest
+        if (twin := self._page_of_digest.get(digest)) is not None:
+            if self._holders[twin]:
+                return
+            # The twin would be overwritten first, and leave a hole in this sequence's prefix.
+            del self._digest_of_page[twin]
+            self._free.move_to_end(twin, last=False)
+        self._page_of_digest[digest] = page
+        self._digest_of_page[page] = digest
 
     def release(self, pages: Sequence[int]) -> None:
         # A page is of no use without those before it, so a sequence's tail is overwritten first.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
@@ -15,7 +16,6 @@ from callwright.model.transformer import Transformer
 from callwright.serve.engine import steps
 from callwright.serve.engine.batches import pack_batch, pack_images, pack_ngrams
 from callwright.serve.engine.image_encoder import ImageEncoder
-from callwright.serve.engine.images import ImageFormat
 from callwright.serve.engine.limits import Limits
 from callwright.serve.engine.request import ScoredToken, scored_tokens
 from callwright.serve.engine.scheduler import Chunk, Job
@@ -31,7 +31,7 @@ class Runner:
         model: Transformer,
         kernels: Kernels,
         limits: Limits,
-        images: ImageFormat | None,
+        encoder: ImageEncoder | None,
         ngram_tables: Sequence[NgramTable],
     ) -> None:
         config, dtype = model.config, model.precision.dtype
@@ -39,7 +39,13 @@ class Runner:
         self._cache = empty_cache(config, dtype, kernels, limits.page_count, limits.state_slots)
         self._forward = _bind(steps.forward, model, kernels, donate_first=True)
         self._score = _bind(steps.score, model, kernels, donate_first=False)
-        self._encoder = ImageEncoder(model, images, limits.buckets) if images else None
+        self._encoder = encoder
+        depth = 1 + len(config.vision.deep_layers) if config.vision else 0
+        self._no_images = {
+            size: jnp.zeros((depth, size, config.hidden_size), dtype)
+            for size in limits.buckets
+            if encoder
+        }
 
     def warm_up(self) -> Iterator[jax.Array]:
         """Compile every shape that a request can reach, yielding its logits. Page 0 is spoiled."""
@@ -60,7 +66,7 @@ class Runner:
                 self.copy_state(chunk.restore_from, chunk.job.slot)
         batch = pack_batch(chunks, self._limits, bucket)
         if encoder := self._encoder:
-            blank = encoder.blanks[len(batch.tokens)]
+            blank = self._no_images[len(batch.tokens)]
             batch = batch._replace(images=pack_images(chunks, blank, encoder.encode))
         if self._ngram_tables:
             batch = batch._replace(

@@ -1,13 +1,15 @@
 """Decides which tokens each step computes: batching, chunking, prefix reuse and preemption."""
 
+import itertools
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from callwright.serve.engine.images import PlacedImage
 from callwright.serve.engine.pages import PagePool, page_digest
-from callwright.serve.engine.snapshots import Snapshots
+from callwright.serve.engine.snapshots import Snapshots, Worth
 
+_MILESTONE_TOKENS = 1024
 _SHORT = 64  # tokens; more than most injected text
 
 
@@ -29,8 +31,13 @@ class Job:
     """While running, its row in the per-request state on the device."""
     pages: list[int] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
-    passing_snapshot: bytes = b""
-    """The last one taken at no boundary. The next such takes its place."""
+    passing: dict[bool, bytes] = field(default_factory=dict)
+    """Its last snapshot at no boundary; under True, the last such at a milestone."""
+
+    def worth_at(self, place: int) -> Worth:
+        if place not in self.boundaries:
+            return Worth.PASSING
+        return Worth.LAST_BOUNDARY if place == max(self.boundaries) else Worth.BOUNDARY
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,9 @@ class Scheduler:
                 break
             stops = (place for place in job.boundaries if place > job.computed)
             end = min(len(job.tokens), job.computed + budget, *stops)
+            edge = end - end % self._page_size
+            if self._snapshots and end < len(job.tokens) and edge > job.computed:
+                end = edge  # so that a prefill that is cancelled or preempted is not lost
             chunks.append(Chunk(job, job.computed, end, admitted, restore_from))
             budget -= end - job.computed
         return chunks
@@ -117,9 +127,11 @@ class Scheduler:
             return None
         digest = job.digests[chunk.end // self._page_size - 1]
         if chunk.end not in job.boundaries and digest not in self._snapshots:
-            self._snapshots.discard(job.passing_snapshot)
-            job.passing_snapshot = digest
-        return self._snapshots.add(digest)
+            # A preempted job loses its last pages first, so an older snapshot is kept too.
+            is_milestone = chunk.end % _MILESTONE_TOKENS == 0
+            self._snapshots.discard(job.passing.get(is_milestone, b""))
+            job.passing[is_milestone] = digest
+        return self._snapshots.add(digest, job.worth_at(chunk.end))
 
     def _grow_running(self) -> None:
         index = 0
@@ -155,9 +167,10 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         if self._snapshots:
             # Where it parts from an earlier prompt, others may too.
-            job.boundaries.add(len(known) * size)
-            for place in sorted(job.boundaries - {0}):
-                self._snapshots.touch(job.digests[place // size - 1])
+            job.boundaries.add(len(known) * size * (len(known) > count))
+            for place, digest in zip(itertools.count(size, size), job.digests):
+                is_kept = place in job.boundaries
+                self._snapshots.rate(digest, job.worth_at(place) if is_kept else Worth.SUPERSEDED)
         return job, source
 
     def _evict(self, job: Job) -> None:

@@ -19,7 +19,7 @@ from callwright.serve.engine.defaults import end_tokens
 from callwright.serve.engine.images import Image, image_format
 from callwright.serve.engine.request import Request
 from callwright.serve.engine.steering import Constraint
-from callwright.serve.errors import RequestError
+from callwright.serve.errors import RequestError, too_long
 from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.abilities import probe
 from callwright.serve.prompts.escaping import Escaper
@@ -83,9 +83,14 @@ class PromptBuilder:
         fetch_images: bool = False,
     ) -> None:
         """`options` must be the engine's, since they say how large an image may be."""
-        config = checkpoint.read_json("config.json", required=False)
-        self._is_recurrent = bool(config) and read_config(config).delta is not None
-        form = image_format(checkpoint, options or EngineOptions())
+        options, values = (
+            options or EngineOptions(),
+            checkpoint.read_json("config.json", required=False),
+        )
+        config = read_config(values) if values else None
+        self._is_recurrent = config is not None and config.delta is not None
+        self._max_context = options.max_context or (config.max_context if config else 0)
+        form = image_format(checkpoint, options)
         self._pictures = PictureReader(form, may_fetch=fetch_images) if form else None
         self._tokenizer = tokenizer_of(checkpoint)
         self._escaper = Escaper(self._tokenizer, _ORDINARY_MARKERS)
@@ -170,7 +175,13 @@ class PromptBuilder:
             raise RequestError(
                 "the request has an image, and this model reads only text", param="messages"
             )
-        return [self._pictures.read(source, f"image {n}") for n, source in enumerate(sources, 1)]
+        images, tokens = [], 0
+        for number, source in enumerate(sources, 1):
+            images.append(self._pictures.read(source, f"image {number}"))
+            tokens += self._pictures.form.tokens_in(images[-1])
+            if tokens > self._max_context:  # tiny files can decode to more than memory holds
+                raise too_long(tokens, self._max_context)
+        return images
 
     def _with_image_tokens(self, tokens: list[int], images: Sequence[Image]) -> list[int]:
         """The template writes one token for an image, which must become one for each square."""
@@ -179,7 +190,7 @@ class PromptBuilder:
         form = self._pictures.form
         if tokens.count(form.vision.image_token) != len(images):
             raise RequestError("the chat template does not show every image", param="messages")
-        counts = (image.pixels[..., 0].size // form.token_side**2 for image in images)
+        counts = map(form.tokens_in, images)
         repeats = (next(counts) if token == form.vision.image_token else 1 for token in tokens)
         return [token for token, repeat in zip(tokens, repeats, strict=True) for _ in range(repeat)]
 

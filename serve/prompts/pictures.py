@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import contextlib
 import hashlib
 import http.client
 import io
@@ -11,8 +12,8 @@ import urllib.request
 from collections import OrderedDict
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
-import PIL.ImageOps
 
 from callwright.serve.engine.images import Image, ImageFormat
 from callwright.serve.errors import RequestError
@@ -21,8 +22,17 @@ MAX_FILE_BYTES = 32 << 20
 MAX_PIXELS = 64_000_000
 MAX_ASPECT_RATIO = 200
 _FORMATS = ("PNG", "JPEG", "WEBP")
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 _FETCH_SECONDS = 20
-_KEPT_BYTES = 256 << 20  # agents send the same images again with every turn
+_KEPT_BYTES = 1 << 30  # a whole context of them; agents resend images with every turn
 
 
 class PictureReader:
@@ -76,11 +86,20 @@ class PictureReader:
         if max(opened.size) > MAX_ASPECT_RATIO * min(opened.size):
             raise ValueError(f"is more than {MAX_ASPECT_RATIO} times as long as it is wide")
         try:
-            picture = _as_rgb(PIL.ImageOps.exif_transpose(opened))
+            picture = _as_rgb(_upright(opened))
         except Exception as error:
             raise ValueError(f"is corrupt: {error}") from error
         height, width = self.form.fitted(picture.height, picture.width)
         return np.asarray(picture.resize((width, height), PIL.Image.Resampling.BICUBIC))
+
+
+def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Pillow's own helper also rewrites the EXIF, and so fails on faults that viewers ignore."""
+    picture.load()
+    turn = None
+    with contextlib.suppress(Exception):
+        turn = _TURNS.get(picture.getexif().get(PIL.ExifTags.Base.Orientation, 1))
+    return picture if turn is None else picture.transpose(PIL.Image.Transpose[turn])
 
 
 def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:

@@ -18,7 +18,7 @@ from callwright.sampling.spans import MAX_SPANS
 from callwright.sampling.state import make_settings, make_state
 from callwright.serve.engine import steps
 from callwright.serve.engine.batches import pack_batch
-from callwright.serve.engine.limits import STEP_RESERVE_BYTES, Limits
+from callwright.serve.engine.limits import Limits, step_reserve
 
 LAYERS = 12  # so that the weights fit one v5e; only one layer is compiled in any case
 
@@ -46,11 +46,16 @@ def test_a_forward_pass_copies_neither_weights_nor_cache(
     assert bool(target.kernel_count(compiled)) == (implementation == "pallas")
     temporary = compiled.memory_analysis().temp_size_in_bytes
     # Half of the cache is 1.5 GiB, and one layer's experts are 300 MiB at int4.
-    assert temporary < (2**26 if tokens == 1 else STEP_RESERVE_BYTES * 0.9)
+    assert temporary < (2**26 if tokens == 1 else step_reserve(config) * 0.9)
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens"), [("Qwen3.5-35B-A3B", 64), ("Qwen3.8-Flash-Next.DERIVED", 2048)]
+    ("target", "name", "tokens"),
+    [
+        *((target, "Qwen3.5-35B-A3B", 64) for target in ("v5e", "v6e", "h100")),
+        *((target, "Qwen3.8-Flash-Next.DERIVED", 2048) for target in ("v6e", "h100")),
+    ],
+    indirect=["target"],
 )
 def test_a_hybrid_forward_pass_copies_no_state(target, shared, name, tokens):
     values = json.loads((shared / "qwen" / "configs" / f"{name}.json").read_text())["text_config"]
@@ -81,7 +86,7 @@ def test_a_hybrid_forward_pass_copies_no_state(target, shared, name, tokens):
     # The states are 2 GiB or more, and keys and values are 1 GiB each.
     temporary = compiled.memory_analysis().temp_size_in_bytes
     print(f"{name}: {temporary / 2**20:.0f} MiB")
-    assert temporary < (2**28 if tokens == 64 else STEP_RESERVE_BYTES)
+    assert temporary < (2**28 if tokens == 64 else step_reserve(config))
 
 
 def test_the_sampler_fits_beside_the_forward_pass(target):
@@ -92,4 +97,4 @@ def test_the_sampler_fits_beside_the_forward_pass(target):
     mask = Mask(array((rows, size // 32), "uint32"), array((rows, MAX_SPANS), "bool"))
     operands = array((rows, size), "float32"), array((rows,), "int32"), mask, array((), "bool")
     compiled = target.compile(steps.sample_slots, slots, *operands, donate_argnums=0)
-    assert compiled.memory_analysis().temp_size_in_bytes < STEP_RESERVE_BYTES / 2
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 << 28

@@ -8,6 +8,9 @@ import pytest
 from callwright.kernels_pallas.samples import random_delta
 from callwright.kernels_pallas.weight import round_up
 
+# Its plain form is the same on every platform.
+pytestmark = pytest.mark.parametrize("kernels", ["xla", "tpu", "gpu"], indirect=True)
+
 
 def by_definition(inputs, states, layer, layout):
     queries, keys, values, log_decays, rates = (np.float64(part) for part in inputs)

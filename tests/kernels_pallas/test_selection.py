@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from callwright.kernels_pallas import selection
-from callwright.kernels_pallas.kernels import attention_kernel, matmul_kernel
+from callwright.kernels_pallas.kernels import attention_kernel, delta_kernel, matmul_kernel
 from callwright.kernels_pallas.selection import KernelError, Workload, select_kernels
 from callwright.kernels_pallas.weight import WeightFormat
 from tests.backends import kernels_under_test
@@ -85,3 +85,15 @@ def test_this_device_gets_the_best_kernels_that_it_can_run():
     is_fit = device.platform == "tpu" or getattr(device, "compute_capability", "") == "9.0"
     for entry in select_kernels("auto", WORKLOAD).report().values():
         assert entry["implementation"] == (f"pallas-{device.platform}" if is_fit else "xla")
+
+
+def test_the_delta_rule_is_checked_and_reported_only_for_a_model_that_has_it():
+    hybrid = dataclasses.replace(WORKLOAD, delta_heads=(1, 2, 8, 8))
+    assert "gated_delta" not in select_kernels("xla", WORKLOAD).report()
+    assert "gated_delta" in select_kernels("xla", hybrid).report()
+
+    plain = delta_kernel("xla", "cpu")
+    selection.check_delta(plain, plain, hybrid)
+    forgetful = dataclasses.replace(plain, run=lambda *given: (plain.run(*given)[0], given[1]))
+    with pytest.raises(KernelError, match="off by"):
+        selection.check_delta(forgetful, plain, hybrid)

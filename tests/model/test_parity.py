@@ -89,3 +89,12 @@ def test_quantized_kernels_agree_with_plain_jax(request, moe, backend, quantize)
         for kernels in (kernels_under_test(backend, request.config), plain_kernels())
     )
     assert largest_gap(actual, expected) < 1e-3
+
+
+@pytest.mark.parametrize("backend", ["tpu", "gpu"])
+def test_a_hybrid_runs_through_every_kernel(request, tmp_path, backend):
+    kinds = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = write_checkpoint(tmp_path, "qwen3_5_text", **kinds, linear_num_value_heads=2)
+    kernels, tokens = kernels_under_test(backend, request.config), SEQUENCES[0]
+    actual = stepped_logprobs(load(folder), kernels, [tokens], chunk=70)
+    assert largest_gap(actual, reference_logprobs(folder, tokens)) < 1e-3

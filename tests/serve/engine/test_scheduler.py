@@ -157,3 +157,22 @@ def test_under_pressure_each_job_starts_from_the_state_of_its_own_past(seed):
             scheduler.remove(job)
             del lengths[job]
     assert scheduler.preemptions > 0
+
+
+def test_agents_that_take_turns_keep_a_snapshot_each():
+    scheduler = hybrid(25, page_count=4000, step_tokens=512)
+    histories = [[0] * 40 + [agent] * 20 for agent in range(1, 13)]
+    for turn in range(12):
+        for history in histories:
+            before = len(history)
+            history += [99] * 30
+            recomputed = before - reused(scheduler, history + [0] * 10, [40, 60, len(history)])
+            assert turn < 2 or recomputed < PAGE
+
+
+def test_pages_that_were_computed_again_leave_no_hole_in_the_prefix():
+    scheduler, prompt = hybrid(4, page_count=16), list(range(29))
+    reused(scheduler, prompt[:18], [8])
+    assert reused(scheduler, prompt, [28]) == 8
+    reused(scheduler, range(100, 132))
+    assert reused(scheduler, prompt) == 28

@@ -1,3 +1,5 @@
+import mmap
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -28,7 +30,7 @@ def test_the_engine_matches_transformers_far_past_the_indexers_budget(folder):
 def test_the_table_is_read_from_its_files_in_shards_or_whole(folder, tmp_path):
     whole = write_checkpoint(tmp_path, "qwen4_exp", save={"save_original_format": False})
     (sharded,), (single,) = tables_of(folder), tables_of(whole)
-    assert [type(shard) for shard in sharded._shards + single._shards] == [np.memmap] * 5
+    assert [type(shard.base) for shard in sharded._shards + single._shards] == [mmap.mmap] * 5
     np.testing.assert_array_equal(sharded.embed(range(50), 1, 50), single.embed(range(50), 1, 50))
 
 
@@ -38,11 +40,12 @@ def test_the_table_is_read_from_its_files_in_shards_or_whole(folder, tmp_path):
         ("ngram_embedding.shard_1.weight", None),
         ("ngram_embedding.shard_1.weight", np.zeros((320, 7), np.float32)),
         ("layer_multipliers", None),
+        ("stray", np.zeros(1, np.float32)),
     ],
 )
 def test_a_faulty_part_of_the_table_is_named(folder, tmp_path, name, tensor):
     tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    del tensors[TABLE + name]
+    tensors.pop(TABLE + name, None)
     tensors |= {} if tensor is None else {TABLE + name: tensor}
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text((folder / "config.json").read_text())

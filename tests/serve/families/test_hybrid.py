@@ -95,3 +95,7 @@ def test_each_of_ten_turns_prefills_only_what_the_template_changed_or_added(engi
     prompt = prompts.build(other)
     (output,) = engine.generate([prompt.request(max_tokens=1)])
     assert output.cached_tokens > prompt.boundaries[0] - PAGE > 100
+
+
+def test_the_dense_family_matches_transformers_with_its_tower_unloaded(tmp_path):
+    check_text(start(write_checkpoint(tmp_path, "qwen3_5"), cache_tokens=1024, text_only=True))

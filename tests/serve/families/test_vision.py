@@ -3,11 +3,13 @@
 import base64
 import functools
 import http.server
+import io
 import threading
 
 import httpx
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import pytest
 import safetensors.numpy
 
@@ -17,7 +19,7 @@ from callwright.serve.engine import EngineOptions
 from callwright.serve.engine.images import image_format
 from callwright.serve.engine.worker import Worker
 from callwright.serve.errors import RequestError
-from callwright.serve.prompts import PromptBuilder
+from callwright.serve.prompts import Conversation, Message, Picture, PromptBuilder
 from callwright.serve.prompts.pictures import PictureReader
 from tests.checkpoints import write_checkpoint
 from tests.serve.families.checks import check_images, check_text, noise, saved, start
@@ -150,6 +152,7 @@ def turned():
         (lambda: saved(halves(), "WEBP", lossless=True), RED, BLUE),
         (lambda: saved(halves("CMYK"), "JPEG", quality=100), RED, BLUE),
         (turned, RED, BLUE),
+        (lambda: saved(halves(), exif=b"Exif\0\0nonsense"), RED, BLUE),
         (lambda: saved(halves("L")), [76] * 3, [29] * 3),
         (
             lambda: saved(PIL.Image.fromarray(np.full((256, 256), 0x8000, np.uint16))),
@@ -160,7 +163,17 @@ def turned():
         (lambda: saved(PIL.Image.new("LA", (1, 1), (0, 128))), [127] * 3, [127] * 3),
         (lambda: saved(halves("P"), transparency=halves("P").getpixel((0, 0))), WHITE, BLUE),
     ],
-    ids=["webp", "cmyk", "exif", "grey", "16 bits", "clear", "one dim pixel", "palette"],
+    ids=[
+        "webp",
+        "cmyk",
+        "exif",
+        "bad exif",
+        "grey",
+        "16 bits",
+        "clear",
+        "one dim pixel",
+        "palette",
+    ],
 )
 def test_an_image_looks_as_a_viewer_shows_it(read, make, left, right):
     pixels = read(make())
@@ -184,6 +197,21 @@ def test_an_image_looks_as_a_viewer_shows_it(read, make, left, right):
 def test_a_bad_image_is_explained(read, make, cause):
     with pytest.raises(RequestError, match=cause):
         read(make())
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_turned_as_pillow_would(read, orientation):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = orientation
+    data = saved(noise(256, 288), exif=exif)
+    expected = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
+    np.testing.assert_array_equal(read(data), expected)
+
+
+def test_more_images_than_the_context_holds_are_refused_before_all_are_decoded(prompts):
+    pictures = [Picture(saved(halves()))] * 40 + [Picture(b"never reached")]
+    with pytest.raises(RequestError, match="prompt is too long"):
+        prompts.build(Conversation([Message("user", pictures=pictures)]))
 
 
 def test_a_link_is_fetched_only_if_the_operator_allows_it(read, tmp_path):
