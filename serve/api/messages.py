@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import AsyncGenerator, Iterator
 
 from callwright.serve.api.content import seal
-from callwright.serve.api.messages_request import MessagesBody, MessagesReader
+from callwright.serve.api.messages_reader import MessagesReader
+from callwright.serve.api.messages_request import MessagesBody
 from callwright.serve.api.replies import Reply
 from callwright.serve.api.service import Service
 from callwright.serve.api.wire import Failure, Json, new_id, validated

@@ -13,7 +13,8 @@ from starlette.responses import Response
 from callwright.serve.api.replies import Reply
 from callwright.serve.api.response_items import Item
 from callwright.serve.api.response_store import ResponseStore
-from callwright.serve.api.responses_request import ResponsesBody, ResponsesReader
+from callwright.serve.api.responses_reader import ResponsesReader
+from callwright.serve.api.responses_request import ResponsesBody
 from callwright.serve.api.service import Service, service_of
 from callwright.serve.api.wire import (
     AsciiJsonResponse,

@@ -78,6 +78,15 @@ class ImageFormat:
             )
         return min(rows, self.most_tokens) * side, min(columns, self.most_tokens) * side
 
+    def expand(self, tokens: Sequence[int], images: Sequence[Image]) -> list[int]:
+        """A template writes one token for an image, which must become one for each square."""
+        is_image = np.equal(tokens, self.vision.image_token)
+        if is_image.sum() != len(images):
+            raise RequestError("the chat template does not show every image", param="messages")
+        repeats = np.ones(len(tokens), int)
+        repeats[is_image] = list(map(self.tokens_in, images))
+        return list(np.repeat(tokens, repeats).tolist())
+
     def place(self, images: Sequence[Image], prompt: Sequence[int]) -> list[PlacedImage]:
         """Each image takes the next run of image tokens, with one for each of its squares."""
         placed: list[PlacedImage] = []
@@ -110,12 +119,13 @@ def image_format(checkpoint: Checkpoint, options: EngineOptions) -> ImageFormat 
         "image_processor", {}
     )
     try:
-        size = given.get("size") or {}
-        most = given.get("max_pixels") or size.get("longest_edge") or 1 << 24
+        size = (given.get("size") or {}) | {key: value for key, value in given.items() if value}
+        fewest = size.get("min_pixels") or size.get("shortest_edge") or 1 << 16
+        most = size.get("max_pixels") or size.get("longest_edge") or 1 << 24
         side = vision.patch_size * vision.merge_size
         return ImageFormat(
             vision=vision,
-            fewest_pixels=int(given.get("min_pixels") or size.get("shortest_edge") or 1 << 16),
+            fewest_pixels=int(fewest),
             most_pixels=max(side**2, min(int(most), options.image_tokens * side**2)),
             mean=tuple(np.broadcast_to(np.float32(given.get("image_mean", 0.5)), 3)),
             deviation=tuple(np.broadcast_to(np.float32(given.get("image_std", 0.5)), 3)),

@@ -94,10 +94,9 @@ def plan_limits(
     bytes_per_page, bytes_per_slot = page_and_slot_bytes(
         model.config, model.precision.dtype, kernels
     )
-    reserve = step_reserve(model.config)
+    reserve = max(step_reserve(model.config), tower_bytes)  # the tower runs between steps
     memory = {} if on_cpu else device.memory_stats()
     free = _CPU_STATE_BYTES if on_cpu else memory["bytes_limit"] - memory["bytes_in_use"]
-    free -= max(tower_bytes - reserve, 0)  # the tower runs between steps
     max_batch, snapshot_count = options.max_batch or (8 if on_cpu else 64), None
     if bytes_per_slot:
         fifth = max(free - reserve, 0) // 5 // bytes_per_slot

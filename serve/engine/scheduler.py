@@ -99,16 +99,13 @@ class Scheduler:
         candidates = deque(sorted(ready, key=lambda job: len(job.tokens) - job.computed > _SHORT))
         chunks: list[Chunk] = []
         budget = self._step_tokens
-        while budget > 0:
+        # Admitted behind an unfinished prompt, a job could not reuse what it shares with that one.
+        while budget > 0 and (candidates or all(chunk.is_last for chunk in chunks)):
             admitted = not candidates
             job, restore_from = self._admit() if admitted else (candidates.popleft(), None)
             if job is None:
                 break
-            stops = (place for place in job.boundaries if place > job.computed)
-            end = min(len(job.tokens), job.computed + budget, *stops)
-            edge = end - end % self._page_size
-            if self._snapshots and end < len(job.tokens) and edge > job.computed:
-                end = edge  # so that a prefill that is cancelled or preempted is not lost
+            end = self._chunk_end(job, budget)
             chunks.append(Chunk(job, job.computed, end, admitted, restore_from))
             budget -= end - job.computed
         return chunks
@@ -132,6 +129,13 @@ class Scheduler:
             self._snapshots.discard(job.passing.get(is_milestone, b""))
             job.passing[is_milestone] = digest
         return self._snapshots.add(digest, job.worth_at(chunk.end))
+
+    def _chunk_end(self, job: Job, budget: int) -> int:
+        """State can be kept only at a chunk's end, so a prefill stops at boundaries and edges."""
+        stops = (place for place in job.boundaries if place > job.computed)
+        end = min(len(job.tokens), job.computed + budget, *stops)
+        edge = end - end % self._page_size
+        return edge if self._snapshots and end < len(job.tokens) and edge > job.computed else end
 
     def _grow_running(self) -> None:
         index = 0
@@ -166,8 +170,8 @@ class Scheduler:
         job.slot = self._free_slots.pop()
         self.running.append(self.waiting.popleft())
         if self._snapshots:
-            # Where it parts from an earlier prompt, others may too.
-            job.boundaries.add(len(known) * size * (len(known) > count))
+            if len(known) > count:  # where it parts from an earlier prompt, others may too
+                job.boundaries.add(len(known) * size)
             for place, digest in zip(itertools.count(size, size), job.digests):
                 is_kept = place in job.boundaries
                 self._snapshots.rate(digest, job.worth_at(place) if is_kept else Worth.SUPERSEDED)

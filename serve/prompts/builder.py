@@ -1,8 +1,6 @@
 """Builds all that a chat turn needs: prompt tokens, the constraint, and how to parse the reply."""
 
-import contextlib
 import functools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +17,10 @@ from callwright.serve.engine.defaults import end_tokens
 from callwright.serve.engine.images import Image, image_format
 from callwright.serve.engine.request import Request
 from callwright.serve.engine.steering import Constraint
-from callwright.serve.errors import RequestError, too_long
+from callwright.serve.errors import RequestError
 from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.abilities import probe
+from callwright.serve.prompts.boundaries import lasting_text, message_boundaries
 from callwright.serve.prompts.escaping import Escaper
 from callwright.serve.prompts.history import heal, order_results
 from callwright.serve.prompts.pictures import PictureReader
@@ -34,7 +33,6 @@ from callwright.toolcalls.parser import Parser
 from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.toolbox import Toolbox
 
-_NEXT_EXCHANGE = (Message("assistant", "."), Message("user", "."))
 _ORDINARY_MARKERS = (THINK_OPEN, THINK_CLOSE)
 
 
@@ -64,8 +62,7 @@ class _Rendered(NamedTuple):
     opening: Opening
     diagnostics: list[Diagnostic]
     images: list[Image]
-    lasting: str
-    """The start of the text that would still be there after the user's next message."""
+    boundaries: list[int]
 
 
 class PromptBuilder:
@@ -83,15 +80,14 @@ class PromptBuilder:
         fetch_images: bool = False,
     ) -> None:
         """`options` must be the engine's, since they say how large an image may be."""
-        options, values = (
-            options or EngineOptions(),
-            checkpoint.read_json("config.json", required=False),
-        )
+        options = options or EngineOptions()
+        values = checkpoint.read_json("config.json", required=False)
         config = read_config(values) if values else None
         self._is_recurrent = config is not None and config.delta is not None
-        self._max_context = options.max_context or (config.max_context if config else 0)
-        form = image_format(checkpoint, options)
-        self._pictures = PictureReader(form, may_fetch=fetch_images) if form else None
+        self._pictures = None
+        if config and (form := image_format(checkpoint, options)):
+            context = options.max_context or config.max_context
+            self._pictures = PictureReader(form, context, may_fetch=fetch_images)
         self._tokenizer = tokenizer_of(checkpoint)
         self._escaper = Escaper(self._tokenizer, _ORDINARY_MARKERS)
         self._repair_history, self.auto_constraint = repair_history, auto_constraint
@@ -113,7 +109,7 @@ class PromptBuilder:
             self._grammars.reasoning.copy()
 
     def build(self, conversation: Conversation) -> Prompt:
-        tokens, opening, diagnostics, images, lasting = self._render(conversation)
+        tokens, opening, diagnostics, images, boundaries = self._render(conversation)
         plan = plan_turn(
             self._grammars, conversation, opening, auto_constraint=self.auto_constraint
         )
@@ -123,7 +119,7 @@ class PromptBuilder:
             new_parser=plan.new_parser,
             diagnostics=[*diagnostics, *plan.diagnostics],
             images=images,
-            boundaries=self._boundaries(tokens, lasting),
+            boundaries=boundaries,
         )
 
     def constrain(self, form: JsonAnswer | Grammar) -> tuple[Constraint, Sequence[Diagnostic]]:
@@ -153,51 +149,28 @@ class PromptBuilder:
         arguments = renderer.abilities.thinking_arguments(conversation)
         arguments |= conversation.template_arguments
         messages = order_results(messages)
-        images = self._images(messages, conversation)
-        text = renderer.render(messages, shown, arguments)
-        lasting = ""
-        with contextlib.suppress(RequestError):
-            if self._is_recurrent:
-                later = renderer.render([*messages, *_NEXT_EXCHANGE], shown, arguments)
-                lasting = os.path.commonprefix([text, later])  # noqa: RUF071
+        images = self._images(messages)
+
+        def render(more: Sequence[Message]) -> str:
+            return renderer.render([*messages, *more], shown, arguments)
+
+        text = render([])
+        lasting = lasting_text(text, render) if self._is_recurrent else ""
         text, prefill = renderer.continue_reply(text, begun) if begun else (text, "")
         opening = Opening(text, self._escaper.unescape(prefill), renderer.abilities.thinks_unasked)
-        tokens = self._with_image_tokens(self._escaper.encode(text + prefill), images)
-        return _Rendered(tokens, opening, diagnostics, images, lasting)
-
-    def _images(self, messages: Sequence[Message], conversation: Conversation) -> list[Image]:
-        if conversation.continue_last and conversation.messages[-1].pictures:
-            raise RequestError("a reply to continue cannot hold an image", param="messages")
-        sources = [picture.source for message in messages for picture in message.pictures]
-        if not sources:
-            return []
-        if self._pictures is None:
-            raise RequestError(
-                "the request has an image, and this model reads only text", param="messages"
-            )
-        images, tokens = [], 0
-        for number, source in enumerate(sources, 1):
-            images.append(self._pictures.read(source, f"image {number}"))
-            tokens += self._pictures.form.tokens_in(images[-1])
-            if tokens > self._max_context:  # tiny files can decode to more than memory holds
-                raise too_long(tokens, self._max_context)
-        return images
-
-    def _with_image_tokens(self, tokens: list[int], images: Sequence[Image]) -> list[int]:
-        """The template writes one token for an image, which must become one for each square."""
-        if not images or self._pictures is None:
-            return tokens
-        form = self._pictures.form
-        if tokens.count(form.vision.image_token) != len(images):
-            raise RequestError("the chat template does not show every image", param="messages")
-        counts = map(form.tokens_in, images)
-        repeats = (next(counts) if token == form.vision.image_token else 1 for token in tokens)
-        return [token for token, repeat in zip(tokens, repeats, strict=True) for _ in range(repeat)]
+        tokens = self._escaper.encode(text + prefill)
+        if self._pictures and images:
+            tokens = self._pictures.form.expand(tokens, images)
+        return _Rendered(tokens, opening, diagnostics, images, self._boundaries(tokens, lasting))
 
     def _boundaries(self, tokens: Sequence[int], lasting: str) -> list[int]:
-        """After the first message, the last that the template will never rewrite, and the last."""
-        marks = self._grammars.end_tokens[:1]
-        if not (ends := [index + 1 for index, token in enumerate(tokens) if token in marks]):
+        if not (end := self._grammars.end_tokens[:1]):
             return []
-        kept = min(lasting.count(self._tokenizer.decode(marks)), len(ends))
-        return sorted({ends[0], ends[max(kept - 1, 0)], ends[-1]})
+        return message_boundaries(tokens, end[0], lasting.count(self._tokenizer.decode(end)))
+
+    def _images(self, messages: Sequence[Message]) -> list[Image]:
+        sources = [picture.source for message in messages for picture in message.pictures]
+        if sources and self._pictures is None:
+            message = "the request has an image, and this model reads only text"
+            raise RequestError(message, param="messages")
+        return self._pictures.read_all(sources) if self._pictures else []

@@ -10,13 +10,14 @@ import threading
 import time
 import urllib.request
 from collections import OrderedDict
+from collections.abc import Sequence
 
 import numpy as np
 import PIL.ExifTags
 import PIL.Image
 
 from callwright.serve.engine.images import Image, ImageFormat
-from callwright.serve.errors import RequestError
+from callwright.serve.errors import RequestError, too_long
 
 MAX_FILE_BYTES = 32 << 20
 MAX_PIXELS = 64_000_000
@@ -36,10 +37,19 @@ _KEPT_BYTES = 1 << 30  # a whole context of them; agents resend images with ever
 
 
 class PictureReader:
-    def __init__(self, form: ImageFormat, *, may_fetch: bool) -> None:
-        self.form, self._may_fetch = form, may_fetch
+    def __init__(self, form: ImageFormat, max_context: int, *, may_fetch: bool) -> None:
+        self.form, self._max_context, self._may_fetch = form, max_context, may_fetch
         self._kept: OrderedDict[bytes, Image] = OrderedDict()
         self._lock = threading.Lock()
+
+    def read_all(self, sources: Sequence[bytes | str]) -> list[Image]:
+        images, tokens = [], 0
+        for number, source in enumerate(sources, 1):
+            images.append(self.read(source, f"image {number}"))
+            tokens += self.form.tokens_in(images[-1])
+            if tokens > self._max_context:  # tiny files can decode to more than memory holds
+                raise too_long(tokens, self._max_context)
+        return images
 
     def read(self, source: bytes | str, label: str) -> Image:
         """`source` is a file's bytes, or its URL. `label` names it in errors."""

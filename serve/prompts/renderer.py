@@ -50,6 +50,8 @@ class Renderer:
 
     def continue_reply(self, prompt: str, message: Message) -> tuple[str, str]:
         """Append the start of the reply. Returns the prompt before that text, and the text."""
+        if message.pictures:
+            raise RequestError("a reply to continue cannot hold an image", param="messages")
         is_thinking = prompt.rstrip().endswith(THINK_OPEN)
         text = self._escape_own(message.content)
         if message.reasoning:

@@ -23,8 +23,8 @@ CONFIG = {
 }
 
 
-def plan(free=None, **options):
-    model = abstract_model(read_config(CONFIG), Precision.named("bfloat16", "none"))
+def plan(free=None, config=CONFIG, **options):
+    model = abstract_model(read_config(config), Precision.named("bfloat16", "none"))
     stats = {"bytes_limit": 80 * GIB, "bytes_in_use": 80 * GIB - (free or 0)}
     device = SimpleNamespace(platform="gpu" if free else "cpu", memory_stats=lambda: stats)
     return plan_limits(model, kernels_for("xla", device.platform), device, EngineOptions(**options))
@@ -32,6 +32,16 @@ def plan(free=None, **options):
 
 def test_an_accelerator_gives_most_of_its_free_memory_to_the_cache():
     assert 16 * GIB < plan(free=20 * GIB).cache_tokens * TOKEN_BYTES < 19 * GIB
+
+
+def test_recurrent_state_comes_out_of_the_same_memory():
+    hybrid, slot_bytes = CONFIG | {"model_type": "qwen3_5", "head_dim": 512}, 24 * 2 * 2**20
+    limits = plan(free=12 * GIB, config=hybrid)
+    assert 30 < limits.max_batch == limits.snapshot_count < 64
+    assert (
+        9 * GIB < limits.cache_tokens * TOKEN_BYTES + limits.state_slots * slot_bytes < 10.5 * GIB
+    )
+    assert plan(free=12 * GIB, config=hybrid, snapshot_mib=500).snapshot_count == 10
 
 
 def test_a_cpu_takes_a_modest_cache_unless_the_context_needs_more():

@@ -176,3 +176,10 @@ def test_pages_that_were_computed_again_leave_no_hole_in_the_prefix():
     assert reused(scheduler, prompt, [28]) == 8
     reused(scheduler, range(100, 132))
     assert reused(scheduler, prompt) == 28
+
+
+def test_requests_that_arrive_together_share_their_first_message():
+    scheduler = hybrid(4)
+    for agent in (1, 2):
+        scheduler.add(Job(agent, [0] * 20 + [agent] * 5, boundaries={20}))
+    assert step(scheduler) + step(scheduler) == [(1, 0, 20), (1, 20, 25), (2, 20, 25)]

@@ -53,7 +53,7 @@ def prompts(engine, templates):
 @pytest.fixture
 def read(engine):
     return lambda source, may_fetch=False: (
-        PictureReader(engine.image_format, may_fetch=may_fetch).read(source, "it").pixels
+        PictureReader(engine.image_format, 2048, may_fetch=may_fetch).read(source, "it").pixels
     )
 
 
