@@ -7,13 +7,17 @@ LINKS := $(addprefix .build/path/callwright/,$(SOURCES))
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test lint test-compile test-install test-clients accelerator
+.PHONY: serve test test-slow lint test-compile test-install test-clients accelerator
 
 serve: $(VENV)/.serve
 	$(BIN)/callwright serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow' $(ARGS)
+
+# Whole models through the kernel interpreters, and perplexity on trained weights.
+test-slow: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 
 lint: $(VENV)/.dev $(LINKS)
 	$(BIN)/ruff check .

@@ -44,6 +44,11 @@ class _Embedded:
     def _mask(self) -> np.ndarray:
         raise NotImplementedError
 
+    def _is_whole_after(self, spelled: Sequence[int]) -> bool:
+        if not spelled:
+            return self._place.is_accepting
+        return self._place.allows([*spelled, self._vocabulary.end_tokens[0]])
+
     def _text_mask(self) -> np.ndarray:
         return with_tokens(self._place.mask(), self._vocabulary.end_tokens, allowed=False)
 
@@ -79,7 +84,9 @@ class XmlText(_Embedded):
             rest = _CLOSING_LINE[len(self._line) :]
             mask = with_tokens(mask, _starting_with(vocabulary, rest), allowed=False)
             mask = with_tokens(mask, _prefixes_of(vocabulary, rest) if self._may_close else [])
-        return with_tokens(mask, vocabulary.spell(b"\n") if self._place.is_accepting else [])
+        # The last of a run of line breaks may be the wrapping's, if the others finish the text.
+        ending = [token for token, text in _line_breaks(vocabulary) if self._is_whole_after(text)]
+        return with_tokens(mask, ending)
 
 
 class _Unescaped(NamedTuple):
@@ -114,9 +121,7 @@ class JsonText(_Embedded):
         allows = self._place.allows
         if read.owed == _BACKSLASH:
             return any(allows([*read.spelled, one]) for one in self._escapable)
-        if read.closer and not read.spelled:
-            return self._place.is_accepting
-        return allows([*read.spelled, *self._vocabulary.end_tokens[: bool(read.closer)]])
+        return self._is_whole_after(read.spelled) if read.closer else allows(read.spelled)
 
 
 def _unescape(vocabulary: Vocabulary, token: int, owed: bytes) -> _Unescaped | None:
@@ -151,6 +156,13 @@ def _json_tokens(
             others += [(token, read)] if read and closers.startswith(read.closer) else []
     # llguidance's masks have room for one token more.
     return pack_mask(np.array([[*is_plain, False]]) & (not owed))[0], others
+
+
+@functools.lru_cache(16)
+def _line_breaks(vocabulary: Vocabulary) -> list[tuple[int, list[int]]]:
+    """Each token that holds only line breaks, with the spelling of all but its last."""
+    runs = [t for t in _starting_with(vocabulary, b"\n") if not vocabulary.tokens[t].strip(b"\n")]
+    return [(token, vocabulary.spell(vocabulary.tokens[token][:-1])) for token in runs]
 
 
 @functools.lru_cache(64)

@@ -80,6 +80,7 @@ def test_yarn_added_to_an_older_config_as_qwen_describes(tmp_path):
     assert gap_to_transformers(folder, plain_kernels()) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", ["int8", "int4", "fp8"])
 @pytest.mark.parametrize("backend", ["tpu", "gpu"])
 def test_quantized_kernels_agree_with_plain_jax(request, moe, backend, quantize):
@@ -91,6 +92,7 @@ def test_quantized_kernels_agree_with_plain_jax(request, moe, backend, quantize)
     assert largest_gap(actual, expected) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tpu", "gpu"])
 def test_a_hybrid_runs_through_every_kernel(request, tmp_path, backend):
     kinds = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

@@ -36,6 +36,7 @@ def test_float32_matches_transformers(granite, tokens, reference):
     assert gap < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.01), ("int4", 0.10), ("fp8", 0.02)])
 def test_quantizing_barely_raises_perplexity(granite, tokens, reference, quantize, limit):
     actual = our_logprobs(load(granite, "bfloat16", quantize), tokens, chunk=256)

@@ -26,6 +26,7 @@ def folder(tmp_path):
     return write_checkpoint(tmp_path, template="<tool_call><function=NAME>")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["interpret", "interpret-gpu"])
 def test_the_served_model_runs_through_the_pallas_kernels(folder, kernels):
     prompt = random_tokens(6)

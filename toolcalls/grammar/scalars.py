@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -27,19 +27,7 @@ def string_limits(
     def fault(limits: Limits) -> str | None:
         return next(filter(None, (fault_in(grammar(limits)) for grammar in grammars)), None)
 
-    stated = []
-    for part in shape.parts:
-        for keyword in _STRING_KEYWORDS:
-            if (value := read(part, keyword)) is None:
-                continue
-            if keyword != "format":
-                stated.append(
-                    (part, keyword, (keyword, int(value) if "Length" in keyword else value))
-                )
-            elif pattern := format_pattern(value):
-                stated.append((part, keyword, ("pattern", pattern)))
-            else:
-                shapes.relax(part, keyword, f"{value[:50]!r} is not a known format")
+    stated = list(_stated_limits(shapes, shape))
     everything = [limit for _, _, limit in stated]
     if not stated or not fault(everything):
         return everything
@@ -55,28 +43,27 @@ def string_limits(
     return kept
 
 
+def _stated_limits(shapes: Shapes, shape: Shape) -> Iterator[tuple[Any, str, tuple[str, Any]]]:
+    """Each limit, after the schema and the keyword that state it."""
+    for part in shape.parts:
+        for keyword in _STRING_KEYWORDS:
+            if (value := read(part, keyword)) is None:
+                continue
+            if keyword != "format":
+                yield part, keyword, (keyword, int(value) if "Length" in keyword else value)
+            elif pattern := format_pattern(value):
+                yield part, keyword, ("pattern", pattern)
+            else:
+                shapes.relax(part, keyword, f"{value[:50]!r} is not a known format")
+
+
 def json_string(limits: Limits) -> str:
     return _json("string", limits)
 
 
 def number_rule(rules: Rules, shapes: Shapes, shape: Shape) -> str | None:
     """None if no number fits."""
-    step = None if "number" in shape.types else Fraction(1)
-    for part in shape.parts:
-        if (value := read(part, "multipleOf")) is not None:
-            own = Fraction(Decimal(repr(value)))
-            joint = own if step is None else _common_multiple(step, own)
-            if own > 0 and (
-                fractions_for(joint)
-                or (
-                    joint.denominator == 1
-                    and not fault_in(f"start: {_multiples(joint, None, None)}")
-                )
-            ):
-                step = joint
-            else:
-                shapes.relax(part, "multipleOf", "it is not a whole number, or one over one")
-
+    step = _step(shapes, shape)
     is_integer = step is not None and step.denominator == 1
     low, high = (_bound(shape, is_upper, is_integer) for is_upper in (False, True))
     if step is not None and step > 1:
@@ -87,6 +74,27 @@ def number_rule(rules: Rules, shapes: Shapes, shape: Shape) -> str | None:
     if terminal is None or (step and not is_integer and fault_in(f"start: N\nN: {terminal}")):
         return None
     return rules.terminal(terminal)
+
+
+def _step(shapes: Shapes, shape: Shape) -> Fraction | None:
+    """What every value is a multiple of, if anything."""
+    step = None if "number" in shape.types else Fraction(1)
+    for part in shape.parts:
+        if (value := read(part, "multipleOf")) is None:
+            continue
+        own = Fraction(Decimal(repr(value)))
+        joint = own if step is None else _common_multiple(step, own)
+        if own > 0 and _is_enforceable(joint):
+            step = joint
+        else:
+            shapes.relax(part, "multipleOf", "it is not a whole number, or one over one")
+    return step
+
+
+def _is_enforceable(step: Fraction) -> bool:
+    if fractions_for(step):
+        return True
+    return step.denominator == 1 and not fault_in(f"start: {_multiples(step, None, None)}")
 
 
 def _bound(shape: Shape, is_upper: bool, is_integer: bool) -> Decimal | None:

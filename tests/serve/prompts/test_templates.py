@@ -1,5 +1,6 @@
 """Conversations as clients send them, on every real template."""
 
+import functools
 import json
 import random
 
@@ -9,7 +10,7 @@ import transformers
 from callwright.model.checkpoint import Checkpoint
 from callwright.serve.api.chat_request import ChatBody
 from callwright.serve.prompts.builder import PromptBuilder
-from callwright.serve.tokenizer import Tokenizer
+from callwright.serve.tokenizer import tokenizer_of
 from callwright.toolcalls.dialects import QWEN_XML
 from callwright.toolcalls.events import Call, Code, Content, Reasoning
 from tests.toolcalls.helpers import TOOLS, parse_pieces, tool
@@ -58,15 +59,19 @@ USER = says("user", "QUESTION")
 RESULT = says("tool", "RESULT", tool_call_id="id0")
 
 
+opened = functools.cache(Checkpoint)  # the real tokenizer takes seconds to load
+
+
 class Model:
     def __init__(self, name, folder, template):
         self.name, self.folder, self.template = name, folder, template
-        self.builder = PromptBuilder(Checkpoint(folder), chat_template=template)
-        self.tokenizer = Tokenizer(folder)
+        checkpoint = opened(folder)
+        self.builder = PromptBuilder(checkpoint, chat_template=template, auto_constraint=False)
+        self.tokenizer = tokenizer_of(checkpoint)
 
     def prompt(self, *messages, **fields):
         body = ChatBody.model_validate({"messages": messages, "tools": TOOLS} | fields)
-        return self.builder.build(body.to_conversation())
+        return self.builder.build(body.read()[0])
 
     def text(self, *messages, **fields):
         return self.tokenizer.decode(self.prompt(*messages, **fields).tokens)
@@ -179,9 +184,12 @@ def test_a_malformed_call_in_the_history_is_shown_corrected(model):
     assert [found.code for found in healed.diagnostics] == [Code.HISTORY_REPAIRED]
 
     builder = PromptBuilder(
-        Checkpoint(model.folder), chat_template=model.template, repair_history=False
+        opened(model.folder),
+        chat_template=model.template,
+        repair_history=False,
+        auto_constraint=False,
     )
-    untouched = builder.build(ChatBody(messages=poisoned, tools=TOOLS).to_conversation())
+    untouched = builder.build(ChatBody(messages=poisoned, tools=TOOLS).read()[0])
     assert broken in model.tokenizer.decode(untouched.tokens)
 
 
