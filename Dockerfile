@@ -1,0 +1,20 @@
+# docker build --build-arg EXTRA=tpu --tag callwright:tpu .
+FROM python:3.13-slim-bookworm
+
+# tpu or cuda. The wheels carry libtpu or CUDA, so the host needs only its driver.
+ARG EXTRA
+# pip only warns of an unknown extra, which would leave an image that runs on the CPU.
+RUN case "$EXTRA" in tpu | cuda) ;; *) echo "EXTRA must be tpu or cuda" >&2; exit 1 ;; esac \
+    && useradd --uid 1000 --create-home callwright \
+    && install --directory --owner callwright /cache
+
+RUN --mount=type=bind,target=/source,rw \
+    pip install --no-cache-dir --constraint /source/constraints.txt "/source[$EXTRA]"
+
+# A number, so that Kubernetes can tell that it is not root.
+USER 1000
+# One volume then keeps both downloads and compiled steps.
+ENV XDG_CACHE_HOME=/cache
+EXPOSE 8000
+ENTRYPOINT ["callwright"]
+CMD ["--help"]

@@ -1,0 +1,49 @@
+-- The keys that haproxy.cfg routes by. A body may be cut off, so it is searched and not parsed.
+
+-- From opencode (or any client that wants to choose), Claude Code and Codex.
+local SESSION_HEADERS = { "x-session-affinity", "x-claude-code-session-id", "session-id" }
+
+-- The text of the first run of user messages. An agent's conversations share all before it.
+local function opening(body)
+  -- With no escapes, and no braces in strings, patterns can find where each one ends.
+  body = body:gsub("\\.", ""):gsub('"[^"]*"', function(text) return (text:gsub("[{}]", "")) end)
+  local position = body:match('"messages"%s*:%s*%[()') or body:match('"input"%s*:%s*%[()')
+  if not position then return body:match('"input"%s*:%s*"([^"]*)"') end
+  local texts = {}
+  while true do
+    local message
+    message, position = body:match("^[%s,]*(%b{})()", position)
+    if not message then break end
+    if message:find('"role"%s*:%s*"user"') then
+      -- Only the text, since clients move cache_control from turn to turn.
+      for name, text in message:gmatch('"(%a+)"%s*:%s*"([^"]*)"') do
+        if name == "content" or name == "text" then table.insert(texts, text) end
+      end
+    elseif #texts > 0 then
+      break
+    end
+  end
+  return table.concat(texts)
+end
+
+-- HAProxy would take nil for the key "0".
+local function register(name, find)
+  core.register_fetches(name, function(txn) return find(txn) or "" end)
+end
+
+register("conversation", function(txn)
+  for _, name in ipairs(SESSION_HEADERS) do
+    local session = txn.sf:req_fhdr(name)
+    if session ~= "" then return session end
+  end
+  return opening(txn.sf:req_body())
+end)
+
+register("wanted_response", function(txn)
+  return txn.sf:path():match("^/v1/responses/(resp_%x+)")
+    or txn.sf:req_body():match('"previous_response_id"%s*:%s*"(resp_%x+)"')
+end)
+
+register("new_response", function(txn)
+  return txn.sf:res_body():match('"id"%s*:%s*"(resp_%x+)"')
+end)
