@@ -17,7 +17,7 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
 )
-FLAGS = ["--max-batch=2", "--step-tokens=16", "--dtype=float32", "--cache-tokens=32768"]
+FLAGS = ["--max-batch=1", "--step-tokens=16", "--dtype=float32", "--cache-tokens=32768"]
 NAMES = {"left", "right"}
 SYSTEM = TEXT[:100]
 CONVERSATIONS = range(8)
@@ -28,9 +28,13 @@ def replicas(tmp_path_factory):
     """Each one's URL, and what stops it."""
     program("haproxy")  # before the slow part
     folder = tmp_path_factory.mktemp("replicas")
-    model = write_checkpoint(folder / "model", template=TEMPLATE, max_position_embeddings=16384)
-    # The second takes the first's compiled steps.
-    environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
+    sizes = {"num_hidden_layers": 1, "max_position_embeddings": 16384}
+    model = write_checkpoint(folder / "model", "qwen3", template=TEMPLATE, **sizes)
+    # Compiling is most of these tests' time, so it is done roughly, and once for both.
+    environment = os.environ | {
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+        "XDG_CACHE_HOME": str(folder),
+    }
     with contextlib.ExitStack() as stack:
         started = {}
         for name in sorted(NAMES):
