@@ -7,7 +7,7 @@ LINKS := $(addprefix .build/path/callwright/,$(SOURCES))
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-slow lint test-compile test-install test-clients accelerator
+.PHONY: serve test test-slow test-distributed test-deploy lint test-compile test-install test-clients accelerator
 
 serve: $(VENV)/.serve
 	$(BIN)/callwright serve $(MODEL) $(ARGS)
@@ -19,6 +19,14 @@ test: $(VENV)/.dev
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 
+# Meshes of simulated devices, and two processes over loopback.
+test-distributed: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/distributed $(ARGS)
+
+# Lints the image and the manifests, and runs the router in front of two servers. Linux only.
+test-deploy: $(VENV)/.dev
+	VENV=$(VENV) scripts/test-deploy
+
 lint: $(VENV)/.dev $(LINKS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,7 +34,7 @@ lint: $(VENV)/.dev $(LINKS)
 
 # The real TPU and H100 compilers, on the oldest JAX that the kernels support and on the newest.
 test-compile:
-	scripts/test-compile oldest '==0.11.2'
+	scripts/test-compile oldest '==0.11.2' -m 'not slow'
 	scripts/test-compile newest '>=0.11.2,<0.13'
 
 # A wheel and a git URL, installed and served outside the checkout on Python 3.11.

@@ -26,11 +26,12 @@ from callwright.kernels_pallas.samples import (
 from callwright.kernels_pallas.selection import select_kernels
 from callwright.kernels_pallas.tiling import tile_by_group
 from callwright.kernels_pallas.weight import Weight
-from callwright.model.cache import empty_cache
+from callwright.model.cache_layout import empty_cache
 from callwright.model.families import read_config
+from callwright.model.linear import linears_of
 from callwright.model.quantize import Precision, Quantization
 from callwright.model.step import Batch
-from callwright.model.transformer import abstract_model
+from callwright.model.transformer import Transformer
 from callwright.serve.engine.steps import forward
 
 CONFIG = read_config(
@@ -117,7 +118,7 @@ def time_delta(lengths: list[int], kernels: Kernels) -> float:
 
 def time_forward(model: Any, rows: int, length: int, kernels: Kernels) -> float:
     pages = CONTEXT // kernels.paged_attention.page_size
-    cache = empty_cache(CONFIG, jnp.bfloat16, kernels, rows * pages)
+    cache = empty_cache(model, kernels, rows * pages)
     layout = TokenLayout(
         jnp.repeat(jnp.arange(rows), length),
         jnp.tile(jnp.arange(CONTEXT - length, CONTEXT), rows),
@@ -160,15 +161,16 @@ def cases(model: Any) -> Iterator[Case]:
 
 
 def random_model() -> Any:
-    def fill(part: Any) -> Any:
-        return (
-            random_weight(part)
-            if isinstance(part, Weight)
-            else random_normal(part.shape, part.dtype)
-        )
-
-    model = abstract_model(CONFIG, Precision.named("bfloat16", "int8"))
-    return jax.tree.map(fill, model, is_leaf=lambda part: isinstance(part, Weight))
+    model = Transformer(CONFIG, Precision.named("bfloat16", "int8"))
+    for stack in (stack for linear in linears_of(model).values() for stack in linear.stacks):
+        for part, value in zip(
+            stack.parts, jax.tree.leaves(random_weight(stack.weight)), strict=True
+        ):
+            part.set_value(value)
+    return jax.tree.map(
+        lambda part: part if isinstance(part, jax.Array) else random_normal(part.shape, part.dtype),
+        model,
+    )
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """What the Mosaic GPU kernels share."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -48,9 +48,12 @@ def term_buffers(height: int, width: int, terms: int) -> list[Any]:
     ] * terms
 
 
-def stage(source_ref: Any, buffers: list[Any]) -> list[Any]:
-    """Bring a block from global memory into shared memory, as one bfloat16 term a buffer."""
+def stage(
+    source_ref: Any, buffers: list[Any], widen: Callable[..., jax.Array] | None = None
+) -> list[Any]:
+    """Bring a block into shared memory, as one bfloat16 term a buffer."""
     block = plgpu.load(source_ref, layout=PER_ENTRY, optimized=False)
+    block = widen(block, jnp.float32) if widen else block
     for buffer, term in zip(buffers, bfloat16_terms(block, len(buffers)), strict=True):
         buffer[...] = term
     plgpu.commit_smem()

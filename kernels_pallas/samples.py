@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
-from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
+from callwright.kernels_pallas.paged_attention import FP8_BITS, KVPages, TokenLayout, to_cache
 from callwright.kernels_pallas.weight import Weight
 
 
@@ -49,6 +49,7 @@ def random_attention(
     page_size: int,
     dtype: DTypeLike,
     padding: int = 0,
+    has_fp8_cache: bool = False,
 ) -> tuple[jax.Array, KVPages, jax.Array, TokenLayout]:
     """Queries, a two-layer cache, a layer and a layout, with each sequence's pages scattered.
 
@@ -66,7 +67,8 @@ def random_attention(
     )
 
     cache_shape = (2, page_table.size, page_size, kv_heads * head_size)
-    cache = KVPages(random_normal(cache_shape, dtype, 1), random_normal(cache_shape, dtype, 2))
+    stored = FP8_BITS if has_fp8_cache else dtype
+    cache = KVPages(*(to_cache(random_normal(cache_shape, dtype, n), stored) for n in (1, 2)))
     queries = random_normal((len(positions) + padding, heads, head_size), dtype)
     return queries, cache, jnp.int32(1), layout
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.errors import KernelError
 from callwright.kernels_pallas.kernels import (
     AttentionKernel,
     DeltaKernel,
@@ -39,10 +40,6 @@ _CHECKED_OUTPUTS = 2048
 logger = logging.getLogger(__name__)
 
 
-class KernelError(RuntimeError):
-    """The kernels that were asked for cannot run here."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Workload:
     """The shapes and formats that a model will ask of the kernels."""
@@ -54,37 +51,65 @@ class Workload:
     dtype: DTypeLike
     delta_heads: tuple[int, int, int, int] | None = None
     """Key heads, value heads, and the size of each kind."""
+    has_fp8_cache: bool = False
 
 
-def select_kernels(choice: KernelChoice, workload: Workload, device: Any = None) -> Kernels:
-    kernels = _select(choice, workload, device or jax.devices()[0])
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """What a kernel must pass to be chosen."""
+
+    verdict: str
+    run: Callable[[Callable[..., Any], Callable[..., Any], Sequence[Any]], None]
+    """(kernel, reference, operands). It raises if the kernel is unfit."""
+
+
+def _compare(
+    kernel: Callable[..., Any], reference: Callable[..., Any], operands: Sequence[Any]
+) -> None:
+    results = (jax.tree.leaves(jax.jit(one)(*operands)) for one in (kernel, reference))
+    for actual, expected in zip(*results, strict=True):
+        _require_close(actual, expected)
+
+
+COMPARISON = Trial("matches plain JAX on", _compare)
+
+
+def select_kernels(
+    choice: KernelChoice, workload: Workload, device: Any = None, trial: Trial = COMPARISON
+) -> Kernels:
+    device = device or jax.local_devices()[0]
+    kernels = _select(choice, workload, device, trial)
     return kernels if workload.delta_heads else dataclasses.replace(kernels, gated_delta=None)
 
 
-def _select(choice: KernelChoice, workload: Workload, device: Any) -> Kernels:
+def check_choice(choice: KernelChoice, device: Any) -> None:
+    """Refuse what no workload could make possible."""
     if choice not in get_args(KernelChoice):
         raise KernelError(f"kernels must be one of {get_args(KernelChoice)}, not {choice!r}")
+    obstacles = {
+        "pallas": _obstacle_to_pallas(device),
+        "interpret": _old_jax(_PALLAS_JAX),
+        "interpret-gpu": _old_jax(_GPU_INTERPRETER_JAX),
+    }
+    if obstacle := obstacles.get(choice):
+        raise KernelError(f"--kernels {choice} cannot run: {obstacle}")
+
+
+def _select(choice: KernelChoice, workload: Workload, device: Any, trial: Trial) -> Kernels:
+    check_choice(choice, device)
     if choice == "xla":
         return kernels_for("xla", device.platform, "asked for")
     if choice in ("interpret", "interpret-gpu"):
-        needed = _PALLAS_JAX if choice == "interpret" else _GPU_INTERPRETER_JAX
-        if obstacle := _old_jax(needed):
-            raise KernelError(f"--kernels {choice} cannot run: {obstacle}")
         return kernels_for(choice, device.platform, "asked for; slow, and meant for debugging")
-
-    if obstacle := _unsupported(device) or _old_jax(_PALLAS_JAX):
-        if choice == "pallas":
-            raise KernelError(f"--kernels pallas cannot run: {obstacle}")
+    if obstacle := _obstacle_to_pallas(device):
         return kernels_for("xla", device.platform, obstacle)
 
-    def checked(
-        build: Callable[..., _Kernel], check: Callable[[_Kernel, _Kernel, Workload], None]
-    ) -> _Kernel:
+    def checked(build: Callable[..., _Kernel], check: Callable[..., None]) -> _Kernel:
         native: Implementation = "pallas-tpu" if device.platform == "tpu" else "pallas-gpu"
         reference = build("xla", device.platform)
         try:
-            kernel = build(native, device.platform, f"matches plain JAX on {device.device_kind}")
-            check(kernel, reference, workload)
+            kernel = build(native, device.platform, f"{trial.verdict} {device.device_kind}")
+            check(kernel, reference, workload, trial)
         except Exception as error:  # each compiler has error types of its own
             reason = f"{native} failed its check on {device.device_kind}: {str(error)[:300]}"
             if choice == "pallas":
@@ -100,24 +125,34 @@ def _select(choice: KernelChoice, workload: Workload, device: Any) -> Kernels:
     )
 
 
-def check_matmul(kernel: MatmulKernel, reference: MatmulKernel, workload: Workload) -> None:
-    """Compare the two on each distinct matrix, with the lowest and the highest tile."""
+def check_matmul(
+    kernel: MatmulKernel, reference: MatmulKernel, workload: Workload, trial: Trial = COMPARISON
+) -> None:
+    """Each distinct matrix, with the lowest and the highest tile."""
+
+    def of_two_tiles(one: MatmulKernel) -> Callable[..., jax.Array]:
+        return lambda x, weight, groups, count: one.run(x, weight, groups, count, x.dtype)[:2]
+
     groups, count = jnp.array([2, 0, 0]), jnp.int32(2)
     for like in {repr(like): like for like in map(_small_stack, workload.weights)}.values():
         weight = random_weight(like)
         for rows in (min(kernel.tile_heights), max(kernel.tile_heights)):
             x = random_normal((3, rows, like.in_features), workload.dtype)
-            actual, expected = (
-                jax.jit(one.run, static_argnums=4)(x, weight, groups, count, x.dtype)[:2]
-                for one in (kernel, reference)
-            )
-            _require_close(actual, expected)
+            trial.run(of_two_tiles(kernel), of_two_tiles(reference), (x, weight, groups, count))
 
 
 def check_attention(
-    kernel: AttentionKernel, reference: AttentionKernel, workload: Workload
+    kernel: AttentionKernel,
+    reference: AttentionKernel,
+    workload: Workload,
+    trial: Trial = COMPARISON,
 ) -> None:
-    """Compare the two on a decode step and on a mixed one."""
+    """A decode step and a mixed one."""
+
+    def scaled(one: AttentionKernel) -> Callable[..., jax.Array]:
+        scale = workload.head_size**-0.5
+        return lambda queries, cache, layer, layout: one.run(queries, cache, layer, layout, scale)
+
     for chunks in ([(0, 1), (64, 65), (600, 601)], [(0, 70), (250, 330), (127, 128)]):
         operands = random_attention(
             chunks,
@@ -126,25 +161,21 @@ def check_attention(
             head_size=round_up(workload.head_size, kernel.head_alignment),
             page_size=kernel.page_size,
             dtype=workload.dtype,
+            has_fp8_cache=workload.has_fp8_cache,
         )
-        scale = workload.head_size**-0.5
-        actual, expected = (
-            jax.jit(one.run, static_argnums=4)(*operands, scale) for one in (kernel, reference)
-        )
-        _require_close(actual, expected)
+        trial.run(scaled(kernel), scaled(reference), operands)
 
 
-def check_delta(kernel: DeltaKernel, reference: DeltaKernel, workload: Workload) -> None:
-    """Compare outputs and states, on a decode step, a mixed one and a prefill."""
+def check_delta(
+    kernel: DeltaKernel, reference: DeltaKernel, workload: Workload, trial: Trial = COMPARISON
+) -> None:
+    """Outputs and states, on a decode step, a mixed one and a prefill."""
     assert workload.delta_heads is not None
     key_heads, heads, *sizes = workload.delta_heads
     key_size, value_size = (round_up(size, kernel.head_alignment) for size in sizes)
     for lengths in ([1, 3, 1], [1, 90, 30], [121, 0, 0]):
         operands = random_delta(lengths, key_heads, heads, key_size, value_size)
-        for actual, expected in zip(
-            *(jax.jit(one.run)(*operands) for one in (kernel, reference)), strict=True
-        ):
-            _require_close(actual, expected)
+        trial.run(kernel.run, reference.run, operands)
 
 
 def _small_stack(weight: Weight) -> Weight:
@@ -161,9 +192,9 @@ def _require_close(actual: jax.Array, expected: jax.Array) -> None:
         raise KernelError(f"its result is off by {error:.1e} of the largest value")
 
 
-def _unsupported(device: Any) -> str | None:
+def _obstacle_to_pallas(device: Any) -> str | None:
     if device.platform == "tpu" or str(getattr(device, "compute_capability", "")) == "9.0":
-        return None
+        return _old_jax(_PALLAS_JAX)
     return f"the Pallas kernels need a TPU or a Hopper GPU, and this device is {device.device_kind}"
 
 

@@ -22,30 +22,33 @@ class Tiling:
         return tiles.reshape(-1, *tiles.shape[2:])[self.places]
 
 
-def tile_by_group(group_of_row: jax.Array, group_count: int, size: int) -> Tiling:
+def tile_by_group(
+    group_of_row: jax.Array, group_count: int, size: int, *, has_gaps: bool = False
+) -> Tiling:
     """Tile rows [rows], keeping their order within a group.
 
-    Rows whose group is `group_count` are padding and take no place. They must come last.
+    Rows whose group is `group_count` are padding and take no place. They must come last,
+    unless `has_gaps`. If every row is padding, one tile is in use all the same.
     """
     rows = len(group_of_row)
     is_real = group_of_row < group_count
-    if size == 1:
+    if size == 1 and not has_gaps:
         places = jnp.where(is_real, jnp.arange(rows), 0)
         groups = jnp.minimum(group_of_row[places], group_count - 1)
-        return Tiling(groups, is_real.sum(), places[:, None], places)
+        return Tiling(groups, jnp.maximum(is_real.sum(), 1), places[:, None], places)
 
     order = jnp.argsort(group_of_row, stable=True)
     row_counts = (group_of_row[:, None] == jnp.arange(group_count)).sum(0)
     row_ends = jnp.cumsum(row_counts)
     tile_counts = -(-row_counts // size)
     tile_ends = jnp.cumsum(tile_counts)
-    count = tile_ends[-1]
+    count = jnp.maximum(tile_ends[-1], 1)
     # How far the spare places of earlier groups push a group's rows from their sorted position.
     shifts = (tile_ends - tile_counts) * size - (row_ends - row_counts)
 
     most_tiles = (rows + min(group_count, rows) * (size - 1)) // size
     tiles = jnp.minimum(jnp.arange(most_tiles), count - 1)
-    groups = (tiles[:, None] >= tile_ends).sum(1)
+    groups = (tiles[:, None] >= tile_ends[:-1]).sum(1)
     ranks = tiles[:, None] * size + jnp.arange(size) - shifts[groups, None]
     sources = order[jnp.clip(ranks, 0, row_ends[groups, None] - 1)]
     rank_of_row = jnp.zeros_like(order).at[order].set(jnp.arange(rows), unique_indices=True)

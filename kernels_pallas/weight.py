@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ ALIGNMENT = 128
 """Both sides of a matrix are stored padded to a multiple of this, so no kernel has an edge case."""
 
 HALF_BAND = ALIGNMENT // 2
+FP8_LARGEST = 448
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,20 +25,31 @@ class WeightFormat:
     encoding: Encoding = "float"
     block_shape: tuple[int, int | None] = (1, None)
     has_zero_points: bool = False
-    scale_dtype: DTypeLike = jnp.float32
+    scale_dtype: str = "float32"
+
+    @property
+    def rows_per_byte(self) -> int:
+        return 2 if self.encoding == "int4" else 1
+
+    def weight(
+        self,
+        values: jax.Array,
+        scales: jax.Array | None = None,
+        zero_points: jax.Array | None = None,
+    ) -> "Weight":
+        if self.encoding == "float":
+            return Weight(values)
+        block = (self.block_shape[0], self.block_shape[1] or values.shape[-1])
+        return Weight(values, scales, zero_points, self.encoding, block)
 
     def describe(self, shape: tuple[int, ...], dtype: DTypeLike) -> "Weight":
         """The abstract weight for an aligned [..., out, in]. `dtype` is for unquantized values."""
         *stack, rows, columns = shape
-        if self.encoding == "float":
-            return Weight(cast(jax.Array, jax.ShapeDtypeStruct(shape, dtype)))
-        block = (self.block_shape[0], self.block_shape[1] or columns)
-        stored_rows = rows // 2 if self.encoding == "int4" else rows
-        values: Any = jax.ShapeDtypeStruct((*stack, stored_rows, columns), jnp.int8)
-        blocks = (*stack, columns // block[1], rows // block[0])
+        stored = (*stack, rows // self.rows_per_byte, columns)
+        values: Any = jax.ShapeDtypeStruct(stored, dtype if self.encoding == "float" else jnp.int8)
+        blocks = (*stack, columns // (self.block_shape[1] or columns), rows // self.block_shape[0])
         scales: Any = jax.ShapeDtypeStruct(blocks, self.scale_dtype)
-        zero_points = scales if self.has_zero_points else None
-        return Weight(values, scales, zero_points, self.encoding, block)
+        return self.weight(values, scales, scales if self.has_zero_points else None)
 
 
 @jax.tree_util.register_dataclass
@@ -69,11 +81,13 @@ class Weight:
         if self.scales is None:
             return WeightFormat()
         has_zero_points = self.zero_points is not None
-        return WeightFormat(self.encoding, self.block_shape, has_zero_points, self.scales.dtype)
+        return WeightFormat(
+            self.encoding, self.block_shape, has_zero_points, self.scales.dtype.name
+        )
 
     @property
     def rows_per_byte(self) -> int:
-        return 2 if self.encoding == "int4" else 1
+        return self.format.rows_per_byte
 
     @property
     def out_features(self) -> int:
@@ -111,6 +125,12 @@ def pack_int4(values: jax.Array) -> jax.Array:
     return packed.reshape(*stack, -1, columns)
 
 
+def encode_fp8(values: jax.Array) -> jax.Array:
+    """Clipped, because the format has no infinity and would give NaN."""
+    rounded = values.clip(-FP8_LARGEST, FP8_LARGEST).astype(jnp.float8_e4m3fn)
+    return lax.bitcast_convert_type(rounded, jnp.int8)
+
+
 def decode_planes(values: jax.Array, encoding: Encoding) -> tuple[jax.Array, ...]:
     """Stored values as float32, entry by entry: two arrays for int4 (low, high), otherwise one."""
     if encoding == "int4":
@@ -146,3 +166,18 @@ def dequantize(weight: Weight) -> jax.Array:
     if weight.zero_points is not None:
         blocks -= weight.zero_points.mT[..., None, :, None]
     return (blocks * weight.scales.mT[..., None, :, None]).reshape(*stack, rows, columns)
+
+
+def dequantize_rows(weight: Weight, rows: jax.Array) -> jax.Array:
+    """Some rows of a stack of one matrix: float32 [rows, in]."""
+    band, offset = jnp.divmod(rows, ALIGNMENT)
+    stored = band * HALF_BAND + offset % HALF_BAND if weight.encoding == "int4" else rows
+    # Asked for a single row of bytes, a TPU first copies the whole table to another layout.
+    values = weight.values[0, pad_axis(stored, 0, round_up(len(rows), 8))][: len(rows)]
+    planes = decode_planes(values, weight.encoding)
+    levels = jnp.where(offset[:, None] < HALF_BAND, planes[0], planes[-1])
+    block_rows, span = weight.block_shape
+    scales, zero_points = jax.tree.map(
+        lambda part: part[0][:, rows // block_rows], (weight.scales, weight.zero_points)
+    )
+    return dequantize(Weight(levels, scales, zero_points, "float", (1, span)))

@@ -9,23 +9,23 @@ from callwright.kernels_pallas.weight import pad_axis
 from callwright.model.cache import Cache, write_tokens
 from callwright.model.config import ModelConfig
 from callwright.model.indexer import Indexer
-from callwright.model.layers import Linear, Norm
+from callwright.model.layers import Norm
+from callwright.model.linear import Linear
 from callwright.model.quantize import Precision
 from callwright.model.rotary import rotate
+from callwright.model.sharding import Partition, Split
 from callwright.model.step import Step
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, precision: Precision) -> None:
-        layers, hidden, head_size = (
-            len(config.attention_layers),
-            config.hidden_size,
-            config.head_size,
-        )
+    def __init__(self, config: ModelConfig, precision: Precision, partition: Partition) -> None:
+        layers, hidden = len(config.attention_layers), config.hidden_size
+        head_size = config.head_size
+        self.heads, self.kv_heads = partition.heads(config.heads), partition.heads(config.kv_heads)
 
-        def linear(outputs: int, inputs: int) -> Linear:
+        def linear(outputs: int | Split, inputs: int | Split) -> Linear:
             storage = precision.other_format, precision.dtype
-            return Linear((layers,), outputs, inputs, *storage, bias=config.attention_bias)
+            return Linear(layers, outputs, inputs, *storage, bias=config.attention_bias)
 
         def head_norm() -> Norm | None:
             norm = Norm(layers, head_size, config.norm_epsilon, config.norm_offset)
@@ -33,10 +33,10 @@ class Attention(nnx.Module):
 
         self.config = config
         # With a gate, each head's query is followed by its gate.
-        self.query = linear(config.heads * head_size * (1 + config.attention_gate), hidden)
-        self.key = linear(config.kv_heads * head_size, hidden)
-        self.value = linear(config.kv_heads * head_size, hidden)
-        self.output = linear(hidden, config.heads * head_size)
+        self.query = linear(self.heads.times(head_size * (1 + config.attention_gate)), hidden)
+        self.key = linear(self.kv_heads.times(head_size), hidden)
+        self.value = linear(self.kv_heads.times(head_size), hidden)
+        self.output = linear(hidden, self.heads.times(head_size))
         self.query_norm = head_norm()
         self.key_norm = head_norm()
         self.indexer = Indexer(config, config.indexer, precision) if config.indexer else None
@@ -44,9 +44,9 @@ class Attention(nnx.Module):
     def __call__(
         self, x: jax.Array, cache: Cache, layer: jax.Array, step: Step
     ) -> tuple[jax.Array, Cache]:
-        """[tokens, hidden] -> the same. `layer` counts the layers of this kind."""
+        """[tokens, hidden] -> its heads' share of the same. `layer` counts layers of this kind."""
         config, pages = self.config, cache.attention
-        queries = self.query.of_step(x, layer, step).reshape(len(x), config.heads, -1)
+        queries = self.query.of_step(x, layer, step).reshape(len(x), self.heads.local, -1)
         queries, gates = jnp.split(queries, [config.head_size], axis=-1)
         keys, values = (
             linear.of_step(x, layer, step).reshape(len(x), -1, config.head_size)
@@ -55,7 +55,7 @@ class Attention(nnx.Module):
         if self.query_norm is not None and self.key_norm is not None:
             queries, keys = self.query_norm(queries, layer), self.key_norm(keys, layer)
         queries, keys, values = (
-            pad_axis(heads.astype(pages.keys.dtype), 2, pages.keys.shape[-1] // config.kv_heads)
+            pad_axis(heads.astype(self.query.dtype), 2, pages.keys.shape[-1] // self.kv_heads.local)
             for heads in (rotate(queries, step.rotation), rotate(keys, step.rotation), values)
         )
         pages = KVPages(

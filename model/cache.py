@@ -1,15 +1,12 @@
 """Everything a sequence leaves on the device between steps, as one donated pytree."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.kernels import Kernels
-from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
-from callwright.kernels_pallas.weight import round_up
-from callwright.model.config import ModelConfig
+from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, to_cache
+from callwright.kernels_pallas.weight import pad_axis
 
 
 class IndexPages(NamedTuple):
@@ -23,7 +20,7 @@ class Recurrent(NamedTuple):
     """State that sums up a whole past, so it cannot be cut short. Each is [layers, slots, ...]."""
 
     delta: jax.Array  # [heads, value size, key size]
-    delta_inputs: jax.Array  # [reach, channels]: what its convolution has last seen
+    delta_inputs: jax.Array  # [reach * channels]: what its convolution has last seen
     ngram_inputs: jax.Array | None  # likewise
 
 
@@ -31,54 +28,6 @@ class Cache(NamedTuple):
     attention: KVPages
     indexer: IndexPages | None
     recurrent: Recurrent | None
-
-
-def empty_cache(
-    config: ModelConfig, dtype: DTypeLike, kernels: Kernels, page_count: int, slot_count: int = 0
-) -> Cache:
-    attention = kernels.paged_attention
-
-    def pages(rows: int, width: int) -> jax.Array:
-        return jnp.zeros((len(config.attention_layers), page_count, rows, width), dtype)
-
-    width = config.kv_heads * round_up(config.head_size, attention.head_alignment)
-    index = None
-    if indexer := config.indexer:
-        rows = attention.page_size, attention.page_size // indexer.group_size
-        index = IndexPages(*(pages(count, indexer.head_size) for count in rows))
-    return Cache(
-        KVPages(pages(attention.page_size, width), pages(attention.page_size, width)),
-        index,
-        _empty_recurrent(config, dtype, kernels, slot_count),
-    )
-
-
-def _empty_recurrent(
-    config: ModelConfig, dtype: DTypeLike, kernels: Kernels, slot_count: int
-) -> Recurrent | None:
-    if (delta := config.delta) is None or (kernel := kernels.gated_delta) is None:
-        return None
-    sizes = (round_up(size, kernel.head_alignment) for size in (delta.value_size, delta.key_size))
-    ngram_inputs = None
-    if (ngrams := config.ngrams) and config.streams:
-        reach, channels = (
-            (ngrams.taps - 1) * ngrams.longest,
-            config.streams.count * config.hidden_size,
-        )
-        ngram_inputs = jnp.zeros((len(ngrams.layers), slot_count, reach, channels), dtype)
-    return Recurrent(
-        jnp.zeros((len(delta.layers), slot_count, delta.heads, *sizes), jnp.float32),
-        jnp.zeros((len(delta.layers), slot_count, delta.taps - 1, delta.channels), dtype),
-        ngram_inputs,
-    )
-
-
-def page_and_slot_bytes(config: ModelConfig, dtype: DTypeLike, kernels: Kernels) -> tuple[int, int]:
-    def size(tree: Any) -> int:
-        return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(tree))
-
-    cache = jax.eval_shape(lambda: empty_cache(config, dtype, kernels, 1, 1))
-    return size((cache.attention, cache.indexer)), size(cache.recurrent)
 
 
 def copy_slot(recurrent: Recurrent, source: jax.Array, target: jax.Array) -> Recurrent:
@@ -103,6 +52,22 @@ def write_tokens(
 ) -> jax.Array:
     """Store [tokens, ...] in [layers, pages, page size, width]. Padding is dropped."""
     page, offset = page_of(layout, layout.positions, pages), layout.positions % pages.shape[2]
-    return pages.at[layer, page, offset].set(
-        new.reshape(len(new), -1).astype(pages.dtype), mode="drop"
+    return write_rows(
+        pages, (layer, page, offset), to_cache(new.reshape(len(new), -1), pages.dtype)
     )
+
+
+def read_rows(table: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
+    return table[_never_one(index, 0)][: len(index[-1])]
+
+
+def write_rows(table: jax.Array, index: tuple[jax.Array, ...], rows: jax.Array) -> jax.Array:
+    """A row whose index is out of range is dropped."""
+    index = _never_one(index, max(table.shape))
+    return table.at[index].set(pad_axis(rows, 0, len(index[-1])), mode="drop")
+
+
+def _never_one(index: tuple[jax.Array, ...], spare: int) -> tuple[jax.Array, ...]:
+    """To reach a single row, a TPU copies the whole table to another layout, and back."""
+    layer, *rest = index
+    return layer, *(jnp.append(one, spare) if len(one) == 1 else one for one in rest)

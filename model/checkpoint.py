@@ -1,112 +1,95 @@
-"""Finding a checkpoint, on disk or on the hub, and reading its files."""
+"""Finding a checkpoint, on disk, on the hub or in a bucket, and reading its files."""
 
 import functools
 import json
-import mmap
-from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import ml_dtypes
-import numpy as np
-import safetensors
 
+from callwright.model.errors import CheckpointError
+from callwright.model.manifest import MANIFEST, UNFINISHED, WEIGHTS, Manifest
+from callwright.model.storage import Store, cache_folder, is_url
+from callwright.model.tensors import Tensor, tensors_in
+
+SMALL_FILES = ["*.json", "*.jinja", "LICENSE*", "NOTICE*"]
+INDEX = "model.safetensors.index.json"
+LOADABLE = (
+    "Use the unquantized checkpoint with --quantize, or one in block FP8, GPTQ int4, AWQ or "
+    "compressed-tensors (W4A16, W8A8 or FP8)"
+)
 _SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_SMALL_FILES = ["*.json", "*.jinja"]
-_FLOAT_TYPES: dict[str, Any] = {
-    "BF16": ml_dtypes.bfloat16,
-    "F16": np.float16,
-    "F32": np.float32,
-    "F64": np.float64,
-}
-
-
-class CheckpointError(ValueError):
-    """The checkpoint cannot be served. The message names the file or setting at fault."""
 
 
 class Checkpoint:
-    """A folder as transformers writes it. From the hub, weights are fetched only when needed."""
+    """A folder as transformers or `convert` writes it. Weights are fetched only when needed."""
 
     def __init__(self, name_or_folder: str | Path) -> None:
         self.name = str(name_or_folder)
         path = Path(name_or_folder).expanduser()
+        if not path.is_dir() and self.name.lower().endswith(("gguf", "gguf/")):
+            raise CheckpointError(f"{self.name} is GGUF, which cannot be loaded. {LOADABLE}")
         if path.is_file():
             raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
-        self._is_local = path.is_dir()
-        self.folder = path if self._is_local else self._download(_SMALL_FILES)
+        self._bucket = Store(self.name) if is_url(self.name) else None
+        self._is_on_hub = not (self._bucket or path.is_dir())
+        self.folder = self._download(SMALL_FILES) if self._is_on_hub else path
+        self.manifest = self._read_manifest()
+        """None unless `convert` wrote the checkpoint."""
+        if self._bucket and self.manifest:
+            self.folder = cache_folder() / "checkpoints" / self.manifest.id
+            self.fetch(self.manifest.files)
+        if not (self.folder / "config.json").exists() and any(self.folder.glob("*.gguf")):
+            raise CheckpointError(f"{self.name} holds GGUF, which cannot be loaded. {LOADABLE}")
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.folder / name
-        if not path.exists():
-            if required:
-                raise CheckpointError(f"{path} is missing")
-            return {}
-        try:
-            content = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"{path} is not readable JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{path} must hold a JSON object")
-        return content
-
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Read every shard's header, so that a bad file is found before any is loaded."""
-        shapes = {}
-        for path in self._shards():
-            with _open(path) as shard:
-                for name in shard.keys():  # noqa: SIM118
-                    tensor = shard.get_slice(name)
-                    is_hash_constant = tensor.get_dtype() == "I64" and ".ple_embedding." in name
-                    if tensor.get_dtype() not in _FLOAT_TYPES and not is_hash_constant:
-                        raise CheckpointError(
-                            f"{name} in {path} is {tensor.get_dtype()}; "
-                            "only unquantized checkpoints can be loaded"
-                        )
-                    shapes[name] = tuple(tensor.get_shape())
-        return shapes
-
-    def tensors(self, names: Collection[str]) -> Iterator[tuple[str, np.ndarray]]:
-        """Shard by shard, with one tensor in memory at a time."""
-        for path in self._shards():
-            with _open(path) as shard:
-                for name in filter(names.__contains__, shard.keys()):
-                    yield name, shard.get_tensor(name)
-
-    def mapped(self, name: str) -> np.ndarray:
-        """A tensor that is read from its file only where it is used."""
-        memory, start, entry = self._places[name]
-        dtype, shape = (_FLOAT_TYPES | {"I64": np.int64})[entry["dtype"]], entry["shape"]
-        return np.ndarray(shape, dtype, memory, start + entry["data_offsets"][0])
+        return read_json(path) if required or path.exists() else {}
 
     @functools.cached_property
-    def _places(self) -> dict[str, tuple[mmap.mmap, int, dict[str, Any]]]:
-        """safetensors does not tell where a tensor lies, so this reads the headers itself."""
-        places: dict[str, tuple[mmap.mmap, int, dict[str, Any]]] = {}
-        for path in self._shards():
-            with path.open("rb") as file:
-                memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            memory.madvise(mmap.MADV_RANDOM)  # or each row would bring in its neighbours
-            start = 8 + int.from_bytes(memory[:8], "little")
-            places |= {
-                name: (memory, start, one) for name, one in json.loads(memory[8:start]).items()
-            }
-        return places
+    def tensors(self) -> dict[str, Tensor]:
+        """From every shard's header, so that a bad file is found before any is loaded."""
+        paths = self.fetch(self.manifest.tensor_files if self.manifest else self._shard_names())
+        return {name: tensor for path in paths for name, tensor in tensors_in(path).items()}
 
-    def _shards(self) -> list[Path]:
-        weight_map = self.read_json(_INDEX, required=False).get("weight_map", {})
+    def converted_weights(self) -> Store:
+        """Where the Orbax checkpoint lies. A bucket's is read in place."""
+        if self._is_on_hub:
+            self._download([f"{WEIGHTS}/*"], revision=self.folder.name)
+        return self._bucket or Store(self.folder)
+
+    def fetch(self, names: list[str]) -> list[Path]:
+        absent = [name for name in names if not (self.folder / name).exists()]
+        if absent and self._is_on_hub:
+            self._download(absent, revision=self.folder.name)
+        for name in absent:
+            if self._bucket and (content := self._bucket.read(name)) is not None:
+                Store(self.folder).write(name, content)
+            if not (self.folder / name).exists():
+                place = self.name.rstrip("/") if self._bucket else self.folder
+                raise CheckpointError(f"the file {place}/{name} is missing")
+        return [self.folder / name for name in names]
+
+    def _read_manifest(self) -> Manifest | None:
+        store = self._bucket or Store(self.folder)
+        if (content := store.read(MANIFEST)) is not None:
+            return Manifest.decode(content, self.name)
+        if store.read(UNFINISHED) is not None:
+            raise CheckpointError(
+                f"{self.name} is incomplete: `callwright convert` has not finished it. If that was "
+                "interrupted, run it again"
+            )
+        if self._bucket or (self.folder / WEIGHTS / "manifest.ocdbt").exists():
+            raise CheckpointError(
+                f"{self.name} has no {MANIFEST}, so it is not all that `callwright convert` writes"
+            )
+        return None
+
+    def _shard_names(self) -> list[str]:
+        weight_map = self.read_json(INDEX, required=False).get("weight_map", {})
         # Saving one file over shards leaves their index behind.
         is_sharded = weight_map and not (self.folder / _SINGLE).exists()
-        names = sorted(set(weight_map.values())) if is_sharded else [_SINGLE]
-        paths = [self.folder / name for name in names]
-        if not self._is_local and not all(path.exists() for path in paths):
-            self._download(names, revision=self.folder.name)
-        for path in paths:
-            if not path.exists():
-                raise CheckpointError(f"the weight file {path} is missing")
-        return paths
+        return sorted(set(weight_map.values())) if is_sharded else [_SINGLE]
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         try:
@@ -122,8 +105,13 @@ class Checkpoint:
             ) from error
 
 
-def _open(path: Path) -> Any:
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        raise CheckpointError(f"{path} is missing")
     try:
-        return safetensors.safe_open(path, framework="numpy")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"the weight file {path} is truncated or corrupt: {error}") from error
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{path} is not readable JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return content

@@ -30,10 +30,6 @@ class DeltaConfig:
     taps: int
     gate: Literal["silu", "sigmoid"]
 
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_size + self.heads * self.value_size
-
 
 @dataclass(frozen=True, kw_only=True)
 class IndexerConfig:

@@ -5,22 +5,24 @@ import jax.numpy as jnp
 from flax import nnx
 
 from callwright.kernels_pallas.gated_delta import StateLayout
+from callwright.model.cache import read_rows, write_rows
+from callwright.model.parameters import parameter
+from callwright.model.sharding import Split
 
 
 class Convolution(nnx.Module):
-    def __init__(self, layers: int, channels: int, taps: int, spacing: int = 1) -> None:
-        self.taps = nnx.Param(jnp.zeros((layers, taps, channels), jnp.float32))
+    def __init__(self, layers: int, channels: int | Split, taps: int, spacing: int = 1) -> None:
+        self.taps = parameter(layers, taps, channels)
         self.spacing = spacing
 
     def __call__(
         self, x: jax.Array, memory: jax.Array, layer: jax.Array, layout: StateLayout
     ) -> tuple[jax.Array, jax.Array]:
-        """[tokens, channels] through SiLU, and the new memory [layers, slots, reach, channels]."""
-        rows, reach = len(layout.slots), memory.shape[2]
+        """[tokens, channels] through SiLU, and its memory [layers, slots, reach * channels]."""
+        rows, reach = len(layout.slots), memory.shape[2] // x.shape[1]
+        earlier = read_rows(memory, (layer, layout.slots)).reshape(rows, reach, -1)
         # Rounded at once, so that a result does not depend on where steps divide a sequence.
-        inputs = jnp.concatenate(
-            [*memory[layer, layout.slots].swapaxes(0, 1), x.astype(memory.dtype)]
-        )
+        inputs = jnp.concatenate([*earlier.swapaxes(0, 1), x.astype(memory.dtype)])
 
         def at(row: jax.Array, offset: jax.Array) -> jax.Array:
             """A row's input at this offset from its first token, which may be negative."""
@@ -34,4 +36,4 @@ class Convolution(nnx.Module):
 
         kept = at(jnp.arange(rows)[:, None], layout.committed[:, None] + jnp.arange(-reach, 0))
         slots = jnp.where(layout.committed > 0, layout.slots, memory.shape[1])
-        return jax.nn.silu(total), memory.at[layer, slots].set(kept, mode="drop")
+        return jax.nn.silu(total), write_rows(memory, (layer, slots), kept.reshape(rows, -1))

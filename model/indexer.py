@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from callwright.kernels_pallas.paged_attention import KVPages
+from callwright.kernels_pallas.paged_attention import KVPages, from_cache
 from callwright.kernels_pallas.precision import precision_for
 from callwright.kernels_pallas.tile_loop import map_tiles
 from callwright.kernels_pallas.tiling import tile_by_group
 from callwright.model.cache import Cache, IndexPages, page_of, write_tokens
 from callwright.model.config import IndexerConfig, ModelConfig
-from callwright.model.layers import Linear, Norm
+from callwright.model.layers import Norm
+from callwright.model.linear import Linear
 from callwright.model.quantize import Precision
 from callwright.model.rotary import rotate, rotation
 from callwright.model.step import Step
@@ -28,7 +29,7 @@ class Indexer(nnx.Module):
         layers, size = len(model.attention_layers), config.head_size
         self.model, self.config = model, config
         storage = precision.other_format, precision.dtype
-        self.query_key = Linear((layers,), (config.heads + 1) * size, model.hidden_size, *storage)
+        self.query_key = Linear(layers, (config.heads + 1) * size, model.hidden_size, *storage)
         self.query_norm = Norm(layers, size, model.norm_epsilon, model.norm_offset)
         self.key_norm = Norm(layers, size, model.norm_epsilon, model.norm_offset)
 
@@ -127,10 +128,10 @@ class Indexer(nnx.Module):
         is_seen = (positions >= 0) & (positions < ends[..., None])
         positions = jnp.where(is_seen, positions, 0)
         pages = table[jnp.arange(len(table))[:, None, None], positions // page_size]
-        by_head = (self.model.kv_heads, queries.shape[-1])
+        by_head = (cache.keys.shape[-1] // queries.shape[-1], queries.shape[-1])
         keys, values = (
-            part[layer, pages, positions % page_size].reshape(*positions.shape, *by_head)
-            for part in cache
+            from_cache(rows, queries.dtype).reshape(*positions.shape, *by_head)
+            for rows in (part[layer, pages, positions % page_size] for part in cache)
         )
         grouped = queries.reshape(*ends.shape, by_head[0], -1, by_head[1])
         scores = _product("nthqd,ntkhd->nthqk", grouped, keys) * self.model.attention_scale

@@ -1,85 +1,136 @@
-"""Fills a model from a checkpoint, quantizing each matrix as it arrives."""
+"""From a checkpoint to a model on its devices, quantized and sharded a matrix at a time."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.sharding import Mesh
 from tqdm import tqdm
 
 from callwright.kernels_pallas.kernels import compiler_options
-from callwright.kernels_pallas.weight import Weight, round_up
+from callwright.kernels_pallas.weight import ALIGNMENT, Weight, WeightFormat, round_up
 from callwright.model.checkpoint import Checkpoint
-from callwright.model.config import ModelConfig
-from callwright.model.quantize import Precision, quantize
+from callwright.model.errors import CheckpointError
+from callwright.model.filling import Filling
+from callwright.model.linear import Linear
+from callwright.model.parameters import Parameter, whole_shape
+from callwright.model.published import method_of
+from callwright.model.published.tensors import QuantizedTensor, gather_quantized
+from callwright.model.quantize import quantize
+from callwright.model.restoring import restore
 from callwright.model.targets import Target
-from callwright.model.tensor_map import map_tensors
-from callwright.model.transformer import Transformer, abstract_model
+from callwright.model.tensor_map import is_unused, map_tensors
+from callwright.model.tensors import FLOAT_TYPES, Tensor
+from callwright.model.transformer import Transformer
 
 _PIECE_ROWS = 8192  # so that rounding an embedding table needs little spare memory
 
+_Source = Tensor | QuantizedTensor
 
-def load_model(checkpoint: Checkpoint, config: ModelConfig, precision: Precision) -> Transformer:
-    shapes = checkpoint.tensor_shapes()
-    map_tensors(abstract_model(config, precision), shapes)  # refuse before allocating
-    model: Transformer = jax.jit(lambda: Transformer(config, precision))()
-    targets = map_tensors(model, shapes)
+
+def load_weights(checkpoint: Checkpoint, model: Transformer, mesh: Mesh) -> None:
+    """Fill a model from `describe_model`. Published tensors have the last word on its formats."""
+    if checkpoint.manifest:
+        restore(checkpoint.converted_weights(), model, mesh)
+        return
+    tensors = {name: one for name, one in checkpoint.tensors.items() if not is_unused(model, name)}
+    sources: Mapping[str, _Source] = tensors
+    optional: set[str] = set()
+    if method := method_of(checkpoint.read_json("config.json")):
+        sources, optional = gather_quantized(tensors, method)
+    for source in sources.values():
+        if isinstance(source, Tensor):
+            source.require(*FLOAT_TYPES)
+    targets = map_tensors(model, {name: one.shape for name, one in sources.items()}, optional)
+    if method:
+        _adopt_formats(sources, targets)
+
+    filling = Filling(model, mesh)
     total = sum(math.prod(target.shape) for target in targets.values())
     with tqdm(total=total, desc="Loading weights", unit="", unit_scale=True) as progress:
-        for name, tensor in checkpoint.tensors(targets):
-            _fill(targets[name], tensor)
-            progress.update(tensor.size)
-    return model
+        for name in sorted(targets, key=lambda name: (sources[name].path, sources[name].offset)):
+            source, target = sources[name], targets[name]
+            if isinstance(target.owner, Linear):
+                _fill_matrices(filling, target.owner, target, source)
+            else:
+                _fill_entry(filling, target.owner, target, source)
+            progress.update(math.prod(target.shape))
+    filling.finish()
 
 
-def _fill(target: Target, tensor: np.ndarray) -> None:
-    stored = target.parameter.get_value()
-    tensor = tensor if target.axes is None else tensor.transpose(target.axes)
-    if isinstance(stored, Weight):
-        for index, row, piece in _pieces(target, tensor):
-            stored = _compiled_write_rows()(stored, piece, np.array(index, np.int32), row)
-    else:
-        stored = _write_entry(stored, tensor, *target.index)
-    # Unawaited, tensors would pile up in the device's queue.
-    target.parameter.set_value(jax.block_until_ready(stored))
+def _adopt_formats(sources: Mapping[str, _Source], targets: Mapping[str, Target]) -> None:
+    found: dict[Linear, dict[int, tuple[WeightFormat, str]]] = {}
+    for name, target in targets.items():
+        if isinstance(linear := target.owner, Linear):
+            source, own = sources[name], WeightFormat()
+            if isinstance(source, QuantizedTensor):
+                own = source.stored_format(
+                    is_transposed=bool(target.axes), sections=target.sections
+                )
+            shared, first = found.setdefault(linear, {}).setdefault(target.index[0], (own, name))
+            if own != shared:
+                raise CheckpointError(
+                    f"{first} and {name} are multiplied together, and must be quantized alike"
+                )
+    for linear, by_layer in found.items():
+        linear.store_as([by_layer[layer][0] for layer in range(linear.layer_count)])
+
+
+def _fill_entry(filling: Filling, parameter: Parameter, target: Target, source: _Source) -> None:
+    shape = whole_shape(parameter)[1:]
+    tensor = source.read() if isinstance(source, Tensor) else source.dequantized()
+    tensor = tensor.transpose(target.axes) if target.axes else tensor
+    filling.write(parameter, tensor.reshape(shape), (*target.index, *[0] * len(shape)))
+
+
+def _fill_matrices(filling: Filling, linear: Linear, target: Target, source: _Source) -> None:
+    which, place = linear.place_of(target.index[0])
+    stack = linear.stacks[which]
+    for expert in np.ndindex(source.shape[:-2]):
+        index = (place, *target.index[1:], *expert)
+        if (device := filling.holder(stack.values, index)) is None:
+            continue
+        with jax.default_device(device):
+            for row, piece in _pieces(source, expert, target, stack.format, linear.dtype):
+                row += target.first_row
+                filling.write(stack.values, piece.values, (*index, row // piece.rows_per_byte, 0))
+                for parameter, part in zip(
+                    stack.parts[1:], jax.tree.leaves(piece)[1:], strict=True
+                ):
+                    filling.write(parameter, part, (*index, 0, row // piece.block_shape[0]))
 
 
 def _pieces(
-    target: Target, tensor: np.ndarray
-) -> Iterator[tuple[tuple[int, ...], int, np.ndarray]]:
-    """Cut a tensor into (index in the stack, first row, matrix)."""
-    for expert in np.ndindex(tensor.shape[:-2]):
-        for section, matrix in enumerate(np.split(tensor[expert], target.sections)):
-            first_row = target.first_row + section * round_up(len(matrix))
-            for row in range(0, len(matrix), _PIECE_ROWS):
-                yield (*target.index, *expert), first_row + row, matrix[row : row + _PIECE_ROWS]
+    source: _Source, expert: tuple[int, ...], target: Target, stored: WeightFormat, dtype: Any
+) -> Iterator[tuple[int, Weight]]:
+    """One matrix of a tensor, as (first row, padded weight)."""
+    is_transposed = bool(target.axes)
+    if isinstance(source, Tensor):
+        matrix = source.read(expert).T if is_transposed else source.read(expert)
+        height, rounded = len(matrix), _compiled_rounding(jax.default_backend())
 
+        def convert(start: int, stop: int) -> Weight:
+            return rounded(matrix[start:stop], stored, dtype)
+    else:
+        blocks = source.unpack(expert, is_transposed=is_transposed)
+        height, convert = len(blocks.levels), functools.partial(blocks.rows, stored=stored)
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _write_entry(stack: jax.Array, tensor: jax.Array, index: int) -> jax.Array:
-    return stack.at[index].set(tensor.astype(stack.dtype).reshape(stack.shape[1:]))
+    height //= target.sections
+    for section in range(target.sections):
+        for row in range(0, height, _PIECE_ROWS):
+            start = section * height + row
+            piece = convert(start, start + min(_PIECE_ROWS, height - row))
+            yield section * round_up(height) + row, piece
 
 
 @functools.cache
-def _compiled_write_rows() -> Callable[..., Weight]:
-    options = compiler_options(jax.default_backend())
-    return jax.jit(_write_rows, donate_argnums=0, compiler_options=options)
+def _compiled_rounding(platform: str) -> Callable[..., Weight]:
+    def rounded(matrix: jax.Array, stored: WeightFormat, dtype: Any) -> Weight:
+        padded = jnp.pad(matrix, [(0, -side % ALIGNMENT) for side in matrix.shape])
+        return quantize(padded, stored, dtype)
 
-
-def _write_rows(stack: Weight, matrix: jax.Array, index: jax.Array, row: jax.Array) -> Weight:
-    padded = jnp.pad(matrix, [(0, round_up(side) - side) for side in matrix.shape])
-    piece = quantize(padded, stack.format, stack.values.dtype)
-
-    def write(whole: jax.Array, part: jax.Array, corner: tuple[jax.Array | int, ...]) -> jax.Array:
-        return lax.dynamic_update_slice(whole, part[(None,) * len(index)], (*index, *corner))
-
-    values = write(stack.values, piece.values, (row // stack.rows_per_byte, 0))
-    scales, zero_points = jax.tree.map(
-        functools.partial(write, corner=(0, row)),
-        (stack.scales, stack.zero_points),
-        (piece.scales, piece.zero_points),
-    )
-    return Weight(values, scales, zero_points, stack.encoding, stack.block_shape)
+    return jax.jit(rounded, static_argnums=(1, 2), compiler_options=compiler_options(platform))

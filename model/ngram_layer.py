@@ -8,7 +8,7 @@ from jax import lax
 from callwright.model.cache import Cache
 from callwright.model.config import ModelConfig, NgramConfig
 from callwright.model.convolution import Convolution
-from callwright.model.layers import Linear
+from callwright.model.linear import Linear
 from callwright.model.quantize import Precision
 from callwright.model.residual import stream_norm
 from callwright.model.step import Step
@@ -20,8 +20,8 @@ class NgramLayer(nnx.Module):
         width = hidden * (model.streams.count if model.streams else 1)
         storage = precision.other_format, precision.dtype
         self.config = config
-        self.key = Linear((layers,), width, config.size, *storage)
-        self.value = Linear((layers,), hidden, config.size, *storage)
+        self.key = Linear(layers, width, config.size, *storage)
+        self.value = Linear(layers, hidden, config.size, *storage)
         self.key_norm = stream_norm(model, layers)
         self.query_norm = stream_norm(model, layers)
         self.convolution_norm = stream_norm(model, layers)

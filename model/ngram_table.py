@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from callwright.model.checkpoint import Checkpoint, CheckpointError
+from callwright.model.checkpoint import Checkpoint
 from callwright.model.config import NgramConfig
+from callwright.model.errors import CheckpointError
 
 NGRAM_TENSOR = re.compile(r".*\.layers\.(\d+)\.ple\.ple_embedding\.(.+)")
 
@@ -17,8 +18,10 @@ class NgramTable:
 
     def __init__(self, checkpoint: Checkpoint, config: NgramConfig, index: int) -> None:
         layer, self._config = config.layers[index], config
-        found = filter(None, map(NGRAM_TENSOR.fullmatch, checkpoint.tensor_shapes()))
-        tensors = {one[2]: checkpoint.mapped(one[0]) for one in found if int(one[1]) == layer}
+        found = filter(None, map(NGRAM_TENSOR.fullmatch, checkpoint.tensors))
+        tensors = {
+            one[2]: checkpoint.tensors[one[0]].mapped() for one in found if int(one[1]) == layer
+        }
         prefix = f"layers.{layer}.ple.ple_embedding"
         self._multipliers = _take(tensors, prefix, "layer_multipliers", (config.longest,))
         self._sizes = _take(tensors, prefix, "ngram_heads_vocab_sizes", (config.heads,))
@@ -30,6 +33,11 @@ class NgramTable:
         self._shards = [
             _take(tensors, prefix, name, (None, config.size // config.heads)) for name in names
         ]
+        self._scale = np.float32(1)
+        if self._shards[0].itemsize == 1:  # fp8, with one scale for the table
+            self._scale = np.float32(
+                _take(tensors, prefix, "ngram_embedding.weight_scale", (1,))[0]
+            )
         self._starts = np.array([0, *itertools.accumulate(map(len, self._shards))])
         for name in tensors:
             raise CheckpointError(f"the checkpoint has unexpected tensors: {prefix}.{name}")
@@ -61,7 +69,7 @@ class NgramTable:
         for shard in np.unique(shard_of_row):
             is_here = shard_of_row == shard
             embeddings[is_here] = self._shards[shard][rows[is_here] - self._starts[shard]]
-        return embeddings.reshape(count, -1)
+        return embeddings.reshape(count, -1) * self._scale
 
 
 def ngram_tables(checkpoint: Checkpoint, config: NgramConfig | None) -> list[NgramTable]:

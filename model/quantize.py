@@ -8,13 +8,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.weight import Weight, WeightFormat, pack_int4
+from callwright.kernels_pallas.weight import (
+    FP8_LARGEST,
+    Weight,
+    WeightFormat,
+    encode_fp8,
+    pack_int4,
+)
 
 Quantization = Literal["none", "int8", "int4", "fp8"]
 
 _INT8 = WeightFormat("int8")
 _FP8 = WeightFormat("fp8")
-_INT4 = WeightFormat("int4", (1, 32), has_zero_points=True, scale_dtype=jnp.bfloat16)
+_INT4 = WeightFormat("int4", (1, 32), has_zero_points=True, scale_dtype="bfloat16")
 _FORMATS = {
     "none": (WeightFormat(), WeightFormat()),
     "int8": (_INT8, _INT8),
@@ -27,15 +33,16 @@ _REFITS = 4
 @dataclasses.dataclass(frozen=True)
 class Precision:
     dtype: DTypeLike
-    """Of matmul inputs, the KV cache and unquantized matrices."""
+    """Of matmul inputs, unquantized matrices and, by default, the KV cache."""
     mlp_format: WeightFormat
     """For experts and dense MLPs, which are nearly all of a model's weights."""
     other_format: WeightFormat
     """For attention and embeddings. They are small, and lose the most to rounding."""
+    has_fp8_cache: bool = False
 
     @classmethod
-    def named(cls, dtype: str, quantization: Quantization) -> "Precision":
-        return cls(jnp.dtype(dtype), *_FORMATS[quantization])
+    def named(cls, dtype: str, quantization: Quantization, cache: str = "auto") -> "Precision":
+        return cls(jnp.dtype(dtype), *_FORMATS[quantization], has_fp8_cache=cache == "fp8")
 
 
 def quantize(matrix: jax.Array, weight_format: WeightFormat, dtype: DTypeLike) -> Weight:
@@ -50,13 +57,10 @@ def quantize(matrix: jax.Array, weight_format: WeightFormat, dtype: DTypeLike) -
         levels, scales, zero_points = _fit_int4(blocks, weight_format.scale_dtype)
         values = pack_int4(levels.astype(jnp.int8).reshape(matrix.shape))
     else:
-        largest = 127 if encoding == "int8" else 448
+        largest = 127 if encoding == "int8" else FP8_LARGEST
         scales = _nonzero(jnp.abs(blocks).max(-1, keepdims=True) / largest)
         scaled = (blocks / scales).clip(-largest, largest).reshape(matrix.shape)
-        if encoding == "int8":
-            values = jnp.round(scaled).astype(jnp.int8)
-        else:
-            values = lax.bitcast_convert_type(scaled.astype(jnp.float8_e4m3fn), jnp.int8)
+        values = jnp.round(scaled).astype(jnp.int8) if encoding == "int8" else encode_fp8(scaled)
     scales, zero_points = jax.tree.map(lambda part: part[..., 0].mT, (scales, zero_points))
     return Weight(values, scales, zero_points, encoding, (1, span))
 

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from callwright.model.config import ModelConfig, StreamsConfig
-from callwright.model.layers import Dense, Linear, Norm
+from callwright.model.layers import Dense, Norm
+from callwright.model.linear import Linear
 from callwright.model.quantize import Precision
 from callwright.model.step import Step
 
@@ -38,8 +39,8 @@ class HyperConnection(nnx.Module):
     ) -> None:
         width, storage = config.count * model.hidden_size, (precision.other_format, precision.dtype)
         self.norm = stream_norm(model, layers)
-        self.down = Linear((layers,), config.rank, width, *storage)
-        self.up = Linear((layers,), width, config.rank, *storage)
+        self.down = Linear(layers, config.rank, width, *storage)
+        self.up = Linear(layers, width, config.rank, *storage)
         self.shares = Dense(layers, config.count, width) if writes else None
 
     def __call__(self, streams: jax.Array, layer: jax.Array | int, step: Step) -> Reading:

@@ -12,8 +12,10 @@ from callwright.model.attention import Attention
 from callwright.model.convolution import Convolution
 from callwright.model.delta_net import DeltaNet
 from callwright.model.feed_forward import Experts, GatedWeights
-from callwright.model.layers import Dense, Linear, Norm
+from callwright.model.layers import Dense, Norm
+from callwright.model.linear import Linear
 from callwright.model.ngram_layer import NgramLayer
+from callwright.model.parameters import Parameter, whole_shape
 from callwright.model.residual import HyperConnection, PreNorm
 from callwright.model.transformer import Transformer
 from callwright.model.vision import LayerNorm, Merger, VisionTower
@@ -21,9 +23,9 @@ from callwright.model.vision import LayerNorm, Merger, VisionTower
 
 @dataclass(frozen=True)
 class Target:
-    parameter: nnx.Param[Any]
+    owner: Parameter | Linear
     index: tuple[int, ...]
-    """Its place in the parameter's stack. An index that is too short means every expert."""
+    """Its place in the owner's stack. An index that is too short means every expert."""
     shape: tuple[int, ...]
     """The shape that the tensor must have."""
     first_row: int = 0
@@ -92,9 +94,13 @@ _RESIDUAL_NAMES = {
 def targets_of(model: Transformer, *, fused_experts: bool) -> Targets:
     config = model.config
     before_mixer, before_mlp, before_head = _RESIDUAL_NAMES[type(model.before_head)]
-    yield from _module("model.embed_tokens", model.embedding, 0)
+    for name, table in (("model.embed_tokens", model.embedding), ("lm_head", model.head)):
+        if table is not None:
+            yield (
+                f"{name}.weight",
+                Target(table, (0,), (config.vocabulary_size, config.hidden_size)),
+            )
     yield from _module(f"model.{before_head}", model.before_head, 0)
-    yield from _module("lm_head", model.head, 0)
     for name, module, layers in (
         (before_mixer, model.before_mixer, range(config.layer_count)),
         (before_mlp, model.before_mlp, range(config.layer_count)),
@@ -113,8 +119,8 @@ def targets_of(model: Transformer, *, fused_experts: bool) -> Targets:
 
 
 def _module(name: str, module: Any, index: int) -> Targets:
-    def whole(parameter: nnx.Param[Any]) -> Target:
-        return Target(parameter, (index,), parameter.shape[1:])
+    def whole(parameter: Parameter) -> Target:
+        return Target(parameter, (index,), whole_shape(parameter)[1:])
 
     match module:
         case None:
@@ -124,17 +130,17 @@ def _module(name: str, module: Any, index: int) -> Targets:
         case Norm() | LayerNorm():
             yield (
                 f"{name}.weight",
-                Target(module.scale, (index,), (math.prod(module.scale.shape[1:]),)),
+                Target(module.scale, (index,), (math.prod(whole_shape(module.scale)[1:]),)),
             )
         case Linear():
             yield (
                 f"{name}.weight",
-                Target(module.matrices, (index,), (module.outputs, module.inputs)),
+                Target(module, (index,), (module.outputs.size, module.inputs.size)),
             )
         case Dense():
             yield f"{name}.weight", whole(module.matrices)
         case Convolution():
-            _, taps, channels = module.taps.shape
+            _, taps, channels = whole_shape(module.taps)
             yield (
                 f"{name}.weight",
                 Target(module.taps, (index,), (channels, 1, taps), axes=(2, 1, 0)),
@@ -154,27 +160,24 @@ def _module(name: str, module: Any, index: int) -> Targets:
 
 
 def _experts(prefix: str, experts: Experts, index: int, is_fused: bool) -> Targets:
-    count, width, hidden = experts.config.count, experts.width, experts.gate_up.inputs
+    count, width, hidden = experts.config.count, experts.width, experts.gate_up.inputs.size
     yield from _module(f"{prefix}.gate", experts.router, index)
     yield from _module(f"{prefix}.shared_expert", experts.shared, index)
     yield from _module(f"{prefix}.shared_expert_gate", experts.shared_gate, index)
     if is_fused:
-        gate_up = Target(experts.gate_up.matrices, (index,), (count, 2 * width, hidden), sections=2)
+        gate_up = Target(experts.gate_up, (index,), (count, 2 * width, hidden), sections=2)
         yield f"{prefix}.experts.gate_up_proj", gate_up
-        yield (
-            f"{prefix}.experts.down_proj",
-            Target(experts.down.matrices, (index,), (count, hidden, width)),
-        )
+        yield f"{prefix}.experts.down_proj", Target(experts.down, (index,), (count, hidden, width))
     else:
         for expert in range(count):
             yield from _one_mlp(f"{prefix}.experts.{expert}", experts, (index, expert))
 
 
 def _one_mlp(prefix: str, mlp: GatedWeights, index: tuple[int, ...]) -> Targets:
-    gate_up, shape = mlp.gate_up.matrices, (mlp.width, mlp.gate_up.inputs)
+    gate_up, shape = mlp.gate_up, (mlp.width, mlp.gate_up.inputs.size)
     yield f"{prefix}.gate_proj.weight", Target(gate_up, index, shape)
     yield f"{prefix}.up_proj.weight", Target(gate_up, index, shape, first_row=round_up(mlp.width))
-    yield f"{prefix}.down_proj.weight", Target(mlp.down.matrices, index, shape[::-1])
+    yield f"{prefix}.down_proj.weight", Target(mlp.down, index, shape[::-1])
 
 
 def _vision(prefix: str, tower: VisionTower) -> Targets:

@@ -1,5 +1,7 @@
 """The decoder that every family shares."""
 
+import functools
+import itertools
 from typing import NamedTuple
 
 import jax
@@ -14,11 +16,12 @@ from callwright.model.cache import Cache
 from callwright.model.config import ModelConfig
 from callwright.model.delta_net import DeltaNet
 from callwright.model.feed_forward import DenseMlp, Experts
-from callwright.model.layers import Linear
+from callwright.model.linear import Linear, linears_of
 from callwright.model.ngram_layer import NgramLayer
 from callwright.model.quantize import Precision
 from callwright.model.residual import residual
 from callwright.model.rotary import rotation
+from callwright.model.sharding import ONE_DEVICE, Partition
 from callwright.model.step import Batch, Step
 from callwright.model.vision import VisionTower
 
@@ -31,29 +34,29 @@ class _Kind(NamedTuple):
 
 
 class Transformer(nnx.Module):
-    def __init__(self, config: ModelConfig, precision: Precision) -> None:
-        layers, hidden, dense_count = (
-            config.layer_count,
-            config.hidden_size,
-            len(config.dense_layers),
-        )
+    """As built it has shapes and no weights. Its methods see, and run on, one device's part."""
+
+    def __init__(
+        self, config: ModelConfig, precision: Precision, partition: Partition = ONE_DEVICE
+    ) -> None:
+        layers, hidden = config.layer_count, config.hidden_size
+        dense_count, placement = len(config.dense_layers), (precision, partition)
 
         def table() -> Linear:
-            storage = precision.other_format, precision.dtype
-            return Linear((1,), config.vocabulary_size, hidden, *storage)
+            words = partition.bands("vocabulary", config.vocabulary_size)
+            return Linear(1, words, hidden, precision.other_format, precision.dtype)
 
-        self.config = config
-        self.precision = precision
+        self.config, self.precision, self.partition = config, precision, partition
         self.embedding = table()
         self.vision = VisionTower(config.vision, hidden, precision.dtype) if config.vision else None
         self.ngrams = NgramLayer(config, config.ngrams, precision) if config.ngrams else None
         self.before_mixer = residual(config, precision, layers)
-        self.attention = Attention(config, precision)
-        self.delta = DeltaNet(config, config.delta, precision) if config.delta else None
+        self.attention = Attention(config, *placement)
+        self.delta = DeltaNet(config, config.delta, *placement) if config.delta else None
         self.before_mlp = residual(config, precision, layers)
-        self.experts = Experts(config.experts, hidden, precision) if config.experts else None
+        self.experts = Experts(config.experts, hidden, *placement) if config.experts else None
         self.dense = (
-            DenseMlp((dense_count,), hidden, config.mlp_width, precision) if dense_count else None
+            DenseMlp(dense_count, hidden, config.mlp_width, *placement) if dense_count else None
         )
         self.before_head = residual(config, precision, 1, writes=False)
         self.head = None if config.tied_embeddings else table()
@@ -63,7 +66,8 @@ class Transformer(nnx.Module):
         config, images = self.config, batch.images
         places = batch.layout.positions if images is None else images.coordinates
         step = Step(kernels, batch, rotation(config.rotary, places))
-        x = self.embedding.rows(batch.tokens) * config.embedding_scale
+        x = self.partition.total(self.embedding.rows(batch.tokens), "vocabulary")
+        x *= config.embedding_scale
         if images is not None:
             x = jnp.where(images.is_image[:, None], images.features[0], x)
         streams = jnp.repeat(x[:, None], config.streams.count if config.streams else 1, axis=1)
@@ -74,8 +78,11 @@ class Transformer(nnx.Module):
         )
 
         def run_period(period: jax.Array, carry: _Carry) -> _Carry:
-            for offset in range(len(pattern)):
-                carry = self._layer(*carry, period, pattern, offset, step)
+            for _, run in itertools.groupby(range(len(pattern)), pattern.__getitem__):
+                offsets = list(run)
+                layer = functools.partial(self._layer, step, pattern, offsets, period)
+                is_one = len(offsets) == 1
+                carry = layer(0, carry) if is_one else lax.fori_loop(0, len(offsets), layer, carry)
             return carry
 
         streams, cache = lax.fori_loop(0, len(layers) // len(pattern), run_period, (streams, cache))
@@ -84,40 +91,46 @@ class Transformer(nnx.Module):
     def logits(self, hidden: jax.Array, kernels: Kernels) -> jax.Array:
         """[rows, hidden] -> float32 [rows, vocabulary]."""
         head = self.embedding if self.head is None else self.head
-        return head(hidden, 0, kernels.grouped_matmul, len(hidden)) * self.config.logit_scale
+        logits = head(hidden, 0, kernels.grouped_matmul, len(hidden))
+        if names := head.outputs.mesh_axes:
+            logits = lax.all_gather(logits, names, axis=1, tiled=True)
+        return logits[:, : self.config.vocabulary_size] * self.config.logit_scale
 
     def workload(self) -> Workload:
-        config, delta = self.config, self.config.delta
-        weights = [part.weight for _, part in nnx.iter_graph(self) if isinstance(part, Linear)]
-        delta_heads = (
-            (delta.key_heads, delta.heads, delta.key_size, delta.value_size) if delta else None
-        )
+        attention, delta = self.attention, self.delta
+        delta_heads = None
+        if delta is not None:
+            sizes = delta.config.key_size, delta.config.value_size
+            delta_heads = delta.key_heads.local, delta.heads.local, *sizes
         return Workload(
-            weights,
-            config.heads,
-            config.kv_heads,
-            config.head_size,
+            [stack.local_weight for one in linears_of(self).values() for stack in one.stacks],
+            attention.heads.local,
+            attention.kv_heads.local,
+            self.config.head_size,
             self.precision.dtype,
             delta_heads,
+            self.precision.has_fp8_cache,
         )
 
     def _layer(
         self,
-        streams: jax.Array,
-        cache: Cache,
-        period: jax.Array,
-        pattern: list[_Kind],
-        offset: int,
         step: Step,
+        pattern: list[_Kind],
+        offsets: list[int],
+        period: jax.Array,
+        turn: jax.Array | int,
+        carry: _Carry,
     ) -> _Carry:
-        kind, layer = pattern[offset], period * len(pattern) + offset
+        """`offsets` are adjacent layers of one kind in the pattern. `turn` counts among them."""
+        (streams, cache), first = carry, offsets[0]
+        kind, layer = pattern[first], period * len(pattern) + first + turn
 
         def index_among(flags: list[bool]) -> jax.Array:
             """How many earlier layers are of the same kind as this one."""
-            return period * flags.count(flags[offset]) + flags[:offset].count(flags[offset])
+            return period * flags.count(flags[first]) + flags[:first].count(flags[first]) + turn
 
         if self.ngrams is not None and any(
-            i % len(pattern) == offset for i in self.ngrams.config.layers
+            i % len(pattern) in offsets for i in self.ngrams.config.layers
         ):
             streams, cache = self.ngrams(streams, cache, layer, step)
         mixer = self.delta if kind.is_delta else self.attention
@@ -127,9 +140,10 @@ class Transformer(nnx.Module):
 
         x, shares = self.before_mixer(streams, layer, step)
         x, cache = mixer(x, cache, index_among([one.is_delta for one in pattern]), step)
-        streams += shares * x[:, None]
+        streams += shares * self.partition.total(x, "heads")[:, None]
         x, shares = self.before_mlp(streams, layer, step)
-        streams += shares * mlp(x, index_among([one.has_experts for one in pattern]), step)[:, None]
+        x = mlp(x, index_among([one.has_experts for one in pattern]), step)
+        streams += shares * self.partition.total(x, "width")[:, None]
         if (images := step.batch.images) is not None and len(images.features) > 1:
             streams += (
                 jnp.asarray(images.features).at[layer + 1].get(mode="fill", fill_value=0)[:, None]
@@ -137,12 +151,7 @@ class Transformer(nnx.Module):
         return streams, cache
 
 
-def abstract_model(config: ModelConfig, precision: Precision) -> Transformer:
-    """A model that has every shape and dtype, and takes no memory."""
-    return nnx.eval_shape(lambda: Transformer(config, precision))
-
-
 def _shortest_period(kinds: list[_Kind]) -> list[_Kind]:
-    """The shortest run of layers that, repeated, gives them all. Only that run is compiled."""
+    """The shortest run of layers that, repeated, gives them all. It is compiled once."""
     runs = (kinds[:length] for length in range(1, len(kinds) + 1))
     return next(run for run in runs if run * (len(kinds) // len(run)) == kinds)

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from callwright.kernels_pallas.precision import precision_for
 from callwright.model.config import VisionConfig
 from callwright.model.layers import Dense
+from callwright.model.parameters import parameter
 from callwright.model.rotary import RotaryConfig, rotate, rotation
 
 _COLOURS = 3
@@ -47,8 +48,8 @@ def cut_patches(pixels: np.ndarray, config: VisionConfig, token_count: int) -> P
 
 class LayerNorm(nnx.Module):
     def __init__(self, layers: int, size: int) -> None:
-        self.scale = nnx.Param(jnp.ones((layers, size)))
-        self.bias = nnx.Param(jnp.zeros((layers, size)))
+        self.scale = parameter(layers, size)
+        self.bias = parameter(layers, size)
 
     def __call__(self, x: jax.Array, layer: jax.Array | int) -> jax.Array:
         x -= x.mean(-1, keepdims=True)
@@ -86,7 +87,7 @@ class VisionTower(nnx.Module):
         self.config, self.dtype = config, dtype
         patch_inputs = _COLOURS * config.frames_per_patch * config.patch_size**2
         self.embedding = Dense(1, hidden, patch_inputs, dtype, bias=True)
-        self.positions = nnx.Param(jnp.zeros((1, config.position_count, hidden)))
+        self.positions = parameter(1, config.position_count, hidden)
         self.attention_norm, self.mlp_norm = LayerNorm(layers, hidden), LayerNorm(layers, hidden)
         self.mixed = Dense(layers, 3 * hidden, hidden, dtype, bias=True)
         self.output = Dense(layers, hidden, hidden, dtype, bias=True)

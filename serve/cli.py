@@ -1,35 +1,25 @@
 """The `callwright` command. Heavy imports wait until a subcommand needs them."""
 
 import argparse
-import dataclasses
 import importlib.metadata
 import logging
+import os
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from callwright.serve.errors import StartupError
-from callwright.serve.options import EngineOptions, option_choices
+from callwright.serve.convert_command import add_convert_arguments, run_convert
+from callwright.serve.errors import EXPLAINED
+from callwright.serve.flags import add_engine_flags, argument_type, engine_options
+from callwright.serve.options import HostOptions
 from callwright.serve.parse_command import add_parse_arguments, run_parse
+from callwright.serve.planning.command import add_plan_arguments, run_plan
 from callwright.serve.plugins import load_dialect
-from callwright.toolcalls.dialects import DIALECTS, Dialect
+from callwright.toolcalls.dialects import DIALECTS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-_ENGINE_HELP = {
-    "dtype": "of unquantized weights, matmul inputs and the KV cache (default: %(default)s)",
-    "quantize": "round the weights while loading (default: %(default)s)",
-    "kernels": "auto takes Pallas on TPU and Hopper, if it checks out there (default: %(default)s)",
-    "max_context": "most tokens in a prompt and its reply (default: what model and cache allow)",
-    "max_batch": "most requests that run at once (default: 64, or 8 on a CPU)",
-    "step_tokens": "most tokens in a step, or a prefill chunk (default: 2048, or 256 on a CPU)",
-    "cache_tokens": "size of the KV cache (default: what memory is free, or 1 GiB on a CPU)",
-    "snapshot_mib": "memory for a hybrid model's saved states (default: a fifth of what is free)",
-    "image_tokens": "most tokens for an image; a larger one is scaled down (default: %(default)s)",
-    "text_only": "leave the vision tower unloaded",
-}
 _PROMPT_OPTIONS = (
     "chat_template",
     "tool_format",
@@ -45,6 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logging.getLogger("callwright").setLevel(logging.INFO)
     try:
         return int(options.run(options))
+    except EXPLAINED as error:
+        print(f"callwright: error: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
 
@@ -56,30 +49,41 @@ def _parser() -> argparse.ArgumentParser:
     version = importlib.metadata.version("callwright")
     parser.add_argument("--version", action="version", version=f"callwright {version}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, add_arguments, run, summary in (
+        ("serve", _add_serve_arguments, _serve, "serve a model over HTTP"),
+        ("plan", add_plan_arguments, run_plan, "tell whether a model fits a machine, with neither"),
+        ("convert", add_convert_arguments, run_convert, "save a checkpoint that loads quickly"),
+        (
+            "parse",
+            add_parse_arguments,
+            run_parse,
+            "find the calls in model output, loading no model",
+        ),
+    ):
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        add_arguments(command)
+    return parser
 
-    serve = commands.add_parser("serve", help="serve a model over HTTP", allow_abbrev=False)
-    serve.set_defaults(run=_serve)
+
+def _add_serve_arguments(serve: argparse.ArgumentParser) -> None:
     serve.add_argument(
         "model",
         nargs="?",
         default=DEFAULT_MODEL,
         metavar="MODEL",
-        help="a hub name or a folder (default: %(default)s)",
+        help="a hub name, a folder, or the bucket path of a converted model (default: %(default)s)",
     )
     serve.add_argument("--host", default="127.0.0.1", help="(default: %(default)s)")
     serve.add_argument("--port", type=int, default=8000, help="(default: %(default)s)")
-    for field in dataclasses.fields(EngineOptions):
-        choices = option_choices(field.name)
-        kind: dict[str, Any] = {"choices": choices} if choices else {"type": int, "metavar": "N"}
-        kind = {"action": "store_true"} if field.type is bool else kind
-        flag = "--" + field.name.replace("_", "-")
-        serve.add_argument(flag, default=field.default, help=_ENGINE_HELP[field.name], **kind)
+    add_engine_flags(serve)
+    _add_host_flags(serve)
     serve.add_argument(
         "--chat-template", type=Path, metavar="FILE", help="replaces the checkpoint's template"
     )
     serve.add_argument(
         "--tool-format",
-        type=_dialect,
+        type=argument_type(load_dialect),
         metavar="DIALECT",
         help=f"for a template that shows none: {', '.join(DIALECTS)}, or file.py:NAME",
     )
@@ -108,37 +112,38 @@ def _parser() -> argparse.ArgumentParser:
         help="load a logits processor, also as file.py:NAME; may be repeated",
     )
 
-    parse = commands.add_parser(
-        "parse", help="find the calls in model output, loading no model", allow_abbrev=False
-    )
-    parse.set_defaults(run=run_parse)
-    add_parse_arguments(parse)
-    return parser
 
-
-def _dialect(reference: str) -> Dialect:
-    try:
-        return load_dialect(reference)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
+def _add_host_flags(serve: argparse.ArgumentParser) -> None:
+    for name, kind, metavar, meaning in (
+        ("coordinator", str, "HOST:PORT", "for many hosts: the first one's address, or auto"),
+        ("num_processes", int, "N", "how many hosts there are"),
+        ("process_id", int, "N", "this host's number; 0 serves HTTP"),
+    ):
+        variable = f"CALLWRIGHT_{name.upper()}"
+        serve.add_argument(
+            "--" + name.replace("_", "-"),
+            type=kind,
+            default=os.environ.get(variable) or None,
+            metavar=metavar,
+            help=f"{meaning} (default: ${variable})",
+        )
 
 
 def _serve(options: argparse.Namespace) -> int:
-    from callwright.kernels_pallas.selection import KernelError
-    from callwright.model.checkpoint import CheckpointError
     from callwright.serve.server import run_server
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        run_server(
-            options.model,
-            EngineOptions(**{name: getattr(options, name) for name in _ENGINE_HELP}),
-            host=options.host,
-            port=options.port,
-            processors=options.processor,
-            prompt_options={name: getattr(options, name) for name in _PROMPT_OPTIONS},
-        )
-    except (CheckpointError, KernelError, StartupError) as error:
-        print(f"callwright: error: {error}", file=sys.stderr)
-        return 1
+    run_server(
+        options.model,
+        engine_options(options),
+        host=options.host,
+        port=options.port,
+        processors=options.processor,
+        prompt_options={name: getattr(options, name) for name in _PROMPT_OPTIONS},
+        host_options=HostOptions(
+            coordinator=options.coordinator,
+            num_processes=options.num_processes,
+            process_id=options.process_id,
+        ),
+    )
     return 0

@@ -1,5 +1,8 @@
 """Errors whose message is meant for the user, not for a traceback."""
 
+from callwright.kernels_pallas.errors import KernelError
+from callwright.model.errors import CheckpointError, MeshError
+
 
 class RequestError(ValueError):
     """The request is at fault. `param` names its field and `code` is for programs."""
@@ -22,3 +25,7 @@ class GenerationError(RuntimeError):
 
 class StartupError(ValueError):
     """The options cannot be served on this machine."""
+
+
+EXPLAINED = (CheckpointError, KernelError, MeshError, StartupError)
+"""A command that meets one prints its message, and no traceback."""

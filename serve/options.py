@@ -1,5 +1,6 @@
 """How to load and run a model. Importable without JAX, so that `--help` is quick."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, get_args, get_origin
 
@@ -12,7 +13,10 @@ class EngineOptions:
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     quantize: Literal["none", "int8", "int4", "fp8"] = "none"
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     kernels: Literal["auto", "xla", "pallas", "interpret", "interpret-gpu"] = "auto"
+    tensor_parallel: int | None = None
+    expert_parallel: int | None = None
     max_context: int | None = None
     max_batch: int | None = None
     step_tokens: int | None = None
@@ -28,6 +32,30 @@ class EngineOptions:
                 raise StartupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
             if type(value) is int and value < 1:
                 raise StartupError(f"{flag} must be at least 1, not {value}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostOptions:
+    """How this process finds the others. With no coordinator it runs alone."""
+
+    coordinator: str | None = None
+    """The first host's `HOST:PORT`, or `auto` to let JAX detect it."""
+    num_processes: int | None = None
+    process_id: int | None = None
+
+    def __post_init__(self) -> None:
+        count, index = self.num_processes, self.process_id
+        if self.coordinator is None and ((count or 1) > 1 or index):
+            raise StartupError("--num-processes and --process-id need --coordinator")
+        found = re.fullmatch(r"auto|.+:(\d+)", self.coordinator or "auto")
+        if not found or not 0 < int(found[1] or 1) < 65535:
+            raise StartupError(f"--coordinator must be HOST:PORT or auto, not {self.coordinator!r}")
+        if count is not None and not 0 <= (index or 0) < count:
+            raise StartupError("--process-id runs from 0 to one less than --num-processes")
+
+    @property
+    def needs_detection(self) -> bool:
+        return self.coordinator == "auto" or None in (self.num_processes, self.process_id)
 
 
 def option_choices(name: str) -> tuple[str, ...]:

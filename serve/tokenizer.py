@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from callwright.model.checkpoint import Checkpoint, CheckpointError
+from callwright.model.checkpoint import Checkpoint
+from callwright.model.errors import CheckpointError
 
 # Byte-level BPE spells a printable byte as itself, and the others as U+0100 onward, in order.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

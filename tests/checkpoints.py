@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -162,6 +163,13 @@ def write_tokenizer(folder, template=None, special=()):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, edit):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    edit(tensors)
+    safetensors.torch.save_file(tensors, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
 
 
 def reference_logprobs(folder, *sequences):

@@ -40,6 +40,16 @@ def wait_until(condition, seconds=60):
         time.sleep(0.02)
 
 
+def wait_until_warm(url, process):
+    def is_warm():
+        assert process.poll() is None, "the server exited"
+        time.sleep(0.5)
+        with contextlib.suppress(httpx.TransportError):
+            return httpx.get(f"{url}/health").is_success
+
+    wait_until(is_warm, seconds=900)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -64,15 +74,8 @@ def launched(*arguments, command=COMMAND, **popen):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     process = subprocess.Popen([command, "serve", *map(str, arguments), f"--port={port}"], **popen)
-
-    def is_warm():
-        assert process.poll() is None, "the server exited"
-        time.sleep(0.5)
-        with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health").is_success
-
     try:
-        wait_until(is_warm, seconds=900)
+        wait_until_warm(url, process)
         yield url
         process.terminate()
         assert process.wait(60) == 0

@@ -121,18 +121,21 @@ def _prepare(inputs: DeltaInputs, visit_of_token: jax.Array) -> tuple[Chunks, ja
     is_earlier, is_not_later = index[:, None] > index, index[:, None] >= index
     # Summed for each pair: a difference of two running sums would lose the small ones.
     steps = jnp.where(is_together & is_earlier, log_decays[..., :, None], 0)
-    between = jnp.where(is_together & is_not_later, jnp.exp(jnp.cumsum(steps, axis=-2)), 0)
+    between = jnp.where(is_together & is_not_later, jnp.exp(product(is_not_later * 1.0, steps)), 0)
     since_start = jnp.exp(
         jnp.where(is_together & is_not_later, log_decays[..., None, :], 0).sum(-1)
     )
     until_end = jnp.exp(steps.sum(-2))
 
     overlaps = rates[..., None] * product(keys, keys.mT) * between * is_earlier
+
+    def doubled(level: jax.Array, inverse: jax.Array) -> jax.Array:
+        joins = (index[:, None] ^ index) >> level == 1
+        return inverse - product(product(inverse, overlaps * joins), inverse)
+
     # (I + overlaps)^-1, doubling the blocks on its diagonal. A power series would overflow.
     inverse = jnp.eye(CHUNK) - overlaps * (index[:, None] // 2 == index // 2)
-    for level in range(1, CHUNK.bit_length() - 1):
-        joins = (index[:, None] ^ index) >> level == 1
-        inverse -= product(product(inverse, overlaps * joins), inverse)
+    inverse = lax.fori_loop(1, CHUNK.bit_length() - 1, doubled, inverse)
     inverse *= rates[..., None, :]
     chunks = Chunks(
         values=product(inverse, values).mT,

@@ -10,6 +10,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from callwright.kernels_pallas.weight import decode, encode_fp8
+
+FP8_BITS = jnp.int8
+"""The dtype of an 8-bit cache. As in a `Weight`, it holds the bits of float8_e4m3fn."""
 
 
 class KVPages(NamedTuple):
@@ -35,3 +42,11 @@ class TokenLayout(NamedTuple):
 
 
 PagedAttention = Callable[[jax.Array, KVPages, jax.Array, TokenLayout, float], jax.Array]
+
+
+def to_cache(entries: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return encode_fp8(entries) if dtype == FP8_BITS else entries.astype(dtype)
+
+
+def from_cache(stored: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return (decode(stored, "fp8") if stored.dtype == FP8_BITS else stored).astype(dtype)

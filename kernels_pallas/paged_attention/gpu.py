@@ -21,7 +21,7 @@ from callwright.kernels_pallas.hopper import (
     swizzled,
     term_buffers,
 )
-from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
+from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
 from callwright.kernels_pallas.paged_attention.query_tiles import MASKED, tile_queries
 from callwright.kernels_pallas.precision import bfloat16_terms, term_count
 
@@ -44,7 +44,9 @@ def paged_attention(
     tiled = tile_queries(queries, cache, layout, most_rows=WGMMA_ROWS, row_multiple=WGMMA_ROWS)
     tiles, kv_heads, rows, head_size = tiled.queries.shape
     terms = term_count(queries.dtype)
-    page_buffers = term_buffers(cache.keys.shape[2], head_size, terms) if terms > 1 else []
+    # The tensor cores read a bfloat16 page where it lands. Any other is first rewritten.
+    page_terms = 0 if cache.keys.dtype == jnp.bfloat16 else term_count(cache.keys.dtype)
+    page_buffers = term_buffers(cache.keys.shape[2], head_size, page_terms)
     result = plgpu.kernel(
         functools.partial(_kernel, scale=scale),
         out_type=jax.ShapeDtypeStruct(tiled.queries.shape, jnp.float32),
@@ -95,7 +97,7 @@ def _kernel(
 
         def attend(page: Any, key_page: Any, value_page: Any, softmax: _Softmax) -> _Softmax:
             def terms_of(ref: Any) -> list[Any]:
-                return stage(ref, page_buffers) if page_buffers else [ref]
+                return stage(ref, page_buffers, from_cache) if page_buffers else [ref]
 
             last_peak, mass, total = softmax
             scores = product(queries, [ref.transpose((1, 0)) for ref in terms_of(key_page)])
@@ -117,14 +119,14 @@ def _kernel(
             plgpu.layout_cast(jnp.zeros(WGMMA_ROWS, jnp.float32), PER_ROW),
             plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, head_size), jnp.float32), PER_ENTRY),
         )
-        if page_buffers:
+        if keys_ref.dtype == jnp.float32:
             # float32 pages pass through registers to be split, and leave no room for a pipeline.
             _, mass, total = lax.fori_loop(0, page_count, attend_from_memory, start)
         else:
             page_spec = plgpu.BlockSpec(
                 (None, None, page_size, head_size),
                 lambda page: (layer, page_table_ref[sequence, page], 0, head),
-                transforms=swizzled(jnp.bfloat16, head_size),
+                transforms=swizzled(keys_ref.dtype, head_size),
             )
             _, mass, total = plgpu.emit_pipeline(
                 lambda indices, *rest: attend(*indices, *rest),

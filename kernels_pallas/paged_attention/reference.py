@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
+from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
 from callwright.kernels_pallas.paged_attention.query_tiles import MASKED, tile_queries
 from callwright.kernels_pallas.precision import precision_for
 from callwright.kernels_pallas.tile_loop import map_tiles
@@ -48,7 +48,8 @@ def paged_attention(
             entries = jnp.minimum(block * block_pages + jnp.arange(block_pages), last_pages)
             pages = layout.page_table[sequences[:, None], entries]
             keys, values = (
-                part[layer, pages].reshape(len(tiles), -1, kv_heads, head_size) for part in cache
+                from_cache(part[layer, pages], dtype).reshape(len(tiles), -1, kv_heads, head_size)
+                for part in cache
             )
             key_positions = block * keys.shape[1] + jnp.arange(keys.shape[1])
             visible = key_positions <= positions[:, None, :, None]

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
+from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
 from callwright.kernels_pallas.paged_attention.query_tiles import MASKED, tile_queries
 from callwright.kernels_pallas.precision import dot_transposed, precision_for
 
@@ -134,7 +134,10 @@ def _kernel(
         visible = key_positions <= positions_ref[...]
         for head in range(kv_heads):
             lanes = pl.ds(head * head_size, head_size)
-            keys, values = (buffer[lax.rem(block, 2), :, lanes] for buffer in buffers)
+            keys, values = (
+                from_cache(buffer[lax.rem(block, 2), :, lanes], queries_ref.dtype)
+                for buffer in buffers
+            )
             scores = jnp.where(visible, dot_transposed(queries_ref[head], keys) * scale, MASKED)
             peak = jnp.maximum(peak_ref[head], scores.max(-1, keepdims=True))
             odds, decay = jnp.exp(scores - peak), jnp.exp(peak_ref[head] - peak)

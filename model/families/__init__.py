@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from callwright.model.checkpoint import CheckpointError
 from callwright.model.config import ModelConfig
+from callwright.model.errors import CheckpointError
 from callwright.model.families.granite import GRANITE_MOE
 from callwright.model.families.qwen3 import QWEN3, QWEN3_MOE
 from callwright.model.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
@@ -29,10 +29,5 @@ def read_config(values: dict[str, Any]) -> ModelConfig:
         raise CheckpointError(
             f"unknown architecture: config.json has model_type {model_type!r} and architectures "
             f"{values.get('architectures')}. The supported types are {', '.join(FAMILIES)}"
-        )
-    if values.get("quantization_config"):
-        raise CheckpointError(
-            "config.json has a quantization_config, and quantized checkpoints cannot be loaded. "
-            "Serve the unquantized checkpoint with --quantize"
         )
     return family.read(Settings(values))

@@ -17,6 +17,11 @@ class Family:
     may_have_tower: bool = False
     may_transpose_experts: bool = False
 
+    def common_name(self, name: str) -> str:
+        for own, common in self.renames.items():
+            name = name.replace(own, common)
+        return name
+
 
 def read_common(
     settings: Settings, family: str, head_size: int | None = None, rotary_share: float | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from callwright.model.checkpoint import CheckpointError
+from callwright.model.errors import CheckpointError
 
 
 class Settings:
@@ -14,6 +14,30 @@ class Settings:
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
+
+    def keys(self) -> list[str]:
+        return list(self._values)
+
+    def value(self, key: str) -> Any:
+        return self._values.get(key)
+
+    def text(self, key: str, default: str) -> str:
+        value = self._values.get(key, default)
+        return value if isinstance(value, str) else self.refuse(key, "text")
+
+    def texts(self, key: str) -> list[str]:
+        values = self.items(key)
+        is_texts = all(isinstance(value, str) for value in values)
+        return values if is_texts else self.refuse(key, "a list of names")
+
+    def sides(self, key: str) -> tuple[int, int] | None:
+        if not (sides := self.counts(key)):
+            return None
+        return sides if len(sides) == 2 and all(sides) else self.refuse(key, "two positive numbers")
+
+    def group_size(self) -> int | None:
+        """None for a whole row."""
+        return None if self.value("group_size") == -1 else self.count("group_size", 128)
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)

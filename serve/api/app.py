@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from callwright.model.describing import quantization_of
 from callwright.serve.api.chat_completions import ChatCompletion
 from callwright.serve.api.completions import Completion
 from callwright.serve.api.messages import MessagesReply, count_tokens
@@ -84,15 +85,19 @@ def _model(service: Service) -> Json:
 async def _props(request: Request) -> Response:
     service = service_of(request)
     engine, dialect = service.engine, service.prompts.dialect
-    limits, scheduler = engine.limits, engine.scheduler
+    limits, scheduler, model = engine.limits, engine.scheduler, engine.deployment.model
     sampling = dataclasses.asdict(engine.default_sampling)
     return AsciiJsonResponse(
         {
             "model": service.model_name,
             "architecture": engine.config.family,
             "dtype": engine.options.dtype,
-            "quantize": engine.options.quantize,
-            "device": jax.devices()[0].device_kind,
+            "quantize": quantization_of(model),
+            "kv_cache_dtype": engine.options.kv_cache_dtype.replace("auto", engine.options.dtype),
+            "device": jax.local_devices()[0].device_kind,
+            "tensor_parallel": model.partition.tensor,
+            "expert_parallel": model.partition.expert,
+            "hosts": engine.deployment.hosts.count,
             "kernels": engine.kernels.report(),
             "tool_format": dialect.name if dialect else None,
             "chat_template": service.prompts.template,

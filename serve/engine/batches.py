@@ -8,8 +8,10 @@ import numpy as np
 
 from callwright.kernels_pallas.gated_delta import StateLayout
 from callwright.kernels_pallas.paged_attention import TokenLayout
+from callwright.model.config import ModelConfig
 from callwright.model.ngram_table import NgramTable
 from callwright.model.step import Batch, ImageInputs
+from callwright.model.transformer import Transformer
 from callwright.serve.engine.images import Image, coordinates
 from callwright.serve.engine.limits import Limits
 from callwright.serve.engine.scheduler import Chunk
@@ -22,7 +24,8 @@ def pack_batch(chunks: Sequence[Chunk], limits: Limits, bucket: int | None = Non
     rows = limits.rows_for(bucket)
 
     tokens, positions, sequences = _filled(bucket), _filled(bucket), _filled(bucket, rows)
-    page_table, logit_tokens = _filled((rows, limits.pages_per_sequence)), _filled(rows)
+    most_pages = max((len(chunk.job.pages) for chunk in chunks), default=0)
+    page_table, logit_tokens = _filled((rows, most_pages)), _filled(rows)
     slots, lengths = _filled(rows), _filled(rows)
     for row, (chunk, span) in enumerate(_spans(chunks)):
         tokens[span] = chunk.job.tokens[chunk.start : chunk.end]
@@ -35,24 +38,53 @@ def pack_batch(chunks: Sequence[Chunk], limits: Limits, bucket: int | None = Non
     return Batch(tokens, TokenLayout(sequences, positions, page_table), logit_tokens, states)
 
 
+def with_full_page_table(batch: Batch, limits: Limits) -> Batch:
+    """It goes to other hosts only as wide as it is in use."""
+    used = batch.layout.page_table
+    table = _filled((len(used), limits.pages_per_sequence))
+    table[:, : used.shape[1]] = used
+    return batch._replace(layout=batch.layout._replace(page_table=table))
+
+
+def abstract_batch(model: Transformer, limits: Limits, bucket: int) -> Batch:
+    """With the shapes of a real step's."""
+    config, batch = model.config, with_full_page_table(pack_batch([], limits, bucket), limits)
+    if shape := feature_shape(config, bucket):
+        features: Any = jax.ShapeDtypeStruct(shape, model.precision.dtype)
+        batch = batch._replace(
+            images=ImageInputs(_filled(bucket) > 0, features, _filled((3, bucket)))
+        )
+    if ngrams := config.ngrams:
+        embeddings: Any = jax.ShapeDtypeStruct(
+            (len(ngrams.layers), bucket, ngrams.size), np.float32
+        )
+        batch = batch._replace(ngrams=embeddings)
+    return batch
+
+
+def feature_shape(config: ModelConfig, bucket: int) -> tuple[int, int, int] | None:
+    vision = config.vision
+    return (1 + len(vision.deep_layers), bucket, config.hidden_size) if vision else None
+
+
 def pack_images(
-    chunks: Sequence[Chunk], blank: Any, encode: Callable[[Image], np.ndarray]
+    chunks: Sequence[Chunk], bucket: int, encode: Callable[[Image], np.ndarray]
 ) -> ImageInputs:
-    """`blank` is the features of a step with no image. It stays on the device."""
-    bucket = blank.shape[1]
-    is_image, features, places = _filled(bucket) > 0, blank, _filled((3, bucket))
+    """With no image its features are None, and zeros that stay on the device take their place."""
+    is_image, places = _filled(bucket) > 0, _filled((3, bucket))
+    features: Any = None
     for chunk, span in _spans(chunks):
         places[:, span] = coordinates(chunk.job.images, chunk.start, chunk.end)
         for placed in chunk.job.images:
             first, last = max(placed.start, chunk.start), min(placed.end, chunk.end)
             if first < last:
-                features = np.zeros(blank.shape, blank.dtype) if features is blank else features
+                own = encode(placed.image)
+                if features is None:
+                    features = np.zeros((len(own), bucket, own.shape[2]), own.dtype)
                 here = slice(span.start + first - chunk.start, span.start + last - chunk.start)
-                features[:, here] = encode(placed.image)[
-                    :, first - placed.start : last - placed.start
-                ]
+                features[:, here] = own[:, first - placed.start : last - placed.start]
                 is_image[here] = True
-    return ImageInputs(is_image, jax.device_put(features), places)
+    return ImageInputs(is_image, features, places)
 
 
 def pack_ngrams(chunks: Sequence[Chunk], tables: Sequence[NgramTable], bucket: int) -> Any:

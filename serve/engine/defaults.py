@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from callwright.model.checkpoint import Checkpoint, CheckpointError
+from callwright.model.checkpoint import Checkpoint
+from callwright.model.errors import CheckpointError
 from callwright.sampling.params import SamplingParams
 from callwright.serve.tokenizer import named_tokens, tokenizer_of
 

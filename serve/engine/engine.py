@@ -8,30 +8,24 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 
-from callwright.kernels_pallas.selection import select_kernels
 from callwright.model.checkpoint import Checkpoint
-from callwright.model.families import read_config
-from callwright.model.loading import load_model
 from callwright.model.ngram_table import ngram_tables
-from callwright.model.quantize import Precision
-from callwright.model.transformer import abstract_model
 from callwright.sampling.processors import Processor
 from callwright.serve.engine.checks import RequestChecker, check_processors
 from callwright.serve.engine.defaults import default_sampling, end_tokens
+from callwright.serve.engine.deployment import deploy, describe
 from callwright.serve.engine.generation import Generation
-from callwright.serve.engine.image_encoder import ImageEncoder
+from callwright.serve.engine.hosts import Hosts
 from callwright.serve.engine.images import image_format
-from callwright.serve.engine.limits import check_weights_fit, plan_limits
 from callwright.serve.engine.request import Output, Request, fold
 from callwright.serve.engine.runner import Runner
 from callwright.serve.engine.scheduler import Chunk, Scheduler
 from callwright.serve.engine.slot_sampler import SlotSampler
 from callwright.serve.engine.snapshots import Snapshots
 from callwright.serve.engine.steps import Slots
-from callwright.serve.errors import GenerationError, StartupError
+from callwright.serve.errors import GenerationError
 from callwright.serve.options import EngineOptions
 from callwright.serve.tokenizer import tokenizer_of
 
@@ -49,40 +43,27 @@ class Engine:
         options: EngineOptions | None = None,
         *,
         processors: Sequence[Processor] = (),
+        hosts: Hosts | None = None,
     ) -> None:
-        """Load a model by hub name or folder, and compile every step that it will run."""
+        """Load a model by hub name, folder or bucket path, and compile every step it will run."""
         self.options = options = options or EngineOptions()
         self.checkpoint = checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
-        config = read_config(checkpoint.read_json("config.json"))
-        self.config = config = (
-            dataclasses.replace(config, vision=None) if options.text_only else config
-        )
+        hosts = hosts or Hosts()
+        described = describe(checkpoint, options, hosts)
+        self.config = config = described.config
         self.image_format = image_format(checkpoint, options)
-        if (options.max_context or 0) > config.max_context:
-            raise StartupError(
-                f"--max-context {options.max_context} is beyond this model's {config.max_context} "
-                "tokens. A YaRN `rope_scaling` in its config.json extends that"
-            )
         self.processors = tuple(processors)
         check_processors(processors, config.vocabulary_size)
         self.tokenizer = tokenizer_of(checkpoint)
         self.default_sampling = default_sampling(checkpoint)
         self.end_tokens = end_tokens(checkpoint)
-
-        precision = Precision.named(options.dtype, options.quantize)
-        abstract, device = abstract_model(config, precision), jax.devices()[0]
-        check_weights_fit(abstract, device)
-        self.kernels = select_kernels(options.kernels, abstract.workload(), device)
-        for operation, entry in self.kernels.report().items():
-            logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])
         tables = ngram_tables(checkpoint, config.ngrams)
-        transformer = load_model(checkpoint, config, precision)
-        encoder = ImageEncoder(transformer, self.image_format) if self.image_format else None
-        self.limits = limits = plan_limits(
-            transformer, self.kernels, device, options, encoder.working_bytes if encoder else 0
-        )
+
+        self.deployment = deploy(checkpoint, described, options, hosts, self.image_format)
+        self.kernels = self.deployment.kernels
+        self.limits = limits = self.deployment.limits
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
-        self._runner = Runner(transformer, self.kernels, limits, encoder, tables)
+        self._runner = Runner(self.deployment, tables)
         self._sampler = SlotSampler(limits.max_batch, known_tokens, self.end_tokens, processors)
         for logits in self._runner.warm_up():
             self._sampler.warm_up(logits)

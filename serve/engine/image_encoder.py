@@ -7,7 +7,6 @@ import numpy as np
 from tqdm import tqdm
 
 from callwright.kernels_pallas.kernels import compiler_options
-from callwright.model.transformer import Transformer
 from callwright.model.vision import Patches, VisionTower, cut_patches
 from callwright.serve.engine.images import Image, ImageFormat
 
@@ -15,9 +14,9 @@ _KEPT = 4
 
 
 class ImageEncoder:
-    def __init__(self, model: Transformer, form: ImageFormat) -> None:
+    def __init__(self, tower: VisionTower, form: ImageFormat) -> None:
         """It compiles without running: on a CPU, the largest image takes minutes."""
-        self._tower, self._form = model.vision, form
+        self._tower, self._form = tower, form
         self._kept: OrderedDict[bytes, np.ndarray] = OrderedDict()
         run = jax.jit(
             VisionTower.__call__, compiler_options=compiler_options(jax.default_backend())

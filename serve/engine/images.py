@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from callwright.model.checkpoint import Checkpoint, CheckpointError
+from callwright.model.checkpoint import Checkpoint
 from callwright.model.config import VisionConfig
+from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
 from callwright.serve.errors import RequestError
 from callwright.serve.options import EngineOptions

@@ -3,14 +3,14 @@
 import functools
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from callwright.kernels_pallas.kernels import Kernels
-from callwright.model.cache import page_and_slot_bytes
+from callwright.model.cache_layout import page_and_slot_bytes
 from callwright.model.config import ModelConfig
+from callwright.model.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
@@ -68,35 +68,43 @@ def step_reserve(config: ModelConfig) -> int:
     return _PLAIN_STEP_BYTES + 4 * _STEP_TOKENS * floats
 
 
-def check_weights_fit(model: Transformer, device: Any) -> None:
-    """Refuse a model, which may be abstract, before its weights are downloaded."""
-    needed = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(model))
+def check_weights_fit(model: Transformer, devices: Sequence[Any]) -> None:
+    """Refuse a model before its weights are downloaded. `devices` are this host's."""
+    needed, device = bytes_per_device(model), devices[0]
     if device.platform == "cpu":
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
     else:
         available = device.memory_stats()["bytes_limit"]
     if needed > available:
-        is_smallest = model.precision.mlp_format.encoding == "int4"
         raise StartupError(
-            f"the weights need {needed / 2**30:.1f} GiB, and this device ({device.device_kind}) "
-            f"has {available / 2**30:.1f} GiB" + ". Try --quantize int8 or int4" * (not is_smallest)
+            f"the weights need {needed / 2**30:.1f} GiB on each device ({device.device_kind}), "
+            f"which has {available / 2**30:.1f} GiB. `callwright plan` tells what would fit, with "
+            "--quantize or on more devices"
         )
 
 
+def free_bytes(devices: Sequence[Any]) -> int | None:
+    """On the fullest device. None for a CPU."""
+    if devices[0].platform == "cpu":
+        return None
+    stats = [device.memory_stats() for device in devices]
+    return int(min(one["bytes_limit"] - one["bytes_in_use"] for one in stats))
+
+
 def plan_limits(
-    model: Transformer, kernels: Kernels, device: Any, options: EngineOptions, tower_bytes: int = 0
+    model: Transformer,
+    kernels: Kernels,
+    options: EngineOptions,
+    free: int | None,
+    tower_bytes: int = 0,
 ) -> Limits:
-    """Fill in what was not given. The weights must be on the device already."""
-    on_cpu = device.platform == "cpu"
+    """Fill in what was not given. `free` is what the weights leave of a device; None on a CPU."""
+    on_cpu, free = free is None, _CPU_STATE_BYTES if free is None else free
     attention = kernels.paged_attention
     max_context, cache_tokens = options.max_context, options.cache_tokens
     context = max_context or model.config.max_context
-    bytes_per_page, bytes_per_slot = page_and_slot_bytes(
-        model.config, model.precision.dtype, kernels
-    )
+    bytes_per_page, bytes_per_slot = page_and_slot_bytes(model, kernels)
     reserve = max(step_reserve(model.config), tower_bytes)  # the tower runs between steps
-    memory = {} if on_cpu else device.memory_stats()
-    free = _CPU_STATE_BYTES if on_cpu else memory["bytes_limit"] - memory["bytes_in_use"]
     max_batch, snapshot_count = options.max_batch or (8 if on_cpu else 64), None
     if bytes_per_slot:
         fifth = max(free - reserve, 0) // 5 // bytes_per_slot

@@ -26,12 +26,19 @@ class Worker:
         """Why the engine no longer runs."""
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[int, _Deliver] = {}
+        self._clients: set[_Deliver] = set()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def stop(self) -> None:
         self._commands.put(None)
         self._thread.join()
+
+    def fail(self, reason: str) -> None:
+        """End every open request with an error. Any thread may call it, even if a step hangs."""
+        self.failure = self.failure or reason
+        for deliver in self._clients.copy():
+            deliver(Output(request_id=-1, finish_reason="error", error=self.failure))
 
     async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[tuple[int, Output]]:
         """Outputs as they come, each with its request's index. Closing this cancels the rest."""
@@ -55,8 +62,11 @@ class Worker:
 
         for request in requests:
             self.engine.check(request)
-        self._commands.put(submit)
+        self._clients.add(client := functools.partial(deliver, 0))
         try:
+            if self.failure:
+                raise GenerationError(self.failure)
+            self._commands.put(submit)
             unfinished = len(requests)
             while unfinished:
                 index, output = await outputs.get()
@@ -65,6 +75,7 @@ class Worker:
                 unfinished -= output.finish_reason is not None
                 yield index, output
         finally:
+            self._clients.remove(client)
             self._commands.put(cancel)
 
     def _run(self) -> None:
@@ -77,23 +88,17 @@ class Worker:
 
     def _run_commands(self) -> bool:
         """Wait for work if there is none. False once told to stop."""
-        while self.engine.is_idle or not self._commands.empty():
+        while self.failure or self.engine.is_idle or not self._commands.empty():
             if (command := self._commands.get()) is None:
                 return False
             command()
         return True
 
     def _step(self) -> list[Output]:
-        if self.failure is None:
-            try:
-                return self.engine.step()
-            except Exception as error:
-                # The cache was donated to the failed step, so there is no going on.
-                logger.exception("The engine failed")
-                self.failure = f"the engine failed: {error}"
-        for request_id in self._listeners:
-            self.engine.cancel(request_id)
-        return [
-            Output(request_id=request_id, finish_reason="error", error=self.failure)
-            for request_id in self._listeners
-        ]
+        try:
+            return self.engine.step()
+        except Exception as error:
+            # The cache was donated to the failed step, so there is no going on.
+            logger.exception("The engine failed")
+            self.fail(f"the engine failed: {error}")
+            return []

@@ -86,9 +86,17 @@ def test_other_tile_heights_and_formats(target, name):
     compile_matmuls(target, *(FORMATS | RARER_FORMATS)[name], [(128, 2048, 768)], heights)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("tokens", [64, 2048], ids=["decode", "prefill"])
-def test_attention(target, configs, tokens, dtype):
+@pytest.mark.parametrize(
+    ("tokens", "dtype", "stored"),
+    [
+        (64, "bfloat16", "bfloat16"),
+        (2048, "bfloat16", "bfloat16"),
+        (2048, "bfloat16", "int8"),
+        (64, "float32", "float32"),
+        pytest.param(2048, "float32", "float32", marks=pytest.mark.slow),
+    ],
+)
+def test_attention(target, configs, tokens, dtype, stored):
     kernel = target.kernels.paged_attention
     shapes = {(c["num_attention_heads"], c["num_key_value_heads"], c["head_dim"]) for c in configs}
     shapes.add((16, 8, kernel.head_alignment))  # Granite's, with heads of 64
@@ -96,7 +104,7 @@ def test_attention(target, configs, tokens, dtype):
         integers(tokens), integers(tokens), integers(64, 262144 // kernel.page_size)
     )
     for heads, kv_heads, head_size in sorted(shapes):
-        pages = jax.ShapeDtypeStruct((2, 4096, kernel.page_size, kv_heads * head_size), dtype)
+        pages = jax.ShapeDtypeStruct((2, 4096, kernel.page_size, kv_heads * head_size), stored)
         queries = jax.ShapeDtypeStruct((tokens, heads, head_size), dtype)
         operands = queries, KVPages(pages, pages), integers(), layout
         assert target.kernel_count(target.compile(lambda *o: kernel.run(*o, 0.1), *operands)) == 1

@@ -1,92 +1,104 @@
-"""The engine's whole steps, at the width of Qwen3-30B-A3B."""
+"""The engine's whole steps, for the real models."""
 
-import functools
-import json
+import math
+import re
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 from callwright.kernels_pallas.kernels import kernels_for
-from callwright.model.cache import empty_cache
-from callwright.model.families import read_config
-from callwright.model.quantize import Precision
-from callwright.model.transformer import abstract_model
+from callwright.model.cache_layout import empty_cache
+from callwright.model.parameters import local_part
 from callwright.sampling.mask import Mask
 from callwright.sampling.params import SamplingParams
 from callwright.sampling.spans import MAX_SPANS
 from callwright.sampling.state import make_settings, make_state
-from callwright.serve.engine import steps
-from callwright.serve.engine.batches import pack_batch
-from callwright.serve.engine.limits import Limits, step_reserve
+from callwright.serve.engine import EngineOptions, steps
+from callwright.serve.engine.deployment import model_for
+from callwright.serve.engine.limits import plan_limits, step_reserve
+from callwright.serve.planning import plan
+from callwright.serve.planning.compilers import devices_of
+from callwright.serve.planning.targets import target_named
 
-LAYERS = 12  # so that the weights fit one v5e; only one layer is compiled in any case
+PLAIN, HYBRID, FLASH_NEXT = "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.8-Flash-Next.DERIVED"
 
 
-@pytest.mark.parametrize(("tokens", "quantize"), [(1, "int4"), (2048, "int8")])
-@pytest.mark.parametrize("implementation", ["pallas", "xla"])
-def test_a_forward_pass_copies_neither_weights_nor_cache(
-    target, shared, implementation, tokens, quantize
-):
-    values = json.loads((shared / "qwen" / "configs" / "Qwen3-30B-A3B.json").read_text())
-    config = read_config(values | {"num_hidden_layers": LAYERS})
-    model = abstract_model(config, Precision.named("bfloat16", quantize))
-    kernels = target.kernels if implementation == "pallas" else kernels_for("xla", target.platform)
-    size = kernels.paged_attention.page_size
-    limits = Limits(
-        max_context=40960, max_batch=64, step_tokens=2048, page_size=size, page_count=2**17 // size
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def assert_copies_nothing(compiled, model, kernels, limits, tokens):
+    """By the shapes in the program, and by its memory, which no reshaping could hide."""
+    for linear in (model.experts.gate_up, model.experts.down):
+        weight = linear.stacks[-1].local_weight
+        sides = f"{weight.out_features},{weight.in_features}"
+        for counts in re.findall(rf"(?:f32|bf16)\[([\d,]+),{sides}\]", compiled.as_text()):
+            assert math.prod(map(int, counts.split(","))) < linear.experts.local / 2
+    cache = jax.eval_shape(
+        lambda: empty_cache(model, kernels, limits.page_count, limits.state_slots)
     )
-    cache = jax.eval_shape(lambda: empty_cache(config, jnp.bfloat16, kernels, limits.page_count))
-
-    forward = functools.partial(steps.forward, kernels=kernels)
-    compiled = target.compile(
-        forward, model, cache, pack_batch([], limits, tokens), donate_argnums=1
-    )
-
-    assert bool(target.kernel_count(compiled)) == (implementation == "pallas")
+    for part in jax.tree.leaves(cache):
+        shape = ",".join(map(str, part.shape))
+        assert not re.search(rf"\[{shape}\]\S* (copy|transpose)\(", compiled.as_text())
+    arrays = [cache.attention.keys, *([cache.recurrent.delta] if cache.recurrent else [])]
+    least_copy = min(one.size * one.dtype.itemsize for one in arrays)
+    values = local_part(model.experts.gate_up.stacks[-1].values)
+    one_layer_widened = 2 * math.prod(values.shape[1:])
     temporary = compiled.memory_analysis().temp_size_in_bytes
-    # Half of the cache is 1.5 GiB, and one layer's experts are 300 MiB at int4.
-    assert temporary < (2**26 if tokens == 1 else step_reserve(config) * 0.9)
+    print(f"{tokens} tokens: {temporary >> 20} MiB; a cache array is {least_copy >> 20}")
+    assert temporary < min(
+        least_copy, step_reserve(model.config) if tokens > 64 else one_layer_widened
+    )
 
 
 @pytest.mark.parametrize(
-    ("target", "name", "tokens"),
+    ("name", "quantize", "target_name"),
     [
-        *((target, "Qwen3.5-35B-A3B", 64) for target in ("v5e", "v6e", "h100")),
-        *((target, "Qwen3.8-Flash-Next.DERIVED", 2048) for target in ("v6e", "h100")),
+        slow(PLAIN, "int8", "v6e-4"),
+        slow(HYBRID, "int4", "v6e-1"),
+        (HYBRID, "fp8", "h100"),
+        slow(FLASH_NEXT, "int4", "h100-4"),
     ],
-    indirect=["target"],
 )
-def test_a_hybrid_forward_pass_copies_no_state(target, shared, name, tokens):
-    values = json.loads((shared / "qwen" / "configs" / f"{name}.json").read_text())["text_config"]
-    # One layer of each kind is all that there is to compile.
-    layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
-    config = read_config(values | layers | {"ple_layer_ids": [1]})
-    model, kernels = abstract_model(config, Precision.named("bfloat16", "int4")), target.kernels
-    limits = Limits(
-        max_context=262144,
-        max_batch=64,
-        step_tokens=2048,
-        page_size=64,
-        page_count=2**13,
-        snapshot_count=450,
-    )
-    cache = jax.eval_shape(
-        lambda: empty_cache(config, jnp.bfloat16, kernels, limits.page_count, limits.state_slots)
-    )
-    batch = pack_batch([], limits, tokens)
-    if config.ngrams:
-        batch = batch._replace(
-            ngrams=jax.ShapeDtypeStruct((1, tokens, config.ngrams.size), "float32")
-        )
+def test_a_planned_deployment(monkeypatch, config, name, quantize, target_name):
+    def checked(model, kernels, limits, mesh, tokens, compile_step=plan.compile_step):
+        compiled = compile_step(model, kernels, limits, mesh, tokens)
+        assert re.search(r'custom_call_target="(tpu_custom_call|mosaic_gpu)', compiled.as_text())
+        assert_copies_nothing(compiled, model, kernels, limits, tokens)
+        return compiled
 
-    forward = functools.partial(steps.forward, kernels=kernels)
-    compiled = target.compile(forward, model, cache, batch, donate_argnums=1)
+    monkeypatch.setattr(plan, "compile_step", checked)
+    target, options = target_named(target_name), EngineOptions(quantize=quantize, max_context=32768)
+    made = plan.make_plan(model_for(config(name), None, options, target.count), options, target)
+    print(made)
+    assert (made.fits, made.tensor_parallel) == (True, target.count)
+    assert {one["implementation"] for one in made.kernels.values()} == {
+        f"pallas-{target.chip.platform}"
+    }
+    assert made.memory_per_chip.prefill_step > made.memory_per_chip.decode_step > 0
 
-    # The states are 2 GiB or more, and keys and values are 1 GiB each.
-    temporary = compiled.memory_analysis().temp_size_in_bytes
-    print(f"{name}: {temporary / 2**20:.0f} MiB")
-    assert temporary < (2**28 if tokens == 64 else step_reserve(config))
+
+@pytest.mark.parametrize(
+    ("name", "target_name", "tokens", "options"),
+    [
+        (HYBRID, "v5e-4", 1, {"quantize": "int4", "kv_cache_dtype": "fp8"}),
+        (PLAIN, "h100-2", 1, {"quantize": "int4", "kv_cache_dtype": "fp8"}),
+        ("Qwen3-30B-A3B-FP8", "v6e-4", 1, {"expert_parallel": 2, "tensor_parallel": 2}),
+        slow(FLASH_NEXT, "v6e-8", 1, {"quantize": "int8"}),
+        (PLAIN, "v6e-1", 1, {"quantize": "int4", "kernels": "xla"}),
+        (PLAIN, "h100", 1, {"quantize": "int4", "kernels": "xla"}),
+        slow(PLAIN, "v5e-4", 2048, {"quantize": "int8", "kernels": "xla"}),
+        slow(PLAIN, "h100", 2048, {"quantize": "int8", "kernels": "xla"}),
+    ],
+)
+def test_another_step(config, name, target_name, tokens, options):
+    target, options = target_named(target_name), EngineOptions(**options)
+    model, platform = model_for(config(name), None, options, target.count), target.chip.platform
+    kernels = kernels_for("xla" if options.kernels == "xla" else f"pallas-{platform}", platform)
+    limits = plan_limits(model, kernels, options, target.chip.memory - plan.bytes_per_device(model))
+    mesh = model.partition.mesh(devices_of(target))
+    compiled = plan.compile_step(model, kernels, limits, mesh, tokens)
+    assert_copies_nothing(compiled, model, kernels, limits, tokens)
 
 
 def test_the_sampler_fits_beside_the_forward_pass(target):

@@ -1,8 +1,10 @@
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
+from callwright.kernels_pallas.paged_attention import FP8_BITS, from_cache, to_cache
 from callwright.kernels_pallas.samples import random_attention
 
 STEPS = {
@@ -14,6 +16,8 @@ TOLERANCES = {"float32": 5e-5, "bfloat16": 2e-2}
 
 
 def numpy_attention(queries, cache, layer, layout, scale):
+    if cache.keys.dtype == np.int8:
+        cache = [np.asarray(part).view(ml_dtypes.float8_e4m3fn) for part in cache]
     queries, keys, values = (np.asarray(part, np.float64) for part in (queries, *cache))
     results = []
     for query, sequence, position in zip(queries, *map(np.asarray, layout[:2]), strict=True):
@@ -32,7 +36,7 @@ def numpy_attention(queries, cache, layer, layout, scale):
     return np.array(results)
 
 
-def check(kernel, chunks, dtype, padding, heads=6, kv_heads=2, head_size=128, scale=0.1):
+def check(kernel, chunks, dtype, padding, heads=6, kv_heads=2, head_size=128, scale=0.1, **options):
     operands = random_attention(
         chunks,
         heads=heads,
@@ -41,6 +45,7 @@ def check(kernel, chunks, dtype, padding, heads=6, kv_heads=2, head_size=128, sc
         page_size=kernel.page_size,
         dtype=dtype,
         padding=padding,
+        **options,
     )
     actual = np.asarray(jax.jit(kernel.run, static_argnums=4)(*operands, scale), np.float64)
     expected = numpy_attention(*operands, scale)
@@ -61,6 +66,16 @@ def test_head_arrangements(kernels, heads, kv_heads, head_size):
     kernel = kernels.paged_attention
     head_size = head_size or max(kernel.head_alignment, 8)
     check(kernel, [(62, 66), (3, 4)], "bfloat16", 1, heads, kv_heads, head_size)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_an_8_bit_cache(kernels, dtype):
+    check(kernels.paged_attention, [(62, 66), (300, 301)], dtype, 1, 2, 1, has_fp8_cache=True)
+
+
+def test_a_key_beyond_fp8_is_clipped_and_not_lost():
+    stored = to_cache(jnp.array([1e4, -500, 0.3], jnp.bfloat16), FP8_BITS)
+    assert from_cache(stored, jnp.float32).tolist() == [448, -448, 0.3125]
 
 
 def test_a_context_of_many_blocks_with_scores_that_would_overflow(kernels):

@@ -6,27 +6,33 @@ import numpy as np
 from callwright.kernels_pallas.gated_delta import StateLayout
 from callwright.kernels_pallas.kernels import compiler_options
 from callwright.kernels_pallas.paged_attention import TokenLayout
-from callwright.model.cache import empty_cache
+from callwright.model.cache_layout import empty_cache
 from callwright.model.checkpoint import Checkpoint
+from callwright.model.describing import describe_model
 from callwright.model.families import read_config
-from callwright.model.loading import load_model
+from callwright.model.loading import load_weights
 from callwright.model.quantize import Precision
+from callwright.model.sharding import ONE_DEVICE
 from callwright.model.step import Batch
 
 
-def load(folder, dtype="float32", quantize="none"):
+def load(folder, dtype="float32", quantize="none", cache="auto", partition=ONE_DEVICE):
     checkpoint = Checkpoint(folder)
-    config = read_config(checkpoint.read_json("config.json"))
-    return load_model(checkpoint, config, Precision.named(dtype, quantize))
+    values, precision = checkpoint.read_json("config.json"), Precision.named(dtype, quantize, cache)
+    model = describe_model(
+        read_config(values), precision, partition, values=values, manifest=checkpoint.manifest
+    )
+    load_weights(checkpoint, model, partition.mesh(jax.devices()))
+    return model
 
 
-def stepped_logprobs(model, kernels, sequences, chunk, decoded=0):
+def stepped_logprobs(model, kernels, sequences, chunk, decoded=0, tables=()):
     """Each sequence's [tokens, vocabulary]. All advance together, a chunk a step, and then their
     last `decoded` tokens one at a time."""
     attention, count = kernels.paged_attention, len(sequences)
     width = -(-max(map(len, sequences)) // attention.page_size)
     page_table = np.random.default_rng(0).permutation(count * width).reshape(count, width)
-    cache = empty_cache(model.config, model.precision.dtype, kernels, page_table.size, count)
+    cache = empty_cache(model, kernels, page_table.size, count)
 
     @jax.jit(compiler_options=compiler_options(jax.default_backend()), donate_argnums=1)
     def step(model, cache, batch):
@@ -46,6 +52,11 @@ def stepped_logprobs(model, kernels, sequences, chunk, decoded=0):
             if model.config.delta:
                 lengths = np.bincount(rows, minlength=count + 1)[:count]
                 batch = batch._replace(states=StateLayout(rows, np.arange(count)[::-1], lengths))
+            if tables:  # for one sequence, in whole chunks
+                span = positions[0], positions[-1] + 1
+                batch = batch._replace(
+                    ngrams=np.array([t.embed(*sequences, *span) for t in tables])
+                )
             logprobs, cache = step(model, cache, batch)
             for (_, row, _), one in zip(places, np.asarray(logprobs), strict=False):
                 results[row].append(one)

@@ -5,14 +5,14 @@ import shutil
 import jax
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
 
-from callwright.model.checkpoint import Checkpoint, CheckpointError
+from callwright.model.checkpoint import Checkpoint
+from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
 from callwright.model.quantize import Precision
-from callwright.model.transformer import abstract_model
-from tests.checkpoints import edit_json, write_checkpoint
+from callwright.model.transformer import Transformer
+from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.model.stepping import load
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
@@ -26,13 +26,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "copy")
-
-
-def edit_tensors(folder, edit):
-    tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    edit(tensors)
-    safetensors.torch.save_file(tensors, folder / "edited")
-    (folder / "edited").replace(folder / "model.safetensors")
 
 
 def assert_same_weights(left, right, **tolerances):
@@ -52,7 +45,6 @@ def assert_same_weights(left, right, **tolerances):
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_type is 'llama3'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "--quantize"),
         ({"moe_intermediate_size": 48}, r"gate_proj.weight has the shape \(40, 72\).*\(48, 72\)"),
         ({"num_hidden_layers": 1}, "unexpected tensors: model.layers.1"),
     ],
@@ -102,7 +94,7 @@ def test_a_missing_shard_is_named(tmp_path):
 
 def test_an_index_left_over_from_shards_is_ignored(folder, original):
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone"}}')
-    assert Checkpoint(folder).tensor_shapes() == Checkpoint(original).tensor_shapes()
+    assert Checkpoint(folder).tensors.keys() == Checkpoint(original).tensors.keys()
 
 
 def test_a_path_that_is_not_a_folder_is_named(folder):
@@ -129,14 +121,14 @@ def test_half_precision_files_load(folder, original, dtype):
 
 def test_fused_and_separate_experts_quantize_alike(original, tmp_path):
     fused = write_checkpoint(tmp_path, save={"save_original_format": False})
-    assert any(name.endswith("gate_up_proj") for name in Checkpoint(fused).tensor_shapes())
-    assert EXPERT in Checkpoint(original).tensor_shapes()
+    assert any(name.endswith("gate_up_proj") for name in Checkpoint(fused).tensors)
+    assert EXPERT in Checkpoint(original).tensors
     assert_same_weights(load(fused, quantize="int4"), load(original, quantize="int4"), rtol=0)
 
 
 @pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "Qwen3-Coder-30B-A3B-Instruct"])
 def test_real_configs_have_the_published_size_in_a_few_arrays(shared, name):
     config = read_config(json.loads((shared / "qwen" / "configs" / f"{name}.json").read_text()))
-    leaves = jax.tree.leaves(abstract_model(config, Precision.named("bfloat16", "none")))
+    leaves = jax.tree.leaves(Transformer(config, Precision.named("bfloat16", "none")))
     assert round(sum(math.prod(leaf.shape) for leaf in leaves) / 1e9, 1) == 30.5
     assert len(leaves) < 20

@@ -1,97 +1,248 @@
-"""The real configs and the real list of tensors, with no weights."""
+"""Published quantized checkpoints load exactly, or are refused by name."""
 
-import dataclasses
 import json
-import math
 
+import numpy as np
 import pytest
 import torch
-import transformers
 
-from callwright.model.checkpoint import CheckpointError
+from callwright.kernels_pallas.kernels import kernels_for
+from callwright.kernels_pallas.weight import dequantize
+from callwright.model.checkpoint import Checkpoint
+from callwright.model.describing import describe_model, quantization_of
+from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
+from callwright.model.linear import linears_of
+from callwright.model.ngram_table import ngram_tables
+from callwright.model.parameters import bytes_per_device
+from callwright.model.published import method_of
 from callwright.model.quantize import Precision
-from callwright.model.targets import targets_of
-from callwright.model.tensor_map import map_tensors
-from callwright.model.transformer import abstract_model
+from tests.checkpoints import (
+    edit_json,
+    edit_tensors,
+    random_tokens,
+    reference_logprobs,
+    write_checkpoint,
+)
+from tests.model import published
+from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twins
+from tests.model.stepping import load, stepped_logprobs
 
-# In billions, as the models' names round them. Flash-Next's leaves out its n-gram table.
-NOMINAL = {
-    "Qwen3-30B-A3B": 30,
-    "Qwen3-Coder-30B-A3B-Instruct": 30,
-    "Qwen3-VL-30B-A3B-Instruct": 30,
-    "Qwen3.5-27B": 27,
-    "Qwen3.5-35B-A3B": 35,
-    "Qwen3.8-Flash-Next.DERIVED": 125,
-}
-
-
-@pytest.fixture(scope="module")
-def configs(shared):
-    every = {
-        p.stem: json.loads(p.read_text()) for p in (shared / "qwen" / "configs").glob("*.json")
-    }
-    return {name: one for name, one in every.items() if "FP" not in name}
-
-
-def build(values, **changes):
-    config = dataclasses.replace(read_config(values), **changes)
-    return abstract_model(config, Precision.named("bfloat16", "none"))
+QUERY = "model.layers.0.self_attn.q_proj"
 
 
 @pytest.fixture(scope="module")
-def real_shapes(shared):
-    shapes = {}
-    for line in (shared / "qwen" / "tensors" / "Qwen3.6-35B-A3B.txt").read_text().splitlines():
-        if not line.startswith("#"):
-            pattern, count, _, shape = line.split("\t")
-            kinds = {"10": range(3, 40, 4), "30": [n for n in range(40) if n % 4 != 3]}
-            for layer in kinds.get(count, range(int(count))):
-                shapes[pattern.replace(".N.", f".{layer}.")] = tuple(json.loads(shape))
-    return shapes
+def original(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("square"), **SQUARE, num_experts=3)
 
 
-@pytest.mark.parametrize("name", NOMINAL)
-def test_a_config_builds_with_the_parameters_that_transformers_gives_it(configs, name):
-    assert configs.keys() == NOMINAL.keys()
-    model, values = build(configs[name]), dict(configs[name])
-    count = sum(math.prod(target.shape) for _, target in targets_of(model, fused_experts=True))
-    assert NOMINAL[name] - 0.5 < count / 1e9 < NOMINAL[name] + 1.5
-
-    if ngrams := model.config.ngrams:
-        count += sum(ngrams.table_rows) * ngrams.size // ngrams.heads
-        values = dict(values["text_config"])
-    config = transformers.AutoConfig.for_model(values.pop("model_type"), **values)
-    auto = (
-        transformers.AutoModelForImageTextToText
-        if model.vision
-        else transformers.AutoModelForCausalLM
-    )
-    with torch.device("meta"):
-        assert count == auto.from_config(config).num_parameters()
-    print(f"{name}: {count:,}")
+def described(values, quantize="none"):
+    return describe_model(read_config(values), Precision.named("bfloat16", quantize), values=values)
 
 
-def test_every_tensor_of_the_real_35b_is_loaded_but_its_drafting_head(configs, real_shapes):
-    values = configs["Qwen3.5-35B-A3B"]  # 3.6 has the same shape
-    assert len(real_shapes) == 1045
-    unused = real_shapes.keys() - map_tensors(build(values), real_shapes).keys()
-    assert unused == {name for name in real_shapes if name.startswith("mtp.")}
-    unused = real_shapes.keys() - map_tensors(build(values, vision=None), real_shapes).keys()
-    assert unused == {name for name in real_shapes if name.startswith(("mtp.", "model.visual."))}
+def encodings(model):
+    return {path: [one.encoding for one in own.formats] for path, own in linears_of(model).items()}
+
+
+def assert_same_matrices(quantized, exact):
+    """To the bit. The columns that are only padding meet zeros, and may hold anything."""
+
+    def matrices(linear):
+        stacks = [np.asarray(dequantize(stack.weight)) for stack in linear.stacks]
+        return np.array([stacks[n][i] for n, i in map(linear.place_of, range(linear.layer_count))])
+
+    for ours, theirs in zip(*(linears_of(one).values() for one in (quantized, exact)), strict=True):
+        ours, theirs = matrices(ours), matrices(theirs)
+        is_real = theirs.reshape(-1, theirs.shape[-1]).any(0)
+        np.testing.assert_array_equal(ours[..., is_real], theirs[..., is_real])
+
+
+def assert_matches_transformers(model, exact):
+    tokens = random_tokens(24)
+    (actual,) = stepped_logprobs(model, kernels_for("xla", "cpu"), [tokens], chunk=24)
+    assert np.abs(actual - reference_logprobs(exact, tokens)[0]).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_loads_with_no_second_rounding(original, tmp_path, name):
+    quantized, exact = quantized_twins(original, tmp_path, *FORMATS[name]())
+    model = load(quantized)
+    assert_same_matrices(model, load(exact))
+    assert quantization_of(model) == {"W8": "int8", "FP": "fp8", "bl": "fp8"}.get(name[:2], "int4")
+    # `plan` has only the config.
+    expected = described(Checkpoint(quantized).read_json("config.json"))
+    assert encodings(model) == encodings(expected)
 
 
 @pytest.mark.parametrize(
-    ("name", "shape", "fault"),
+    ("name", "lists"),
     [
-        ("layers.4.linear_attn.A_log", None, "lacks"),
-        ("layers.4.linear_attn.conv1d.weight", (8192, 4), "has the shape"),
-        ("layers.3.linear_attn.A_log", (32,), "unexpected"),
-        ("layers.3.mlp.experts.down_proj", (256, 512, 2048), "has the shape"),
+        ("awq", {"modules_to_not_convert": ["model.layers.0.", "k_proj", "mlp.gate"]}),
+        ("gptq", {"dynamic": {r"-:.*\.layers\.0\.": {}, "-:.*k_proj": {}}}),
+        ("block fp8", {"modules_to_not_convert": ["lm_head", "model.layers.0", "k_proj", "gate"]}),
+        ("W8A8", {"ignore": ["lm_head", r"re:model\.layers\.0\.", "re:.*k_proj$"]}),
     ],
 )
-def test_a_faulty_tensor_is_named(configs, real_shapes, name, shape, fault):
-    shapes = {k: v for k, v in (real_shapes | {f"model.language_model.{name}": shape}).items() if v}
-    with pytest.raises(CheckpointError, match=name) as raised:
-        map_tensors(build(configs["Qwen3.5-35B-A3B"]), shapes)
-    assert fault in str(raised.value)
+def test_listed_modules_and_layers_stay_unquantized(original, tmp_path, name, lists):
+    def chosen(tensor):
+        return is_projection(tensor) and ".layers.0." not in tensor and "k_proj" not in tensor
+
+    pack, config = FORMATS[name]()
+    quantized, exact = quantized_twins(original, tmp_path, pack, config | lists, chosen)
+    model = load(quantized)
+    assert encodings(model) == encodings(described(Checkpoint(quantized).read_json("config.json")))
+    assert encodings(model)["experts.down"] == ["float", quantization_of(model)]
+    assert_matches_transformers(model, exact)
+
+
+def test_embeddings_and_routers_may_be_quantized_too(original, tmp_path):
+    def chosen(name):
+        return "norm" not in name
+
+    quantized, exact = quantized_twins(original, tmp_path, *FORMATS["W4A16 asymmetric"](), chosen)
+    assert_matches_transformers(load(quantized), exact)
+
+
+@pytest.mark.parametrize("width", [40, 128])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_fused_experts_in_fp8(tmp_path, width, is_transposed):
+    """At a width of 40, one block of scales spans the gate and the up projection."""
+    save = {"save_original_format": False}
+    original = write_checkpoint(
+        tmp_path / "in", "qwen3_vl_moe", save=save, moe_intermediate_size=width
+    )
+
+    def is_experts(name):
+        return ".experts." in name
+
+    if is_transposed:
+        edit_tensors(
+            original,
+            lambda all: all.update({k: v.mT.contiguous() for k, v in all.items() if is_experts(k)}),
+        )
+    quantized, exact = quantized_twins(original, tmp_path, *published.block_fp8(), is_experts)
+    assert_same_matrices(load(quantized), load(exact))
+
+
+def test_an_ngram_table_in_fp8(tmp_path):
+    def pack(name, tensor):
+        values = (tensor * 64).to(torch.float8_e4m3fn)
+        scale = {
+            name.split("ngram_embedding")[0] + "ngram_embedding.weight_scale": torch.ones(1) / 64
+        }
+        return {name: values} | scale, values.float() / 64
+
+    original, config = write_checkpoint(tmp_path / "in", "qwen4_exp_text"), {"quant_method": "fp8"}
+    twins = quantized_twins(
+        original, tmp_path, pack, config, lambda name: "ngram_embedding" in name
+    )
+    tables = (ngram_tables(Checkpoint(one), load(one).config.ngrams)[0] for one in twins)
+    np.testing.assert_array_equal(*(table.embed(random_tokens(9), 0, 9) for table in tables))
+
+
+def test_autogptqs_habits(original, tmp_path):
+    """It writes a bias of zeros for every matrix, and reads each zero point plus one, in 4 bits."""
+    pack, config = published.prepacked("gptq-v2")
+
+    def as_autogptq(name, tensor):
+        parts, exact = pack(name, tensor)
+        words = parts[key := name.replace("weight", "qzeros")]
+        lowered = sum((((words >> shift) - 1) & 15) << shift for shift in range(0, 32, 4))
+        return parts | {
+            key: lowered,
+            name.replace("weight", "bias"): torch.zeros(len(exact)),
+        }, exact
+
+    config |= {"checkpoint_format": "gptq"}
+    assert_same_matrices(*map(load, quantized_twins(original, tmp_path, as_autogptq, config)))
+
+
+def _group(**weights):
+    return {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"quant_method": "gptq", "desc_act": True}, "act-order GPTQ"),
+        ({"quant_method": "gptq", "bits": 3}, "GPTQ int3"),
+        ({"quant_method": "gptq", "dynamic": {".*attn": {"bits": 8}}}, "GPTQ int8"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        (_group(num_bits=4, type="float", strategy="tensor_group"), "NVFP4"),
+        (_group(num_bits=4, group_size=128, actorder="group"), "act-order"),
+        (_group(num_bits=8) | {"format": "pack-quantized"}, "int8 in the pack-quantized"),
+        (_group() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (_group() | {"transform_config": {"config_groups": {}}}, "transform"),
+    ],
+)
+def test_another_format_is_refused_by_name(config, name):
+    with pytest.raises(CheckpointError, match=f"{name}.*--quantize"):
+        method_of({"quantization_config": config})
+
+
+def test_gguf_and_mlx_are_refused_by_name(tmp_path):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
+    for place in (tmp_path, tmp_path / "model-Q4_K_M.gguf", "Qwen/Qwen3-30B-A3B-GGUF"):
+        with pytest.raises(CheckpointError, match=r"GGUF, which.*--quantize"):
+            Checkpoint(place)
+    with pytest.raises(CheckpointError, match="MLX"):
+        method_of({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}})
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "cause"),
+    [
+        ("g_idx", lambda tensor: tensor.flip(0), "act-order GPTQ"),
+        ("qzeros", lambda tensor: tensor + 1, "says sym"),
+        ("qzeros", lambda tensor: tensor[1:], "does not fit"),
+        ("qzeros", None, "lacks"),
+        ("scales", lambda tensor: tensor[1:], "does not fit"),
+        ("scales", None, "is I32"),
+        ("qweight", lambda tensor: tensor.char(), "is I8"),
+    ],
+)
+def test_a_faulty_tensor_is_named(original, tmp_path, part, change, cause):
+    def edit(tensors):
+        tensor = tensors.pop(f"{QUERY}.{part}")
+        tensors.update({f"{QUERY}.{part}": change(tensor)} if change else {})
+
+    folder, _ = quantized_twins(original, tmp_path, *FORMATS["gptq"]())
+    edit_tensors(folder, edit)
+    with pytest.raises(CheckpointError, match=cause) as raised:
+        load(folder)
+    assert QUERY in str(raised.value)
+
+
+def test_experts_of_one_layer_must_be_alike(original, tmp_path):
+    folder, _ = quantized_twins(
+        original, tmp_path, *FORMATS["awq"](), lambda name: "experts.1" in name
+    )
+    with pytest.raises(CheckpointError, match="must be quantized alike"):
+        load(folder)
+
+
+def test_quantized_tensors_need_a_config_that_says_so(original, tmp_path):
+    folder, _ = quantized_twins(original, tmp_path, *FORMATS["block fp8"]())
+    edit_json(folder / "config.json", quantization_config=None)
+    with pytest.raises(CheckpointError, match="is F8_E4M3"):
+        load(folder)
+
+
+def test_the_real_configs(shared):
+    def read(name):
+        return json.loads((shared / "qwen" / "configs" / f"{name}.json").read_text())
+
+    for name, gigabytes in (("Qwen3-30B-A3B-FP8", 31), ("Qwen3.5-122B-A10B-FP8", 125)):
+        model = described(read(name), "fp8")
+        floats = {path for path, own in encodings(model).items() if set(own) != {"fp8"}}
+        assert floats == {"embedding", "head"}
+        assert round(bytes_per_device(model) / 1e9) == gigabytes
+        with pytest.raises(CheckpointError, match=r"quantized already \(fp8\)"):
+            described(read(name), "int4")
+    for name in ("Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4"):
+        with pytest.raises(CheckpointError, match="NVFP4"):
+            described(read(name))

@@ -37,10 +37,13 @@ def test_float32_matches_transformers(granite, tokens, reference):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "limit"), [("int8", 0.01), ("int4", 0.10), ("fp8", 0.02)])
-def test_quantizing_barely_raises_perplexity(granite, tokens, reference, quantize, limit):
-    actual = our_logprobs(load(granite, "bfloat16", quantize), tokens, chunk=256)
+@pytest.mark.parametrize(
+    ("quantize", "cache", "limit"),
+    [("int8", "auto", 0.01), ("int4", "auto", 0.10), ("fp8", "auto", 0.02), ("int8", "fp8", 0.02)],
+)
+def test_quantizing_barely_raises_perplexity(granite, tokens, reference, quantize, cache, limit):
+    actual = our_logprobs(load(granite, "bfloat16", quantize, cache), tokens, chunk=256)
     baseline = perplexity(reference, tokens)
     rise = perplexity(actual, tokens) / baseline - 1
-    print(f"{quantize}: {rise:+.2%} on {baseline:.3f} over {len(tokens)} tokens")
+    print(f"{quantize}, cache {cache}: {rise:+.2%} on {baseline:.3f} over {len(tokens)} tokens")
     assert abs(rise) < limit

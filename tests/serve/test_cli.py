@@ -46,6 +46,8 @@ def test_the_served_model_runs_through_the_pallas_kernels(folder, kernels):
     [
         ("--kernels=pallas", "need a TPU or a Hopper GPU"),
         ("--max-context=9999", "beyond this model's 2048"),
+        ("--tensor-parallel=2", "The meshes that can: --tensor-parallel 1"),
+        ("--coordinator=host-0", "HOST:PORT"),
         ("--max-batch=0", "--max-batch must be at least 1"),
         ("--tool-format=hermes_json", "contradicts the chat template"),
         ("--chat-template=absent.jinja", "absent.jinja"),
@@ -62,6 +64,11 @@ def test_a_bad_checkpoint_or_port_is_explained(folder):
     assert_refused(run("serve", folder, "--port=0"), "model.safetensors is truncated")
     edit_json(folder / "config.json", model_type="mamba")
     assert_refused(run("serve", folder, "--port=0"), "unknown architecture")
+
+
+def test_plan_names_its_targets_and_the_extra_that_it_lacks(folder):
+    assert_refused(run("plan", folder, "--target=v6e-3"), "v6e-{1,4,8")
+    assert_refused(run("plan", folder, "--target=h100"), "[plan-gpu]")
 
 
 def test_parse_passes_the_shared_check(shared):

@@ -2,7 +2,7 @@ import pytest
 import tokenizers
 import transformers
 
-from callwright.model.checkpoint import CheckpointError
+from callwright.model.errors import CheckpointError
 from callwright.serve.tokenizer import Tokenizer
 
 TEXT = " Olá,\tPorto!\r\n\x00 日本語 🙂 ÿ\u00ad 1234567 <|end_of_text|>"

@@ -5,7 +5,7 @@ import pytest
 from callwright.kernels_pallas.kernels import kernels_for
 from callwright.model.families import read_config
 from callwright.model.quantize import Precision
-from callwright.model.transformer import abstract_model
+from callwright.model.transformer import Transformer
 from callwright.serve.engine.limits import check_weights_fit, plan_limits
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
@@ -24,10 +24,8 @@ CONFIG = {
 
 
 def plan(free=None, config=CONFIG, **options):
-    model = abstract_model(read_config(config), Precision.named("bfloat16", "none"))
-    stats = {"bytes_limit": 80 * GIB, "bytes_in_use": 80 * GIB - (free or 0)}
-    device = SimpleNamespace(platform="gpu" if free else "cpu", memory_stats=lambda: stats)
-    return plan_limits(model, kernels_for("xla", device.platform), device, EngineOptions(**options))
+    model = Transformer(read_config(config), Precision.named("bfloat16", "none"))
+    return plan_limits(model, kernels_for("xla", "gpu"), EngineOptions(**options), free)
 
 
 def test_an_accelerator_gives_most_of_its_free_memory_to_the_cache():
@@ -54,7 +52,7 @@ def test_weights_that_cannot_fit_are_refused():
     config = read_config(CONFIG | {"intermediate_size": 2**30})
     cpu = SimpleNamespace(platform="cpu", device_kind="cpu")
     with pytest.raises(StartupError, match=r"need 24576\.0 GiB"):
-        check_weights_fit(abstract_model(config, Precision.named("bfloat16", "none")), cpu)
+        check_weights_fit(Transformer(config, Precision.named("bfloat16", "none")), [cpu])
 
 
 def test_a_context_beyond_the_cache_is_cut_with_a_warning(caplog):

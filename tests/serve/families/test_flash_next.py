@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from callwright.model.checkpoint import Checkpoint, CheckpointError
+from callwright.model.checkpoint import Checkpoint
+from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
 from callwright.model.ngram_table import ngram_tables
 from tests.checkpoints import write_checkpoint

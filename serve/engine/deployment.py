@@ -1,0 +1,109 @@
+"""Puts a model on its devices. Every host does this, and they must come to the same result."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from callwright.kernels_pallas.kernels import Kernels
+from callwright.kernels_pallas.selection import check_choice, select_kernels
+from callwright.model.checkpoint import Checkpoint
+from callwright.model.describing import describe_model
+from callwright.model.families import read_config
+from callwright.model.loading import load_weights
+from callwright.model.manifest import Manifest
+from callwright.model.meshes import choose_partition
+from callwright.model.parameters import bytes_per_device
+from callwright.model.quantize import Precision
+from callwright.model.transformer import Transformer
+from callwright.serve.engine.hosts import Hosts
+from callwright.serve.engine.image_encoder import ImageEncoder
+from callwright.serve.engine.images import ImageFormat
+from callwright.serve.engine.limits import Limits, check_weights_fit, free_bytes, plan_limits
+from callwright.serve.engine.shard import Shard, own_copy
+from callwright.serve.errors import StartupError
+from callwright.serve.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    hosts: Hosts
+    model: Transformer
+    kernels: Kernels
+    limits: Limits
+    shard: Shard
+    encoder: ImageEncoder | None
+
+
+def model_for(
+    values: dict[str, Any],
+    manifest: Manifest | None,
+    options: EngineOptions,
+    device_count: int,
+    *,
+    use_all: bool = False,
+) -> Transformer:
+    """The model of a config.json under these options, with no weights yet."""
+    config = read_config(values)
+    config = dataclasses.replace(config, vision=None) if options.text_only else config
+    if (options.max_context or 0) > config.max_context:
+        raise StartupError(
+            f"--max-context {options.max_context} is beyond this model's {config.max_context} "
+            "tokens. A YaRN `rope_scaling` in its config.json extends that"
+        )
+    sizes = {"tensor": options.tensor_parallel, "expert": options.expert_parallel}
+    partition = choose_partition(config, device_count, use_all=use_all, **sizes)
+    precision = Precision.named(options.dtype, options.quantize, options.kv_cache_dtype)
+    return describe_model(config, precision, partition, values=values, manifest=manifest)
+
+
+def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Transformer:
+    """Refuse all that can be refused before the weights are fetched."""
+    values = checkpoint.read_json("config.json")
+    converted = checkpoint.manifest.id if checkpoint.manifest else None
+    hosts.agree(options=options, config=values, conversion=converted)
+    model = model_for(
+        values, checkpoint.manifest, options, jax.device_count(), use_all=hosts.count > 1
+    )
+    check_choice(options.kernels, jax.local_devices()[0])
+    check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
+    return model
+
+
+def deploy(
+    checkpoint: Checkpoint,
+    model: Transformer,
+    options: EngineOptions,
+    hosts: Hosts,
+    image_format: ImageFormat | None = None,
+) -> Deployment:
+    """`image_format` is for the first host, which alone runs the vision tower."""
+    partition, mesh = model.partition, model.partition.mesh(jax.devices())
+    logger.info(
+        "Using %d of %d devices (--tensor-parallel %d --expert-parallel %d), each with %.1f GiB",
+        *(mesh.size, jax.device_count(), partition.tensor, partition.expert),
+        bytes_per_device(model) / 2**30,
+    )
+    load_weights(checkpoint, model, mesh)
+    kernels = select_kernels(options.kernels, model.workload())
+    for operation, entry in kernels.report().items():
+        logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])
+    hosts.agree(kernels=[entry["implementation"] for entry in kernels.report().values()])
+
+    encoder = ImageEncoder(own_copy(model.vision), image_format) if image_format else None
+    tower_bytes = max(hosts.gather(encoder.working_bytes if encoder else 0))
+    free = free_bytes(mesh.local_devices)
+    limits = plan_limits(model, kernels, options, free and min(hosts.gather(free)), tower_bytes)
+    return Deployment(hosts, model, kernels, limits, Shard(model, kernels, limits, mesh), encoder)
+
+
+def follow(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> None:
+    """On every host but the first: repeat its calls on the model, until it stops."""
+    shard = deploy(checkpoint, describe(checkpoint, options, hosts), options, hosts).shard
+    logger.info("Loaded, and stepping with the first host")
+    for method, arguments in hosts.received():
+        getattr(shard, method)(*arguments)

@@ -1,0 +1,19 @@
+"""Settings of JAX that suit a server. JAX's own environment variables override them."""
+
+import os
+
+import jax
+
+from callwright.model.storage import cache_folder
+from callwright.serve.planning.targets import GPU_MEMORY_SHARE
+
+
+def take_gpu_memory() -> None:
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
+
+
+def keep_compiled_steps() -> None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

@@ -1,0 +1,1 @@
+"""`callwright plan`: whether a model fits a machine, with neither of them at hand."""

@@ -1,0 +1,75 @@
+"""A target's real compiler, on a machine that lacks its chips."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from callwright.serve.errors import StartupError
+from callwright.serve.planning.targets import Target
+
+_HOPPER = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA {name}"
+dnn_version_info {{ major: 9 minor: 12 }}
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  clock_rate_ghz: 1.98
+  core_count: 132
+  fpus_per_core: 128
+  threads_per_warp: 32
+  threads_per_block_limit: 1024
+  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536
+  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  l2_cache_size: 52428800
+  device_memory_size: {memory}
+  memory_bandwidth: {bandwidth}
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+}}
+"""
+_SLICE_SHAPES = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8"}
+
+
+def devices_of(target: Target) -> list[Any]:
+    """They can be compiled for, and cannot run anything."""
+    chip = target.chip
+    if not importlib.util.find_spec("libtpu" if chip.platform == "tpu" else "jax_cuda13_plugin"):
+        raise StartupError(
+            f"planning for {target} needs its compiler. Install Callwright with the "
+            f"[{target.extra}] extra, on Linux and Python 3.12 or later"
+        )
+    if chip.platform == "tpu":
+        topology = topologies.get_topology_desc(f"{chip.name}:{_SLICE_SHAPES[target.count]}", "tpu")
+    else:
+        memory = chip.memory * 5 // 4  # told nothing else, the compiler plans for 80% of it
+        description = _HOPPER.format(
+            name=chip.name.upper(), memory=memory, bandwidth=chip.bandwidth
+        )
+        topology = topologies.get_topology_desc(
+            chip.name, "cuda", target_config=description, topology=f"1x1x{target.count}"
+        )
+    return list(topology.devices[: target.count])
+
+
+def compile_jitted(jitted: Any, mesh: Mesh, *operands: Any) -> Any:
+    # Pallas learns the kind of chip from the mesh.
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jitted.lower(*operands).compile()
+
+
+def compile_for_one(
+    device: Any, function: Callable[..., Any], *operands: Any, **options: Any
+) -> Any:
+    mesh = Mesh([device], ("chip",))
+    whole = NamedSharding(mesh, PartitionSpec())
+    shapes = jax.tree.map(lambda one: jax.ShapeDtypeStruct(one.shape, one.dtype), operands)
+    return compile_jitted(jax.jit(function, in_shardings=whole, **options), mesh, *shapes)

@@ -1,0 +1,162 @@
+"""Sizes a deployment as `serve` would, and compiles its steps to see what they need."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from callwright.kernels_pallas.kernels import Kernels
+from callwright.kernels_pallas.selection import Trial, select_kernels
+from callwright.model.cache_layout import page_and_slot_bytes
+from callwright.model.describing import quantization_of
+from callwright.model.parameters import bytes_per_device, parameters_of, parts_together
+from callwright.model.transformer import Transformer
+from callwright.serve.engine.batches import abstract_batch
+from callwright.serve.engine.limits import Limits, plan_limits, step_reserve
+from callwright.serve.engine.programs import Programs
+from callwright.serve.errors import StartupError
+from callwright.serve.options import EngineOptions
+from callwright.serve.planning.compilers import compile_for_one, compile_jitted, devices_of
+from callwright.serve.planning.targets import Target
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Bytes on each chip. The steps' are the compiler's, and None where it was not run."""
+
+    available: int
+    weights: int
+    recurrent_state: int = 0
+    cache: int = 0
+    reserved_for_steps: int
+    prefill_step: int | None = None
+    decode_step: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    target: str
+    fits: bool
+    reason: str | None
+    """Why it does not fit."""
+    quantize: str
+    tensor_parallel: int
+    expert_parallel: int
+    kernels: dict[str, dict[str, str]]
+    memory_per_chip: Memory
+    cache_tokens: int
+    max_context: int
+    max_batch: int
+    bytes_read_per_token: int
+    ms_per_token_lower_bound: float
+
+
+def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Plan:
+    devices = devices_of(target)
+    logger.info("Compiling the kernels for %s", target)
+    trial = Trial("compiles for", lambda run, _, given: compile_for_one(devices[0], run, *given))
+    kernels = select_kernels(options.kernels, model.workload(), devices[0], trial)
+    memory = Memory(
+        available=target.chip.memory,
+        weights=bytes_per_device(model),
+        reserved_for_steps=step_reserve(model.config),
+    )
+    limits, reason = _limits(model, kernels, options, memory)
+    if limits:
+        page_bytes, slot_bytes = page_and_slot_bytes(model, kernels)
+        memory = dataclasses.replace(
+            memory,
+            cache=limits.page_count * page_bytes,
+            recurrent_state=limits.state_slots * slot_bytes,
+        )
+    if limits and not reason:
+        memory, reason = _with_steps(model, kernels, limits, model.partition.mesh(devices), memory)
+    read = _bytes_read_per_token(model, kernels)
+    return Plan(
+        target=str(target),
+        fits=reason is None,
+        reason=reason,
+        quantize=quantization_of(model),
+        tensor_parallel=model.partition.tensor,
+        expert_parallel=model.partition.expert,
+        kernels=kernels.report(),
+        memory_per_chip=memory,
+        cache_tokens=limits.cache_tokens if limits else 0,
+        max_context=limits.max_context if limits else 0,
+        max_batch=limits.max_batch if limits else 0,
+        bytes_read_per_token=read,
+        ms_per_token_lower_bound=round(1000 * read / target.chip.bandwidth, 4),
+    )
+
+
+def compile_step(
+    model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, tokens: int
+) -> Any:
+    programs = Programs(model, kernels, limits, mesh)
+    weights = [
+        jax.ShapeDtypeStruct(parts_together(one), one.get_value().dtype)
+        for one in parameters_of(model).values()
+    ]
+    cache = jax.eval_shape(programs.empty_cache)
+    return compile_jitted(
+        programs.forward, mesh, weights, cache, abstract_batch(model, limits, tokens)
+    )
+
+
+def _limits(
+    model: Transformer, kernels: Kernels, options: EngineOptions, memory: Memory
+) -> tuple[Limits | None, str | None]:
+    if memory.weights > memory.available:
+        return (
+            None,
+            "the weights alone need more memory than there is. Try --quantize, or more chips",
+        )
+    try:
+        limits = plan_limits(model, kernels, options, memory.available - memory.weights)
+    except StartupError as error:
+        return None, str(error)
+    if limits.cache_tokens < (options.max_context or 0):
+        return limits, (
+            f"the cache holds {limits.cache_tokens} tokens, fewer than --max-context. Try "
+            "--quantize, --kv-cache-dtype fp8, or more chips"
+        )
+    return limits, None
+
+
+def _with_steps(
+    model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, memory: Memory
+) -> tuple[Memory, str | None]:
+    too_large = (
+        "a step needs more memory than is left. Try less for --step-tokens or --cache-tokens"
+    )
+    needs = []
+    for tokens in (limits.step_tokens, min(limits.max_batch, limits.step_tokens)):
+        logger.info("Compiling a step of %d tokens", tokens)
+        try:
+            usage = compile_step(model, kernels, limits, mesh, tokens).memory_analysis()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            return memory, f"{too_large}. The compiler says: {str(error).splitlines()[0]}"
+        results = usage.output_size_in_bytes - usage.alias_size_in_bytes
+        needs.append(usage.temp_size_in_bytes + results)
+    left = memory.available - memory.weights - memory.cache - memory.recurrent_state
+    memory = dataclasses.replace(memory, prefill_step=needs[0], decode_step=needs[1])
+    return memory, too_large if max(needs) > left else None
+
+
+def _bytes_read_per_token(model: Transformer, kernels: Kernels) -> int:
+    """By one chip, for one stream with no context, if its experts fall evenly on the chips."""
+    unread = [model.vision, None if model.head is None else model.embedding]
+    total = bytes_per_device(model) - sum(
+        bytes_per_device(one) for one in unread if one is not None
+    )
+    if (experts := model.experts) is not None:
+        routed = bytes_per_device(experts.gate_up) + bytes_per_device(experts.down)
+        total -= routed - routed * experts.config.chosen // experts.config.count
+    return total + page_and_slot_bytes(model, kernels)[1]
