@@ -15,7 +15,7 @@ serve: $(VENV)/.serve
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow' $(ARGS)
 
-# Whole models through the kernel interpreters, and perplexity on trained weights.
+# Whole models through the kernel interpreters, trained weights, and the other long tests.
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow $(ARGS)
 

@@ -60,7 +60,7 @@ def moe(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("moe"))
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS[:-1], pytest.param("gpu", marks=pytest.mark.slow)])
 def test_every_implementation(request, moe, backend):
     assert gap_to_transformers(moe, kernels_under_test(backend, request.config)) < 1e-3
 

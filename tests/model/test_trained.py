@@ -29,6 +29,7 @@ def perplexity(logprobs, tokens):
     return np.exp(-logprobs[np.arange(len(tokens) - 1), tokens[1:]].mean())
 
 
+@pytest.mark.slow
 def test_float32_matches_transformers(granite, tokens, reference):
     actual = our_logprobs(load(granite), tokens[:150], chunk=50, decoded=12)
     gap = np.abs(actual - reference[:150]).max()

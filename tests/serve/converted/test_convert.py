@@ -168,6 +168,7 @@ def test_damage_is_named(converted, tmp_path, damage, cause):
         load(copy)
 
 
+@pytest.mark.slow
 def test_to_a_bucket_and_served_from_it(original, tmp_path):
     objects, refused = {}, ["tiny/tokenizer.json"]
     source = shutil.copytree(original, tmp_path / "source")

@@ -24,6 +24,7 @@ def tables_of(folder):
     return ngram_tables(checkpoint, read_config(checkpoint.read_json("config.json")).ngrams)
 
 
+@pytest.mark.slow
 def test_the_engine_matches_transformers_far_past_the_indexers_budget(folder):
     check_text(start(folder, cache_tokens=1024))
 

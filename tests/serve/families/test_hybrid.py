@@ -97,5 +97,6 @@ def test_each_of_ten_turns_prefills_only_what_the_template_changed_or_added(engi
     assert output.cached_tokens > prompt.boundaries[0] - PAGE > 100
 
 
+@pytest.mark.slow
 def test_the_dense_family_matches_transformers_with_its_tower_unloaded(tmp_path):
     check_text(start(write_checkpoint(tmp_path, "qwen3_5"), cache_tokens=1024, text_only=True))
