@@ -93,7 +93,9 @@ class Filling:
 
 class _InDevice:
     def __init__(self, like: Any, device: Any) -> None:
-        self._array, self._device = jnp.zeros_like(like, device=device), device
+        self._device = device
+        with jax.default_device(device):  # or it would be made on the first device, and copied
+            self._array: jax.Array = jax.device_put(jnp.zeros_like(like), device)
 
     def write(self, part: Any, place: Sequence[int]) -> None:
         part = jax.device_put(

@@ -88,16 +88,17 @@ class _Claim:
 
     def _clear(self) -> None:
         store = self._store
-        if (mark := store.read(UNFINISHED)) is None:
-            return
-        # By prefix, since a file that is being written has a suffix.
-        ours = (f"{WEIGHTS}/", f"{WEIGHTS}.", _TENSOR_FILES, MANIFEST, *json.loads(mark)["files"])
+        # Orbax's threads can outlast an interruption, and the clearing that follows it.
+        ours: tuple[str, ...] = (f"{WEIGHTS}.orbax-checkpoint-tmp",)
+        if (mark := store.read(UNFINISHED)) is not None:
+            # By prefix, since a file that is being written has a suffix.
+            ours += (f"{WEIGHTS}/", _TENSOR_FILES, MANIFEST, *json.loads(mark)["files"])
         for name in store.names():
             if name.startswith(ours):
                 store.write(name, None)
         for folder in store.folder.glob(f"{WEIGHTS}*") if store.folder else ():
             if f"{folder.name}/".startswith(ours):
-                shutil.rmtree(folder)
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

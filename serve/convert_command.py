@@ -35,6 +35,9 @@ def run_convert(arguments: argparse.Namespace) -> int:
     )
     tokenizer_of(source)  # without one, the output could not be served
     check_weights_fit(model, jax.devices()[:1])
-    convert(source, model, output)
+    try:
+        convert(source, model, output)
+    except KeyboardInterrupt:
+        os._exit(130)  # it has cleared up, and Orbax's threads would go on writing
     logger.info("Converted. Serve it with: callwright serve %s", arguments.output)
     return 0

@@ -42,7 +42,7 @@ class Blocks:
         rows, columns = (np.arange(side) for side in self.levels.shape)
         matrix = decode(self.levels, "fp8" if self.encoding == "fp8" else "int8")
         if self.zero_points is not None:
-            matrix -= self.at(self.zero_points, rows, columns)
+            matrix -= self.at(self.zero_points, rows, columns).astype(matrix.dtype)
         return matrix * self.at(self.scales, rows, columns)
 
     def at(

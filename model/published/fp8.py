@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from callwright.model.families.settings import Settings
-from callwright.model.published.method import Layout, Method, Scheme, matches, refuse
+from callwright.model.published.method import Layout, Method, Scheme, as_pattern, matches, refuse
 
 
 def read_fp8(settings: Settings) -> Method:
@@ -17,7 +17,9 @@ def read_fp8(settings: Settings) -> Method:
         *settings.texts("ignored_layers"),
     ]
     # An entry is the start of a name, up to a dot, or the end of one.
-    pattern = "|".join(rf"(?:{one})(?:(?<=\.)|\.|$)|.*{re.escape(one)}$" for one in kept)
+    pattern = "|".join(
+        rf"(?:{as_pattern(one)})(?:(?<=\.)|\.|$)|.*{re.escape(one)}$" for one in kept
+    )
 
     def scheme_of(names: Sequence[str]) -> Scheme | None:
         return None if matches(pattern, names) else scheme

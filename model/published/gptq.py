@@ -19,10 +19,12 @@ def read_gptq(settings: Settings) -> Method:
     schemes = [usual, *filter(None, rules.values())]
 
     def scheme_of(names: Sequence[str]) -> Scheme | None:
+        if "lm_head" in names and not has_head:
+            return None
         for key, scheme in rules.items():
             if matches(key.removeprefix("-:").removeprefix("+:"), names):
                 return scheme
-        return usual if has_head or "lm_head" not in names else None
+        return usual
 
     # GPTQModel subtracts from the packed word, so a zero point of 0 borrows from its neighbour.
     borrows = "gptqmodel" in str(settings.section("meta").value("quantizer"))

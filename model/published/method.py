@@ -62,8 +62,13 @@ def refuse(name: str) -> NoReturn:
     )
 
 
-def matches(pattern: str, names: Sequence[str]) -> bool:
+def as_pattern(entry: str) -> str:
+    """An entry that is no regular expression stands for itself. Lists only guide an estimate."""
     try:
-        return any(re.match(pattern, name) for name in names)
-    except re.error as error:
-        raise CheckpointError(f"config.json: {pattern!r} is no regular expression") from error
+        return re.compile(entry).pattern
+    except re.error:
+        return re.escape(entry)
+
+
+def matches(pattern: str, names: Sequence[str]) -> bool:
+    return any(re.match(as_pattern(pattern), name) for name in names)

@@ -129,6 +129,10 @@ def _take(rest: dict[str, Tensor], own: str, layout: Layout, method: Method) -> 
             f"{scales.name} has the shape {scales.shape}, which does not fit {values.name} "
             f"{values.shape} and the quantization_config"
         )
+    is_symmetric = not any(one.has_zero_points for one in method.schemes)
+    if zero_points and is_symmetric and zero_points.type_name != "I32":
+        # Early compressed-tensors saved them unpacked, even where all are zero.
+        zero_points = zero_points if zero_points.read().astype(np.float32).any() else None
     if zero_points:
         zero_points.require("I32" if is_packed else values.type_name)
         wanted = -(-grid[0] // PER_WORD) if is_packed else grid[0], grid[1]

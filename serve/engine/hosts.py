@@ -13,6 +13,7 @@ import os
 import pickle
 import queue
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +26,7 @@ from jax._src import distributed  # nothing public tells what was detected
 from callwright.serve.errors import EXPLAINED, StartupError
 from callwright.serve.options import HostOptions
 
-SILENCE_SECONDS = 30.0
+SILENCE_SECONDS = 30
 """A host that sends nothing for this long is lost."""
 _BEAT, _BEAT_SECONDS = b"", 1
 _STOP = pickle.dumps(None)
@@ -104,13 +105,15 @@ class Hosts:
                 self._send_bytes(_BEAT)
 
     def _listen(self, number: int) -> None:
-        peer, cause = self._peers[number], f"it was silent for {SILENCE_SECONDS:.0f} seconds"
+        peer, cause = self._peers[number], f"it was silent for {SILENCE_SECONDS} seconds"
         try:
             while peer.poll(SILENCE_SECONDS):
                 if (message := peer.recv_bytes()) != _BEAT:
                     self._inboxes[number].put(message)
                 if message == _STOP:
                     return
+        except BlockingIOError:
+            pass
         except (EOFError, OSError):
             cause = "its connection closed"
         if not self._has_stopped.is_set():
@@ -125,6 +128,7 @@ def joined(options: HostOptions) -> Iterator[Hosts]:
         return
     logger.info("Waiting for the other hosts")
     address = None if options.coordinator == "auto" else options.coordinator
+    is_local = _split(address)[0] in _LOOPBACK if address else False
     # Otherwise JAX takes SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     # Hosts reach a step by different calls. With those in its debug data, it would differ between
@@ -136,9 +140,7 @@ def joined(options: HostOptions) -> Iterator[Hosts]:
             options.num_processes,
             options.process_id,
             cluster_detection_method=None if options.needs_detection else "deactivate",
-            coordinator_bind_address=address
-            if address and _split(address)[0] in _LOOPBACK
-            else None,
+            coordinator_bind_address=address if is_local else None,
         )
     except (RuntimeError, ValueError) as error:
         raise StartupError(f"cannot join the other hosts: {error}") from error
@@ -189,6 +191,8 @@ def _answer(host: str, port: int, count: int) -> dict[int, Connection]:
 
 def _as_connection(link: socket.socket) -> Connection:
     link.setblocking(True)
+    # For a host that falls silent in the middle of a message.
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", SILENCE_SECONDS, 0))
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return Connection(link.detach())
 

@@ -46,6 +46,7 @@ class SlotSampler:
 
     def warm_up(self, logits: jax.Array) -> None:
         """Compile all that these logits' shape needs. It leaves slot 0 scribbled."""
+        self._slots = jax.device_put(self._slots, logits.sharding)  # where sampling will leave them
         self.fill(0, self.new_row(SamplingParams(), 0, [0]))
         self.fill(0, self.read(0))
         self.observe(0, [0])

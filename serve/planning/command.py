@@ -33,7 +33,7 @@ def run_plan(arguments: argparse.Namespace) -> int:
     from callwright.serve.planning.plan import make_plan
 
     options, path = engine_options(arguments), Path(arguments.model).expanduser()
-    if path.suffix.lower() == ".json":
+    if path.suffix.lower() == ".json" or (path.is_file() and not path.suffix):
         values, manifest = read_json(path), None
     else:
         checkpoint = Checkpoint(arguments.model)

@@ -65,3 +65,4 @@ def keep_off_the_hardware() -> None:
         TPU_LOG_DIR="disabled",
         ALLOW_MULTIPLE_LIBTPU_LOAD="1",
     )
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # XLA warns that a full memory is full

@@ -79,7 +79,7 @@ def test_a_format_loads_with_no_second_rounding(original, tmp_path, name):
     [
         ("awq", {"modules_to_not_convert": ["model.layers.0.", "k_proj", "mlp.gate"]}),
         ("gptq", {"dynamic": {r"-:.*\.layers\.0\.": {}, "-:.*k_proj": {}}}),
-        ("block fp8", {"modules_to_not_convert": ["lm_head", "model.layers.0", "k_proj", "gate"]}),
+        ("block fp8", {"modules_to_not_convert": ["lm_head", "model.layers.0", "k_proj", "*vis"]}),
         ("W8A8", {"ignore": ["lm_head", r"re:model\.layers\.0\.", "re:.*k_proj$"]}),
     ],
 )
@@ -155,6 +155,22 @@ def test_autogptqs_habits(original, tmp_path):
 
     config |= {"checkpoint_format": "gptq"}
     assert_same_matrices(*map(load, quantized_twins(original, tmp_path, as_autogptq, config)))
+
+
+@pytest.mark.parametrize("name", ["W4A16", "FP8 by channel"])
+def test_zero_points_that_a_symmetric_scheme_need_not_have_saved(original, tmp_path, name):
+    pack, config = FORMATS[name]()
+
+    def with_zeros(own, tensor):
+        parts, exact = pack(own, tensor)
+        dtype = parts[own].dtype if own in parts else torch.int8
+        return parts | {
+            f"{own}_zero_point": torch.zeros_like(parts[f"{own}_scale"], dtype=dtype)
+        }, exact
+
+    model, exact = map(load, quantized_twins(original, tmp_path, with_zeros, config))
+    assert model.experts.down.stacks[0].zero_points is None
+    assert_same_matrices(model, exact)
 
 
 def _group(**weights):

@@ -142,6 +142,13 @@ def test_a_killed_convert_does_not_look_whole_and_can_be_run_again(original, con
     assert_same_weights(load(convert(original, tmp_path, quantize="int4")), load(converted))
 
 
+def test_what_orbax_wrote_after_the_clearing_is_no_obstacle(original, tmp_path):
+    (late := tmp_path / "weights.orbax-checkpoint-tmp").mkdir()
+    (late / "chunk").write_bytes(b"late")
+    assert load(convert(original, tmp_path)).config == load(original).config
+    assert not late.exists()
+
+
 def _largest_file(folder):
     return max(
         (path for path in contents(folder / "weights")), key=lambda path: path.stat().st_size
