@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from callwright.serve.bench.command import add_bench_arguments, run_bench
 from callwright.serve.convert_command import add_convert_arguments, run_convert
 from callwright.serve.errors import EXPLAINED
 from callwright.serve.flags import add_engine_flags, argument_type, engine_options
@@ -52,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, add_arguments, run, summary in (
         ("serve", _add_serve_arguments, _serve, "serve a model over HTTP"),
         ("plan", add_plan_arguments, run_plan, "tell whether a model fits a machine, with neither"),
+        ("bench", add_bench_arguments, run_bench, "time a server or a local model"),
         ("convert", add_convert_arguments, run_convert, "save a checkpoint that loads quickly"),
         (
             "parse",

@@ -27,5 +27,9 @@ class StartupError(ValueError):
     """The options cannot be served on this machine."""
 
 
-EXPLAINED = (CheckpointError, KernelError, MeshError, StartupError)
+class BenchError(RuntimeError):
+    """The server could not be timed."""
+
+
+EXPLAINED = (BenchError, CheckpointError, KernelError, MeshError, StartupError)
 """A command that meets one prints its message, and no traceback."""

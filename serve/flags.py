@@ -21,10 +21,11 @@ _HELP = {
     "snapshot_mib": "memory for a hybrid model's saved states (default: a fifth of what is free)",
     "image_tokens": "most tokens for an image; a larger one is scaled down (default: %(default)s)",
     "text_only": "leave out the vision tower",
+    "random_weights": "make weights on the devices and load none, for timing",
 }
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, names: Collection[str] = _HELP) -> None:
+def add_engine_flags(parser: argparse._ActionsContainer, names: Collection[str] = _HELP) -> None:
     for field in dataclasses.fields(EngineOptions):
         if field.name in names:
             choices = option_choices(field.name)
@@ -38,6 +39,15 @@ def add_engine_flags(parser: argparse.ArgumentParser, names: Collection[str] = _
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
     return EngineOptions(**{name: one for name, one in vars(arguments).items() if name in _HELP})
+
+
+def as_flags(options: EngineOptions) -> list[str]:
+    """Those that differ from the defaults."""
+    return [
+        "--" + name.replace("_", "-") + ("" if value is True else f"={value}")
+        for name, value in vars(options).items()
+        if value != getattr(EngineOptions, name)
+    ]
 
 
 def argument_type(read: Callable[[str], Any]) -> Callable[[str], Any]:

@@ -24,6 +24,7 @@ class EngineOptions:
     snapshot_mib: int | None = None
     image_tokens: int = 4096
     text_only: bool = False
+    random_weights: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -44,4 +44,5 @@ def end_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
     for config in (generation, model, model.get("text_config") or {}):
         named = config.get("eos_token_id")
         tokens += named if isinstance(named, list) else [named]
-    return tuple(dict.fromkeys(token for token in tokens if isinstance(token, int)))
+    size = tokenizer_of(checkpoint).size
+    return tuple(dict.fromkeys(one for one in tokens if isinstance(one, int) and 0 <= one < size))

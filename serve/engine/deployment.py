@@ -17,6 +17,7 @@ from callwright.model.manifest import Manifest
 from callwright.model.meshes import choose_partition
 from callwright.model.parameters import bytes_per_device
 from callwright.model.quantize import Precision
+from callwright.model.random_weights import fill_randomly
 from callwright.model.transformer import Transformer
 from callwright.serve.engine.hosts import Hosts
 from callwright.serve.engine.image_encoder import ImageEncoder
@@ -69,6 +70,8 @@ def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Tr
     model = model_for(
         values, checkpoint.manifest, options, jax.device_count(), use_all=hosts.count > 1
     )
+    if options.random_weights and model.config.ngrams:
+        raise StartupError("--random-weights cannot make this model's n-gram table")
     check_choice(options.kernels, jax.local_devices()[0])
     check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
     return model
@@ -88,7 +91,11 @@ def deploy(
         *(mesh.size, jax.device_count(), partition.tensor, partition.expert),
         bytes_per_device(model) / 2**30,
     )
-    load_weights(checkpoint, model, mesh)
+    if options.random_weights:
+        logger.warning("The weights are random, so replies mean nothing")
+        fill_randomly(model, mesh)
+    else:
+        load_weights(checkpoint, model, mesh)
     kernels = select_kernels(options.kernels, model.workload())
     for operation, entry in kernels.report().items():
         logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])

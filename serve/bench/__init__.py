@@ -1,0 +1,1 @@
+"""`callwright bench`: the same requests, timed, against any OpenAI-compatible server."""
