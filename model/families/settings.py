@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 from callwright.model.errors import CheckpointError
 
+_LONGEST_AXIS = 1 << 22
+
 
 class Settings:
     """A null means the default, as it does to transformers. With no default, a key is required."""
@@ -41,6 +43,9 @@ class Settings:
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)
+        # The layout of an axis takes memory for each of its entries.
+        if key.endswith(("_size", "_dim", "_heads")) and value > _LONGEST_AXIS:
+            self.refuse(key, f"at most {_LONGEST_AXIS}")
         return int(value) if value.is_integer() else self.refuse(key, "a whole number")
 
     def number(self, key: str, default: float | None = None) -> float:

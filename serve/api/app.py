@@ -103,6 +103,7 @@ async def _props(request: Request) -> Response:
             "chat_template": service.prompts.template,
             "auto_constraint": service.prompts.auto_constraint,
             "processors": [processor.name for processor in engine.processors],
+            "speculate": engine.options.speculate,
             "max_context": limits.max_context,
             "max_batch": limits.max_batch,
             "step_tokens": limits.step_tokens,
@@ -116,6 +117,8 @@ async def _props(request: Request) -> Response:
                 "waiting": len(scheduler.waiting),
                 "free_cache_tokens": scheduler.pool.free_count * limits.page_size,
                 "preemptions": scheduler.preemptions,
+                "guessed_tokens": engine.ledger.guessed,
+                "accepted_tokens": engine.ledger.accepted,
             },
         }
     )

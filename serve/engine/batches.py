@@ -18,8 +18,11 @@ from callwright.serve.engine.scheduler import Chunk
 
 
 def pack_batch(chunks: Sequence[Chunk], limits: Limits, bucket: int | None = None) -> Batch:
-    """Row i is chunk i, with logits for its last token. By default, the least bucket that fits."""
-    token_count = sum(chunk.end - chunk.start for chunk in chunks)
+    """By default, in the least bucket that fits.
+
+    Row i is chunk i, with logits for its last certain token. Logits for guesses follow, in order.
+    """
+    token_count = sum(chunk.size for chunk in chunks)
     bucket = bucket or next(size for size in limits.buckets if size >= token_count)
     rows = limits.rows_for(bucket)
 
@@ -27,13 +30,16 @@ def pack_batch(chunks: Sequence[Chunk], limits: Limits, bucket: int | None = Non
     most_pages = max((len(chunk.job.pages) for chunk in chunks), default=0)
     page_table, logit_tokens = _filled((rows, most_pages)), _filled(rows)
     slots, lengths = _filled(rows), _filled(rows)
+    guessed: list[int] = []
     for row, (chunk, span) in enumerate(_spans(chunks)):
-        tokens[span] = chunk.job.tokens[chunk.start : chunk.end]
-        positions[span] = range(chunk.start, chunk.end)
+        tokens[span] = [*chunk.job.tokens[chunk.start : chunk.end], *chunk.guess]
+        positions[span] = range(chunk.start, chunk.start + chunk.size)
         sequences[span] = row
         page_table[row, : len(chunk.job.pages)] = chunk.job.pages
-        logit_tokens[row] = span.stop - 1
+        logit_tokens[row] = span.stop - len(chunk.guess) - 1
+        guessed += range(span.stop - len(chunk.guess), span.stop)
         slots[row], lengths[row] = chunk.job.slot, chunk.end - chunk.start
+    logit_tokens[len(chunks) :][: len(guessed)] = guessed
     states = None if limits.snapshot_count is None else StateLayout(sequences, slots, lengths)
     return Batch(tokens, TokenLayout(sequences, positions, page_table), logit_tokens, states)
 
@@ -74,7 +80,7 @@ def pack_images(
     is_image, places = _filled(bucket) > 0, _filled((3, bucket))
     features: Any = None
     for chunk, span in _spans(chunks):
-        places[:, span] = coordinates(chunk.job.images, chunk.start, chunk.end)
+        places[:, span] = coordinates(chunk.job.images, chunk.start, chunk.start + chunk.size)
         for placed in chunk.job.images:
             first, last = max(placed.start, chunk.start), min(placed.end, chunk.end)
             if first < last:
@@ -88,17 +94,18 @@ def pack_images(
 
 
 def pack_ngrams(chunks: Sequence[Chunk], tables: Sequence[NgramTable], bucket: int) -> Any:
-    embeddings = [
-        np.concatenate([table.embed(chunk.job.tokens, chunk.start, chunk.end) for chunk in chunks])
-        for table in tables
-    ]
+    def embedded(table: NgramTable, chunk: Chunk) -> np.ndarray:
+        tokens = [*chunk.job.tokens, *chunk.guess] if chunk.guess else chunk.job.tokens
+        return table.embed(tokens, chunk.start, chunk.start + chunk.size)
+
+    embeddings = [np.concatenate([embedded(table, one) for one in chunks]) for table in tables]
     return np.pad(embeddings, [(0, 0), (0, bucket - len(embeddings[0])), (0, 0)])
 
 
 def _spans(chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, slice]]:
     offset = 0
     for chunk in chunks:
-        yield chunk, slice(offset, offset := offset + chunk.end - chunk.start)
+        yield chunk, slice(offset, offset := offset + chunk.size)
 
 
 def _filled(shape: Any, value: int = 0) -> Any:

@@ -1,11 +1,10 @@
 """The step loop: schedule, run the model, sample, report."""
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import itertools
-import logging
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from callwright.sampling.processors import Processor
 from callwright.serve.engine.checks import RequestChecker, check_processors
 from callwright.serve.engine.defaults import default_sampling, end_tokens
 from callwright.serve.engine.deployment import deploy, describe
+from callwright.serve.engine.drawing import draw
 from callwright.serve.engine.generation import Generation
 from callwright.serve.engine.hosts import Hosts
 from callwright.serve.engine.images import image_format
@@ -24,14 +24,13 @@ from callwright.serve.engine.runner import Runner
 from callwright.serve.engine.scheduler import Chunk, Scheduler
 from callwright.serve.engine.slot_sampler import SlotSampler
 from callwright.serve.engine.snapshots import Snapshots
+from callwright.serve.engine.speculation import Ledger
 from callwright.serve.engine.steps import Slots
 from callwright.serve.errors import GenerationError
 from callwright.serve.options import EngineOptions
 from callwright.serve.tokenizer import tokenizer_of
 
 _IDLE_SECONDS = 0.01  # the longest that a step waits when every request is waiting for its mask
-
-logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -84,6 +83,7 @@ class Engine:
             self.tokenizer,
             self.image_format,
         )
+        self.ledger = Ledger()
         self._generations: dict[int, Generation] = {}
         self._parked: dict[int, Slots] = {}  # the sampler rows of preempted requests
         self._slow_masks = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="mask")
@@ -123,7 +123,7 @@ class Engine:
             request_id, request, self.limits.max_context, self.tokenizer, self.end_tokens
         )
         generation.job.images = self._checker.place_images(request)
-        with _failing_alone(generation):
+        with generation.failing_alone():
             generation.begin(spans)
         self._generations[request_id] = generation
         self.scheduler.add(generation.job)
@@ -137,35 +137,41 @@ class Engine:
 
     def step(self) -> list[Output]:
         """Run one batch. Each request that got tokens, or ended, gives one output."""
+        started = time.perf_counter()
         if not (chunks := self._schedule()):
             return []
         generations = [self._generations[chunk.job.id] for chunk in chunks]
+        pairs = zip(chunks, generations, strict=True)
+        is_decoding = all(one.is_last and one.size == 1 + own.rerun for one, own in pairs)
+        if is_decoding and self.options.speculate != "off" and self.ledger.allows(len(chunks)):
+            chunks = self.scheduler.with_guesses(chunks, [one.guess for one in generations])
         logits, hidden = self._runner.forward(chunks)
 
         # The device is busy with the forward pass until its results are asked for.
-        rows, offset = {}, 0
+        masks, offset = {}, 0
         for row, (chunk, generation) in enumerate(zip(chunks, generations, strict=True)):
             self._update_slot(chunk, generation)
             if chunk.is_last:
-                with _failing_alone(generation):
-                    rows[row] = chunk.job.slot, generation.steering.allowed()
+                with generation.failing_alone():
+                    masks[row] = generation.steering.allowed()
         for chunk, generation in zip(chunks, generations, strict=True):
             if chunk.job.reuse_limit is not None:
                 self._score(chunk, generation, np.asarray(hidden)[offset:])
-            offset += chunk.end - chunk.start
+            offset += chunk.size
             if (snapshot := self.scheduler.commit(chunk)) is not None:
                 self._runner.copy_state(chunk.job.slot, snapshot)
 
         reporting = [one for one, chunk in zip(generations, chunks, strict=True) if chunk.is_last]
-        top = max(generation.request.top_logprobs for generation in generations)
-        for row, sampled in self._sampler.sample(logits, rows, top).items():
-            with _failing_alone(generations[row]):
-                generations[row].accept(*sampled)
-            generations[row].steering.work_ahead(self._slow_masks)
+        right = draw(self._sampler, logits, chunks, generations, masks)
+        for index, count in right.items():
+            generations[index].rerun = self.scheduler.confirm(chunks[index].job, count)
+            generations[index].steering.work_ahead(self._slow_masks)
         outputs = [generation.report() for generation in reporting]
         for output in outputs:
             if output.finish_reason:
                 self.cancel(output.request_id)
+        if is_decoding:
+            self.ledger.record(chunks, sum(right.values()), time.perf_counter() - started)
         return outputs
 
     def _schedule(self) -> list[Chunk]:
@@ -202,12 +208,3 @@ class Engine:
         following = chunk.job.tokens[first + 1 : chunk.end + 1]
         top = generation.request.top_logprobs
         generation.add_scores(self._runner.score(hidden[first - chunk.start :], following, top))
-
-
-@contextlib.contextmanager
-def _failing_alone(generation: Generation) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a constraint is the caller's code, and can fail in any way
-        logger.warning("A request failed: %r", error)
-        generation.error = str(error) or repr(error)

@@ -1,17 +1,22 @@
 """One request's progress: what it has produced, and whether it is done."""
 
+import contextlib
 import dataclasses
+import logging
 import math
 import secrets
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from callwright.sampling.spans import Span
 from callwright.serve.engine.request import FinishReason, Output, Request, ScoredToken
 from callwright.serve.engine.scheduler import Job
+from callwright.serve.engine.speculation import Lookup
 from callwright.serve.engine.steering import Steering
 from callwright.serve.engine.text_stream import TextStream
 from callwright.serve.errors import GenerationError
 from callwright.serve.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class Generation:
@@ -34,6 +39,9 @@ class Generation:
         self.error: str | None = None
         self.unobserved: list[int] = []
         """Injected tokens that the sampler's state has yet to take in."""
+        self.rerun = 0
+        """Accepted guesses that the next step must run again."""
+        self._lookup = Lookup()
         room = max_context - len(request.prompt)
         self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         self._end_tokens = () if request.ignore_eos else end_tokens
@@ -47,6 +55,14 @@ class Generation:
     def wants_more(self) -> bool:
         has_ended = bool(self._output) and self._output[-1].token in self._end_tokens
         return len(self._output) < self._max_tokens and not has_ended and not self.error
+
+    @contextlib.contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a constraint is the caller's code, and can fail in any way
+            logger.warning("A request failed: %r", error)
+            self.error = str(error) or repr(error)
 
     def begin(self, spans: Sequence[Span]) -> None:
         """Start the constraint. The text that it opens with is read along with the prompt."""
@@ -62,6 +78,16 @@ class Generation:
         self._append(dataclasses.replace(first, top=first.top[: self.request.top_logprobs]))
         self._inject(rest_of_span)
         self._inject_fixed()
+
+    @property
+    def can_draw_again(self) -> bool:
+        """Within this step: nothing was injected, and no mask would hold the others up."""
+        return self.wants_more and not self.unobserved and not self.steering.is_slow
+
+    def guess(self) -> list[int]:
+        if not self.can_draw_again or self.job.reuse_limit is not None:
+            return []
+        return self._lookup.guess(self.job.tokens)[: self._max_tokens - len(self._output) - 1]
 
     def add_scores(self, scores: Iterable[ScoredToken]) -> None:
         """Take the scores of the tokens that follow position `job.reuse_limit`."""

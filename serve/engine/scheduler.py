@@ -2,8 +2,8 @@
 
 import itertools
 from collections import deque
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 
 from callwright.serve.engine.images import PlacedImage
 from callwright.serve.engine.pages import PagePool, page_digest
@@ -51,6 +51,12 @@ class Chunk:
     """The job has just taken its slot, which still holds another's state."""
     restore_from: int | None = None
     """For a job that was just admitted, the slot that has its recurrent state."""
+    guess: Sequence[int] = ()
+    """Tokens that may follow. They run through the model too, and are not committed."""
+
+    @property
+    def size(self) -> int:
+        return self.end - self.start + len(self.guess)
 
     @property
     def is_last(self) -> bool:
@@ -76,7 +82,7 @@ class Scheduler:
         self.running: list[Job] = []  # oldest first
         self.preemptions = 0
         self._page_size = page_size
-        self._step_tokens = step_tokens
+        self._step_tokens, self._max_batch = step_tokens, max_batch
         self._free_slots = list(range(max_batch))
 
     def add(self, job: Job) -> None:
@@ -110,6 +116,27 @@ class Scheduler:
             budget -= end - job.computed
         return chunks
 
+    def with_guesses(
+        self, chunks: Sequence[Chunk], guessers: Sequence[Callable[[], Sequence[int]]]
+    ) -> list[Chunk]:
+        """A guessed token takes a request's row of logits, so a full batch has none to spare."""
+        tokens = sum(chunk.size for chunk in chunks)
+        spare, extended = min(self._max_batch - len(chunks), self._step_tokens - tokens), []
+        for chunk, guesser in zip(chunks, guessers, strict=True):
+            guess = guesser()[:spare] if spare else ()
+            guess = guess[: self._room_to_guess(chunk.job, len(guess))]
+            extended.append(replace(chunk, guess=guess))
+            spare -= len(guess)
+        return extended
+
+    def confirm(self, job: Job, count: int) -> int:
+        """So many guesses were right. Returns how many must run again, for recurrent state."""
+        if self._snapshots:
+            return count
+        if count:
+            self.commit(Chunk(job, job.computed, job.computed + count))
+        return 0
+
     def commit(self, chunk: Chunk) -> int | None:
         """Record that a chunk is in the cache, and offer the pages that it filled for reuse.
 
@@ -137,11 +164,20 @@ class Scheduler:
         edge = end - end % self._page_size
         return edge if self._snapshots and end < len(job.tokens) and edge > job.computed else end
 
+    def _room_to_guess(self, job: Job, wanted: int) -> int:
+        """How many tokens past its end a job may run. It preempts no one for them."""
+        if self._snapshots:
+            # Accepted tokens join the next chunk. Over a page's edge, they would cost a snapshot.
+            wanted = min(wanted, -(len(job.tokens) + 1) % self._page_size)
+        lacking = -(-(len(job.tokens) + wanted) // self._page_size) - len(job.pages)
+        job.pages += self.pool.acquire(max(lacking, 0)) or []
+        return min(wanted, len(job.pages) * self._page_size - len(job.tokens))
+
     def _grow_running(self) -> None:
         index = 0
         while index < len(self.running):
             job = self.running[index]
-            pages = self.pool.acquire(self._pages_needed(job) - len(job.pages))
+            pages = self.pool.acquire(max(self._pages_needed(job) - len(job.pages), 0))
             if pages is None:
                 youngest = self.running[-1]
                 self._evict(youngest)

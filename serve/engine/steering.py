@@ -45,7 +45,7 @@ class Steering:
         self.guide = guide
         self.spans = [*(guide.spans if guide else ()), *own_spans]
         self._own_spans = own_spans
-        self._is_slow = False
+        self.is_slow = False
         self._ahead: Future[Allowed] | None = None
 
     @property
@@ -58,7 +58,7 @@ class Steering:
 
     def work_ahead(self, executor: Executor) -> None:
         """After a slow mask, the next is made on another thread, so that no one else waits."""
-        if self._is_slow:
+        if self.is_slow:
             self._ahead = executor.submit(self._compute)
 
     def _compute(self) -> Allowed:
@@ -67,5 +67,5 @@ class Steering:
         start = time.thread_time()
         tokens, spans = self.guide.allowed()
         own = [self.guide.allows(span.tokens) for span in self._own_spans]
-        self._is_slow = time.thread_time() - start > _SLOW_SECONDS
+        self.is_slow = time.thread_time() - start > _SLOW_SECONDS
         return Allowed(tokens, [*spans, *own])

@@ -42,6 +42,7 @@ def assert_same_weights(left, right, **tolerances):
         ({"num_hidden_layers": "2"}, "num_hidden_layers is '2'"),
         ({"num_key_value_heads": 4}, "num_key_value_heads is 4"),
         ({"num_experts_per_tok": 7}, "num_experts_per_tok is 7"),
+        ({"intermediate_size": 2**40}, "intermediate_size is.*at most"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "rope_type is 'llama3'"),

@@ -26,6 +26,7 @@ from tests.checkpoints import (
     reference_logprobs,
     write_checkpoint,
 )
+from tests.serve.guessing import check_guessing
 
 GREEDY = SamplingParams(temperature=0)
 # Its state comes from the logits, so it could not be rebuilt from a preempted request's tokens.
@@ -327,3 +328,26 @@ def test_sampling_defaults_come_from_the_checkpoint(engine, tmp_path):
     assert default_sampling(Checkpoint(tmp_path)) == SamplingParams()
     (tmp_path / "generation_config.json").write_text('{"do_sample": false, "top_p": null}')
     assert default_sampling(Checkpoint(tmp_path)) == GREEDY
+
+
+def test_guessing_changes_no_token_under_any_sampling_mask_or_span(engine):
+    def asked(seed, constraint=None, **sampling):
+        sampling, prompt = SamplingParams(seed=seed, **sampling), random_tokens(9, 70 + seed)
+        return Request(
+            prompt, sampling=sampling, max_tokens=40, ignore_eos=True, constraint=constraint
+        )
+
+    check_guessing(engine, [asked(0, temperature=0)])
+    check_guessing(engine, [asked(1, top_p=0.9, frequency_penalty=1, processors={"drift": {}})])
+    steered = asked(2, lambda _: Spelling({7: 11, 8: 13, 21: 15}))
+    check_guessing(engine, [steered, asked(3, spans=[Span([5, 6, 7], AtBudget(10))])])
+
+
+def test_a_reply_that_repeats_itself_is_guessed_unless_that_is_off(engine, monkeypatch):
+    monkeypatch.setattr(engine.ledger, "allows", lambda requests: True)
+    asked = Request([9] * 5, sampling=SamplingParams(logit_bias={9: 100}), max_tokens=20)
+    for mode, accepted in (("lookup", 14), ("off", 0)):
+        monkeypatch.setattr(engine, "options", dataclasses.replace(engine.options, speculate=mode))
+        before = engine.ledger.accepted
+        assert len(engine.generate([asked])[0].tokens) == 20
+        assert engine.ledger.accepted - before == accepted

@@ -49,9 +49,9 @@ def test_a_cpu_takes_a_modest_cache_unless_the_context_needs_more():
 
 
 def test_weights_that_cannot_fit_are_refused():
-    config = read_config(CONFIG | {"intermediate_size": 2**30})
+    config = read_config(CONFIG | {"intermediate_size": 2**19, "hidden_size": 2**18})
     cpu = SimpleNamespace(platform="cpu", device_kind="cpu")
-    with pytest.raises(StartupError, match=r"need 24576\.0 GiB"):
+    with pytest.raises(StartupError, match=r"need 245\d\d\.\d GiB"):
         check_weights_fit(Transformer(config, Precision.named("bfloat16", "none")), [cpu])
 
 

@@ -1,0 +1,52 @@
+"""Speculation must change nothing but the number of steps."""
+
+from unittest import mock
+
+import pytest
+
+from callwright.sampling import SamplingParams
+from callwright.serve.engine import Request
+from callwright.serve.engine.speculation import Lookup
+
+
+def check_guessing(engine, requests):
+    """With guesses from the true replies, in which every fifth token is wrong."""
+    with mock.patch.object(engine.ledger, "allows", return_value=False):
+        plain, wholes, after_plain = run_and_follow_up(engine, requests)
+
+    def guess(_, tokens):
+        whole = next(one for one in wholes if one[: len(tokens)] == tokens)
+        return [token + (place % 5 == 0) for place, token in enumerate(whole)][len(tokens) :]
+
+    guessed, accepted = engine.ledger.guessed, engine.ledger.accepted
+    with (
+        mock.patch.object(engine.ledger, "allows", return_value=True),
+        mock.patch.object(Lookup, "guess", guess),
+    ):
+        quick, _, after_quick = run_and_follow_up(engine, requests)
+    assert engine.ledger.guessed - guessed > engine.ledger.accepted - accepted > 10
+    for ours, theirs in zip(quick, plain, strict=True):
+        assert (tokens_of(ours), ours.text) == (tokens_of(theirs), theirs.text)
+        assert logprobs_of(ours) == pytest.approx(logprobs_of(theirs), abs=1e-4)
+    for ours, theirs in zip(after_quick, after_plain, strict=True):
+        assert ours.cached_tokens == theirs.cached_tokens >= 32
+        assert logprobs_of(ours) == pytest.approx(logprobs_of(theirs), abs=1e-4)
+
+
+def run_and_follow_up(engine, requests):
+    """From an empty cache, so that the follow-ups read what this run wrote there."""
+    pool = engine.scheduler.pool
+    pool.release(pool.acquire(pool.free_count))
+    outputs = engine.generate(requests)
+    wholes = [[*one.prompt, *tokens_of(own)] for one, own in zip(requests, outputs, strict=True)]
+    greedy = SamplingParams(temperature=0)
+    later = [Request(whole, sampling=greedy, max_tokens=1) for whole in wholes]
+    return outputs, wholes, engine.generate(later)
+
+
+def tokens_of(output):
+    return [one.token for one in output.tokens]
+
+
+def logprobs_of(output):
+    return [one.logprob for one in output.tokens]
