@@ -1,5 +1,6 @@
 """Speculation must change nothing but the number of steps."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -11,8 +12,7 @@ from callwright.serve.engine.speculation import Lookup
 
 def check_guessing(engine, requests):
     """With guesses from the true replies, in which every fifth token is wrong."""
-    with mock.patch.object(engine.ledger, "allows", return_value=False):
-        plain, wholes, after_plain = run_and_follow_up(engine, requests)
+    plain, wholes, after_plain = run_and_follow_up(engine, requests)
 
     def guess(_, tokens):
         whole = next(one for one in wholes if one[: len(tokens)] == tokens)
@@ -21,6 +21,7 @@ def check_guessing(engine, requests):
     guessed, accepted = engine.ledger.guessed, engine.ledger.accepted
     with (
         mock.patch.object(engine.ledger, "allows", return_value=True),
+        mock.patch.object(engine, "options", replace(engine.options, speculate="lookup")),
         mock.patch.object(Lookup, "guess", guess),
     ):
         quick, _, after_quick = run_and_follow_up(engine, requests)
