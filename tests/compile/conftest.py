@@ -31,7 +31,9 @@ class OneChip:
         return compiled.as_text().count(f'custom_call_target="{call}')
 
 
-@pytest.fixture(scope="session", params=["v5e", "v6e", "h100"])
+@pytest.fixture(
+    scope="session", params=[pytest.param("v5e", marks=pytest.mark.slow), "v6e", "h100"]
+)
 def target(request):
     return OneChip(request.param)
 
