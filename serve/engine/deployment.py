@@ -22,7 +22,13 @@ from callwright.model.transformer import Transformer
 from callwright.serve.engine.hosts import Hosts
 from callwright.serve.engine.image_encoder import ImageEncoder
 from callwright.serve.engine.images import ImageFormat
-from callwright.serve.engine.limits import Limits, check_weights_fit, free_bytes, plan_limits
+from callwright.serve.engine.limits import (
+    Limits,
+    check_cache_dtype,
+    check_weights_fit,
+    free_bytes,
+    plan_limits,
+)
 from callwright.serve.engine.shard import Shard, own_copy
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
@@ -72,6 +78,7 @@ def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Tr
     )
     if options.random_weights and model.config.ngrams:
         raise StartupError("--random-weights cannot make this model's n-gram table")
+    check_cache_dtype(options, jax.default_backend())
     check_choice(options.kernels, jax.local_devices()[0])
     check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
     return model

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from callwright.kernels_pallas.kernels import Kernels
 from callwright.model.cache_layout import page_and_slot_bytes
 from callwright.model.config import ModelConfig
@@ -80,6 +82,14 @@ def check_weights_fit(model: Transformer, devices: Sequence[Any]) -> None:
             f"the weights need {needed / 2**30:.1f} GiB on each device ({device.device_kind}), "
             f"which has {available / 2**30:.1f} GiB. `callwright plan` tells what would fit, with "
             "--quantize or on more devices"
+        )
+
+
+def check_cache_dtype(options: EngineOptions, platform: str) -> None:
+    if options.kv_cache_dtype == "fp8" and platform == "tpu" and jax.__version_info__ < (0, 12, 1):
+        raise StartupError(
+            f"on a TPU, --kv-cache-dtype fp8 needs jax 0.12.1 or later. The compiler of "
+            f"{jax.__version__} would copy the whole cache in every step"
         )
 
 

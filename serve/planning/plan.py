@@ -15,7 +15,7 @@ from callwright.model.describing import quantization_of
 from callwright.model.parameters import bytes_per_device, parameters_of, parts_together
 from callwright.model.transformer import Transformer
 from callwright.serve.engine.batches import abstract_batch
-from callwright.serve.engine.limits import Limits, plan_limits, step_reserve
+from callwright.serve.engine.limits import Limits, check_cache_dtype, plan_limits, step_reserve
 from callwright.serve.engine.programs import Programs
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
@@ -58,6 +58,7 @@ class Plan:
 
 def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Plan:
     devices = devices_of(target)
+    check_cache_dtype(options, target.chip.platform)
     logger.info("Compiling the kernels for %s", target)
     trial = Trial("compiles for", lambda run, _, given: compile_for_one(devices[0], run, *given))
     kernels = select_kernels(options.kernels, model.workload(), devices[0], trial)

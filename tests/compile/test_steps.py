@@ -81,7 +81,7 @@ def test_a_planned_deployment(monkeypatch, config, name, quantize, target_name):
 @pytest.mark.parametrize(
     ("name", "target_name", "tokens", "options"),
     [
-        (HYBRID, "v5e-4", 1, {"quantize": "int4", "kv_cache_dtype": "fp8"}),
+        slow(HYBRID, "v5e-4", 1, {"quantize": "int4", "kv_cache_dtype": "fp8"}),
         (PLAIN, "h100-2", 1, {"quantize": "int4", "kv_cache_dtype": "fp8"}),
         ("Qwen3-30B-A3B-FP8", "v6e-4", 1, {"expert_parallel": 2, "tensor_parallel": 2}),
         slow(FLASH_NEXT, "v6e-8", 1, {"quantize": "int8"}),

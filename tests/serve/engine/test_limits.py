@@ -1,12 +1,13 @@
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 from callwright.kernels_pallas.kernels import kernels_for
 from callwright.model.families import read_config
 from callwright.model.quantize import Precision
 from callwright.model.transformer import Transformer
-from callwright.serve.engine.limits import check_weights_fit, plan_limits
+from callwright.serve.engine.limits import check_cache_dtype, check_weights_fit, plan_limits
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
 
@@ -53,6 +54,22 @@ def test_weights_that_cannot_fit_are_refused():
     cpu = SimpleNamespace(platform="cpu", device_kind="cpu")
     with pytest.raises(StartupError, match=r"need 245\d\d\.\d GiB"):
         check_weights_fit(Transformer(config, Precision.named("bfloat16", "none")), [cpu])
+
+
+def test_an_8_bit_cache_holds_twice_the_tokens():
+    def tokens(cache):
+        model = Transformer(read_config(CONFIG), Precision.named("bfloat16", "none", cache))
+        return plan_limits(model, kernels_for("xla", "cpu"), EngineOptions(), None).cache_tokens
+
+    assert tokens("fp8") == 2 * tokens("auto")
+
+
+def test_an_8_bit_cache_is_refused_where_every_step_would_copy_it(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    options = EngineOptions(kv_cache_dtype="fp8")
+    check_cache_dtype(options, "gpu")
+    with pytest.raises(StartupError, match=r"needs jax 0\.12\.1"):
+        check_cache_dtype(options, "tpu")
 
 
 def test_a_context_beyond_the_cache_is_cut_with_a_warning(caplog):
