@@ -17,7 +17,7 @@ test: $(VENV)/.dev
 
 # Whole models through the kernel interpreters, trained weights, and the other long tests.
 test-slow: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 # Meshes of simulated devices, and two processes over loopback.
 test-distributed: $(VENV)/.dev

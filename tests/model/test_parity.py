@@ -65,6 +65,7 @@ def test_every_implementation(request, moe, backend):
     assert gap_to_transformers(moe, kernels_under_test(backend, request.config)) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_variant(tmp_path, variant):
     family, settings = VARIANTS[variant]
