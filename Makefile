@@ -32,10 +32,10 @@ lint: $(VENV)/.dev $(LINKS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The real TPU and H100 compilers, on the oldest JAX that the kernels support and on the newest.
+# The real TPU and H100 compilers, on the oldest JAX that the kernels support and on the pinned one.
 test-compile:
-	scripts/test-compile oldest '==0.11.2' -m 'not slow'
-	scripts/test-compile newest '>=0.11.2,<0.13'
+	scripts/test-compile 0.11.2 -m 'not slow'
+	scripts/test-compile $(shell sed -n 's/^jax==\(.*\); python_version >=.*/\1/p' constraints.txt)
 
 # A wheel and a git URL, installed and served outside the checkout on Python 3.11.
 test-install: $(VENV)/.dev
