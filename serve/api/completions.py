@@ -70,6 +70,7 @@ class Completion(OpenAiCompletion):
                 stop=list(filter(None, body.stop)),
                 ignore_eos=body.ignore_eos,
                 constraint=constraint,
+                cache_salt=body.cache_salt,
                 logprobs=body.logprobs is not None,
                 top_logprobs=body.logprobs or 0,
                 prompt_logprobs=body.echo and body.logprobs is not None,

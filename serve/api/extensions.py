@@ -36,6 +36,7 @@ class SamplingFields(Fields):
     seed: int | None = None
     processors: dict[str, dict[str, Any]] | None = None
     grammar: GrammarField | None = None
+    cache_salt: str = ""
     ignore_eos: bool = False
     stream: bool = False
 
