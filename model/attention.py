@@ -58,6 +58,9 @@ class Attention(nnx.Module):
             pad_axis(heads.astype(self.query.dtype), 2, pages.keys.shape[-1] // self.kv_heads.local)
             for heads in (rotate(queries, step.rotation), rotate(keys, step.rotation), values)
         )
+        # A page's next holder weighs stale values by zero, which would not hide a NaN. The key
+        # keeps its own, so this sequence still fails.
+        values = jnp.where(jnp.isfinite(values), values, 0)
         pages = KVPages(
             write_tokens(pages.keys, layer, step.layout, keys),
             write_tokens(pages.values, layer, step.layout, values),

@@ -26,8 +26,9 @@ class Recurrent(NamedTuple):
 
 class Cache(NamedTuple):
     attention: KVPages
-    indexer: IndexPages | None
-    recurrent: Recurrent | None
+    indexer: IndexPages | None = None
+    recurrent: Recurrent | None = None
+    drafter: KVPages | None = None
 
 
 def copy_slot(recurrent: Recurrent, source: jax.Array, target: jax.Array) -> Recurrent:

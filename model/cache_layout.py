@@ -20,8 +20,10 @@ def empty_cache(
     """One device's part."""
     config, precision, attention = model.config, model.precision, kernels.paged_attention
 
-    def pages(rows: int, width: int, dtype: DTypeLike) -> jax.Array:
-        return jnp.zeros((len(config.attention_layers), page_count, rows, width), dtype)
+    def pages(
+        rows: int, width: int, dtype: DTypeLike, layers: int = len(config.attention_layers)
+    ) -> jax.Array:
+        return jnp.zeros((layers, page_count, rows, width), dtype)
 
     width = model.attention.kv_heads.local * round_up(config.head_size, attention.head_alignment)
     page = attention.page_size, width, FP8_BITS if precision.has_fp8_cache else precision.dtype
@@ -30,7 +32,8 @@ def empty_cache(
         rows = attention.page_size, attention.page_size // indexer.group_size
         index = IndexPages(*(pages(count, indexer.head_size, precision.dtype) for count in rows))
     recurrent = _empty_recurrent(model, kernels, slot_count)
-    return Cache(KVPages(pages(*page), pages(*page)), index, recurrent)
+    drafter = KVPages(pages(*page, 1), pages(*page, 1)) if config.has_drafter else None
+    return Cache(KVPages(pages(*page), pages(*page)), index, recurrent, drafter)
 
 
 def cache_specs(model: Transformer) -> Any:
@@ -45,6 +48,7 @@ def cache_specs(model: Transformer) -> Any:
         Recurrent(third_axis, third_axis, whole if config.ngrams else None)
         if config.delta
         else None,
+        KVPages(last_axis, last_axis) if config.has_drafter else None,
     )
 
 
@@ -55,7 +59,7 @@ def page_and_slot_bytes(model: Transformer, kernels: Kernels) -> tuple[int, int]
         return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(tree))
 
     cache = jax.eval_shape(lambda: empty_cache(model, kernels, 1, 1))
-    return size((cache.attention, cache.indexer)), size(cache.recurrent)
+    return size(cache._replace(recurrent=None)), size(cache.recurrent)
 
 
 def _empty_recurrent(model: Transformer, kernels: Kernels, slot_count: int) -> Recurrent | None:

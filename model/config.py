@@ -107,6 +107,8 @@ class ModelConfig:
     streams: StreamsConfig | None = None
     ngrams: NgramConfig | None = None
     vision: VisionConfig | None = None
+    has_drafter: bool = False
+    """Whether the checkpoint's MTP head is loaded."""
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0

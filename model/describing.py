@@ -4,6 +4,7 @@ from typing import Any
 
 from callwright.kernels_pallas.weight import WeightFormat
 from callwright.model.config import ModelConfig
+from callwright.model.drafter import without_drafter
 from callwright.model.errors import CheckpointError
 from callwright.model.families import FAMILIES
 from callwright.model.linear import Linear, linears_of
@@ -26,7 +27,7 @@ def describe_model(
     """`values` is config.json. A checkpoint that is quantized or converted keeps its formats."""
     model = Transformer(config, precision, partition)
     if manifest:
-        for path, linear in linears_of(model).items():
+        for path, linear in without_drafter(linears_of(model)).items():
             if len(formats := manifest.formats.get(path, [])) != linear.layer_count:
                 raise CheckpointError(f"{MANIFEST} and config.json disagree about {path}")
             linear.store_as(formats)
@@ -45,7 +46,8 @@ def describe_model(
 
 def quantization_of(model: Transformer) -> str:
     """As `--quantize` would name it: the encoding of most of the quantized weights."""
-    stacks = [stack for linear in linears_of(model).values() for stack in linear.stacks]
+    linears = without_drafter(linears_of(model)).values()
+    stacks = [stack for linear in linears for stack in linear.stacks]
     quantized = [stack for stack in stacks if stack.scales is not None]
     largest = max(quantized, key=lambda stack: stack.values.get_value().size, default=None)
     return largest.format.encoding if largest else "none"

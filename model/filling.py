@@ -3,14 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tensorstore
-from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
@@ -18,7 +17,6 @@ from callwright.kernels_pallas.kernels import compiler_options
 from callwright.model.parameters import (
     Parameter,
     local_part,
-    parameters_of,
     partition_spec,
     parts_together,
     splits_of,
@@ -31,8 +29,8 @@ _HOST_ALIGNMENT = 64
 class Filling:
     """Each device gets only its own part of a piece, and hosts need not wait for each other."""
 
-    def __init__(self, model: nnx.Module, mesh: Mesh) -> None:
-        self._mesh, self._parameters = mesh, list(parameters_of(model).values())
+    def __init__(self, parameters: Iterable[Parameter], mesh: Mesh) -> None:
+        self._mesh, self._parameters = mesh, list(parameters)
         self._coordinates = {
             device: dict(zip(mesh.axis_names, place, strict=True))
             for place, device in np.ndenumerate(mesh.devices)

@@ -14,10 +14,11 @@ from tqdm import tqdm
 from callwright.kernels_pallas.kernels import compiler_options
 from callwright.kernels_pallas.weight import ALIGNMENT, Weight, WeightFormat, round_up
 from callwright.model.checkpoint import Checkpoint
+from callwright.model.drafter import Drafter, without_drafter
 from callwright.model.errors import CheckpointError
 from callwright.model.filling import Filling
 from callwright.model.linear import Linear
-from callwright.model.parameters import Parameter, whole_shape
+from callwright.model.parameters import Parameter, parameters_of, whole_shape
 from callwright.model.published import method_of
 from callwright.model.published.tensors import QuantizedTensor, gather_quantized
 from callwright.model.quantize import quantize
@@ -34,9 +35,15 @@ _Source = Tensor | QuantizedTensor
 
 def load_weights(checkpoint: Checkpoint, model: Transformer, mesh: Mesh) -> None:
     """Fill a model from `describe_model`. Published tensors have the last word on its formats."""
+    if model.drafter is not None:
+        _load_tensors(checkpoint, model.drafter, mesh)  # first, since a checkpoint may lack it
     if checkpoint.manifest:
         restore(checkpoint.converted_weights(), model, mesh)
-        return
+    else:
+        _load_tensors(checkpoint, model, mesh)
+
+
+def _load_tensors(checkpoint: Checkpoint, model: Transformer | Drafter, mesh: Mesh) -> None:
     tensors = {name: one for name, one in checkpoint.tensors.items() if not is_unused(model, name)}
     sources: Mapping[str, _Source] = tensors
     optional: set[str] = set()
@@ -49,7 +56,7 @@ def load_weights(checkpoint: Checkpoint, model: Transformer, mesh: Mesh) -> None
     if method:
         _adopt_formats(sources, targets)
 
-    filling = Filling(model, mesh)
+    filling = Filling(without_drafter(parameters_of(model)).values(), mesh)
     total = sum(math.prod(target.shape) for target in targets.values())
     with tqdm(total=total, desc="Loading weights", unit="", unit_scale=True) as progress:
         for name in sorted(targets, key=lambda name: (sources[name].path, sources[name].offset)):

@@ -11,6 +11,7 @@ import tensorstore
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from callwright.model.drafter import without_drafter
 from callwright.model.errors import CheckpointError
 from callwright.model.filling import Filling
 from callwright.model.manifest import WEIGHTS
@@ -20,14 +21,14 @@ from callwright.model.transformer import Transformer
 
 
 def restore(store: Store, model: Transformer, mesh: Mesh) -> None:
-    parameters, context = parameters_of(model), tensorstore.Context()
+    parameters, context = without_drafter(parameters_of(model)), tensorstore.Context()
     database = {"driver": "ocdbt", "base": store.address(WEIGHTS)}
 
     def opened(path: str) -> tensorstore.TensorStore:
         spec = {"kvstore": database | {"path": path}, "fill_missing_data_reads": False}
         return tensorstore.open({"driver": "zarr3", **spec}, read=True, context=context).result()
 
-    filling = Filling(model, mesh)
+    filling = Filling(parameters.values(), mesh)
     total = sum(math.prod(whole_shape(one)) for one in parameters.values())
     progress = tqdm(total=total, desc="Restoring weights", unit="", unit_scale=True)
     with progress, store.reporting("restore the weights in"):

@@ -10,7 +10,9 @@ from flax import nnx
 from callwright.kernels_pallas.weight import round_up
 from callwright.model.attention import Attention
 from callwright.model.convolution import Convolution
+from callwright.model.decoder import Decoder
 from callwright.model.delta_net import DeltaNet
+from callwright.model.drafter import Drafter
 from callwright.model.feed_forward import Experts, GatedWeights
 from callwright.model.layers import Dense, Norm
 from callwright.model.linear import Linear
@@ -75,6 +77,11 @@ _PARTS: Mapping[type, Mapping[str, str]] = {
         "norm_conv": "convolution_norm",
         "conv1d": "convolution",
     },
+    Drafter: {
+        "pre_fc_norm_embedding": "token_norm",
+        "pre_fc_norm_hidden": "hidden_norm",
+        "fc": "merge",
+    },
     VisionTower: {
         "norm1": "attention_norm",
         "norm2": "mlp_norm",
@@ -91,31 +98,38 @@ _RESIDUAL_NAMES = {
 }
 
 
-def targets_of(model: Transformer, *, fused_experts: bool) -> Targets:
-    config = model.config
-    before_mixer, before_mlp, before_head = _RESIDUAL_NAMES[type(model.before_head)]
+def targets_of(model: Transformer | Drafter, *, fused_experts: bool) -> Targets:
+    """A model's drafter is named apart, since it may be stored in another way."""
+    if isinstance(model, Drafter):
+        yield from _decoder("mtp", model, fused_experts)
+        yield from _module("mtp", model, 0)
+        return
+    shape = model.config.vocabulary_size, model.config.hidden_size
     for name, table in (("model.embed_tokens", model.embedding), ("lm_head", model.head)):
         if table is not None:
-            yield (
-                f"{name}.weight",
-                Target(table, (0,), (config.vocabulary_size, config.hidden_size)),
-            )
-    yield from _module(f"model.{before_head}", model.before_head, 0)
-    for name, module, layers in (
-        (before_mixer, model.before_mixer, range(config.layer_count)),
-        (before_mlp, model.before_mlp, range(config.layer_count)),
-        ("self_attn", model.attention, config.attention_layers),
-        ("linear_attn", model.delta, config.delta_layers),
-        ("ple", model.ngrams, config.ngrams.layers if config.ngrams else ()),
-        ("mlp", model.dense, config.dense_layers),
-    ):
-        for index, layer in enumerate(layers):
-            yield from _module(f"model.layers.{layer}.{name}", module, index)
-    if model.experts is not None:
-        for index, layer in enumerate(config.expert_layers):
-            yield from _experts(f"model.layers.{layer}.mlp", model.experts, index, fused_experts)
+            yield f"{name}.weight", Target(table, (0,), shape)
+    yield from _decoder("model", model, fused_experts)
     if model.vision is not None:
         yield from _vision("model.visual", model.vision)
+
+
+def _decoder(prefix: str, decoder: Decoder, fused_experts: bool) -> Targets:
+    config = decoder.config
+    before_mixer, before_mlp, before_head = _RESIDUAL_NAMES[type(decoder.before_head)]
+    yield from _module(f"{prefix}.{before_head}", decoder.before_head, 0)
+    for name, module, layers in (
+        (before_mixer, decoder.before_mixer, range(config.layer_count)),
+        (before_mlp, decoder.before_mlp, range(config.layer_count)),
+        ("self_attn", decoder.attention, config.attention_layers),
+        ("linear_attn", decoder.delta, config.delta_layers),
+        ("ple", decoder.ngrams, config.ngrams.layers if config.ngrams else ()),
+        ("mlp", decoder.dense, config.dense_layers),
+    ):
+        for index, layer in enumerate(layers):
+            yield from _module(f"{prefix}.layers.{layer}.{name}", module, index)
+    if (experts := decoder.experts) is not None:
+        for index, layer in enumerate(config.expert_layers):
+            yield from _experts(f"{prefix}.layers.{layer}.mlp", experts, index, fused_experts)
 
 
 def _module(name: str, module: Any, index: int) -> Targets:

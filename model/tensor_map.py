@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping
 
+from callwright.model.drafter import Drafter
 from callwright.model.errors import CheckpointError
 from callwright.model.families import FAMILIES
 from callwright.model.ngram_table import NGRAM_TENSOR
@@ -11,10 +12,13 @@ from callwright.model.transformer import Transformer
 
 _NAMES_SHOWN = 5
 _TOWER = "model.visual."
+_DRAFTER = "mtp."
 
 
 def map_tensors(
-    model: Transformer, shapes: Mapping[str, tuple[int, ...]], optional: Collection[str] = ()
+    model: Transformer | Drafter,
+    shapes: Mapping[str, tuple[int, ...]],
+    optional: Collection[str] = (),
 ) -> dict[str, Target]:
     """Place a checkpoint's tensors. One that is missing, misshapen or unexpected is an error."""
     family = FAMILIES[model.config.family]
@@ -42,25 +46,28 @@ def map_tensors(
 
 
 def stays_on_host(name: str) -> bool:
-    """An n-gram table is read from its file, and the drafting head is not used."""
-    return bool(NGRAM_TENSOR.fullmatch(name)) or name.startswith("mtp.")
+    """An n-gram table is read from its file, and the drafter is loaded only when asked for."""
+    return bool(NGRAM_TENSOR.fullmatch(name)) or name.startswith(_DRAFTER)
 
 
-def is_unused(model: Transformer, name: str) -> bool:
-    """Whether the tensor belongs in the checkpoint, but not on the device."""
+def is_unused(model: Transformer | Drafter, name: str) -> bool:
+    """Whether the tensor belongs in the checkpoint, but not in this module."""
+    if isinstance(model, Drafter):
+        return not name.startswith(_DRAFTER)
     config = model.config
     if table := NGRAM_TENSOR.fullmatch(name):
         return config.ngrams is not None and int(table[1]) in config.ngrams.layers
     if name.startswith(_TOWER):
         return FAMILIES[config.family].may_have_tower and config.vision is None
     is_tied_copy = name.startswith("lm_head.") and config.tied_embeddings
-    return is_tied_copy or (name.startswith("mtp.") and config.delta is not None)
+    return is_tied_copy or (name.startswith(_DRAFTER) and config.delta is not None)
 
 
 def _refuse(fault: str, names: list[str]) -> None:
     if names:
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        hint = ". Try --text-only" if all(name.startswith(_TOWER) for name in names) else ""
+        hints = {_TOWER: ". Try --text-only", _DRAFTER: ". Try --speculate lookup"}
+        hint = "".join(hints[part] for part in hints if all(n.startswith(part) for n in names))
         raise CheckpointError(
             f"the checkpoint {fault} tensors: {', '.join(names[:_NAMES_SHOWN])}{more}{hint}"
         )

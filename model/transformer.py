@@ -1,92 +1,50 @@
-"""The decoder that every family shares."""
-
-import functools
-import itertools
-from typing import NamedTuple
+"""A whole model: tokens and images in, logits out."""
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 
 from callwright.kernels_pallas.kernels import Kernels
 from callwright.kernels_pallas.selection import Workload
-from callwright.model.attention import Attention
 from callwright.model.cache import Cache
 from callwright.model.config import ModelConfig
-from callwright.model.delta_net import DeltaNet
-from callwright.model.feed_forward import DenseMlp, Experts
+from callwright.model.decoder import Decoder
+from callwright.model.drafter import Drafter
 from callwright.model.linear import Linear, linears_of
-from callwright.model.ngram_layer import NgramLayer
 from callwright.model.quantize import Precision
-from callwright.model.residual import residual
 from callwright.model.rotary import rotation
 from callwright.model.sharding import ONE_DEVICE, Partition
 from callwright.model.step import Batch, Step
 from callwright.model.vision import VisionTower
 
-_Carry = tuple[jax.Array, Cache]  # the streams [tokens, streams, hidden], and the cache
 
-
-class _Kind(NamedTuple):
-    is_delta: bool
-    has_experts: bool
-
-
-class Transformer(nnx.Module):
-    """As built it has shapes and no weights. Its methods see, and run on, one device's part."""
-
+class Transformer(Decoder):
     def __init__(
         self, config: ModelConfig, precision: Precision, partition: Partition = ONE_DEVICE
     ) -> None:
-        layers, hidden = config.layer_count, config.hidden_size
-        dense_count, placement = len(config.dense_layers), (precision, partition)
+        super().__init__(config, precision, partition)
+        hidden = config.hidden_size
 
         def table() -> Linear:
             words = partition.bands("vocabulary", config.vocabulary_size)
             return Linear(1, words, hidden, precision.other_format, precision.dtype)
 
-        self.config, self.precision, self.partition = config, precision, partition
         self.embedding = table()
         self.vision = VisionTower(config.vision, hidden, precision.dtype) if config.vision else None
-        self.ngrams = NgramLayer(config, config.ngrams, precision) if config.ngrams else None
-        self.before_mixer = residual(config, precision, layers)
-        self.attention = Attention(config, *placement)
-        self.delta = DeltaNet(config, config.delta, *placement) if config.delta else None
-        self.before_mlp = residual(config, precision, layers)
-        self.experts = Experts(config.experts, hidden, *placement) if config.experts else None
-        self.dense = (
-            DenseMlp(dense_count, hidden, config.mlp_width, *placement) if dense_count else None
-        )
-        self.before_head = residual(config, precision, 1, writes=False)
         self.head = None if config.tied_embeddings else table()
+        self.drafter = Drafter(config, precision, partition) if config.has_drafter else None
 
     def __call__(self, batch: Batch, cache: Cache, kernels: Kernels) -> tuple[jax.Array, Cache]:
         """The last hidden state of every token [tokens, hidden], and the cache with them added."""
-        config, images = self.config, batch.images
-        places = batch.layout.positions if images is None else images.coordinates
-        step = Step(kernels, batch, rotation(config.rotary, places))
-        x = self.partition.total(self.embedding.rows(batch.tokens), "vocabulary")
-        x *= config.embedding_scale
-        if images is not None:
+        x, places = self.embed(batch.tokens), batch.layout.positions
+        if (images := batch.images) is not None:
             x = jnp.where(images.is_image[:, None], images.features[0], x)
-        streams = jnp.repeat(x[:, None], config.streams.count if config.streams else 1, axis=1)
+            places = images.coordinates
+        return self.decode(x, cache, Step(kernels, batch, rotation(self.config.rotary, places)))
 
-        layers = range(config.layer_count)
-        pattern = _shortest_period(
-            [_Kind(i in config.delta_layers, i in config.expert_layers) for i in layers]
-        )
-
-        def run_period(period: jax.Array, carry: _Carry) -> _Carry:
-            for _, run in itertools.groupby(range(len(pattern)), pattern.__getitem__):
-                offsets = list(run)
-                layer = functools.partial(self._layer, step, pattern, offsets, period)
-                is_one = len(offsets) == 1
-                carry = layer(0, carry) if is_one else lax.fori_loop(0, len(offsets), layer, carry)
-            return carry
-
-        streams, cache = lax.fori_loop(0, len(layers) // len(pattern), run_period, (streams, cache))
-        return self.before_head(streams, 0, step)[0], cache
+    def embed(self, tokens: jax.Array) -> jax.Array:
+        rows = self.partition.total(self.embedding.rows(tokens), "vocabulary")
+        return rows * self.config.embedding_scale
 
     def logits(self, hidden: jax.Array, kernels: Kernels) -> jax.Array:
         """[rows, hidden] -> float32 [rows, vocabulary]."""
@@ -111,47 +69,3 @@ class Transformer(nnx.Module):
             delta_heads,
             self.precision.has_fp8_cache,
         )
-
-    def _layer(
-        self,
-        step: Step,
-        pattern: list[_Kind],
-        offsets: list[int],
-        period: jax.Array,
-        turn: jax.Array | int,
-        carry: _Carry,
-    ) -> _Carry:
-        """`offsets` are adjacent layers of one kind in the pattern. `turn` counts among them."""
-        (streams, cache), first = carry, offsets[0]
-        kind, layer = pattern[first], period * len(pattern) + first + turn
-
-        def index_among(flags: list[bool]) -> jax.Array:
-            """How many earlier layers are of the same kind as this one."""
-            return period * flags.count(flags[first]) + flags[:first].count(flags[first]) + turn
-
-        if self.ngrams is not None and any(
-            i % len(pattern) in offsets for i in self.ngrams.config.layers
-        ):
-            streams, cache = self.ngrams(streams, cache, layer, step)
-        mixer = self.delta if kind.is_delta else self.attention
-        mlp = self.experts if kind.has_experts else self.dense
-        assert mixer is not None
-        assert mlp is not None
-
-        x, shares = self.before_mixer(streams, layer, step)
-        x, cache = mixer(x, cache, index_among([one.is_delta for one in pattern]), step)
-        streams += shares * self.partition.total(x, "heads")[:, None]
-        x, shares = self.before_mlp(streams, layer, step)
-        x = mlp(x, index_among([one.has_experts for one in pattern]), step)
-        streams += shares * self.partition.total(x, "width")[:, None]
-        if (images := step.batch.images) is not None and len(images.features) > 1:
-            streams += (
-                jnp.asarray(images.features).at[layer + 1].get(mode="fill", fill_value=0)[:, None]
-            )
-        return streams, cache
-
-
-def _shortest_period(kinds: list[_Kind]) -> list[_Kind]:
-    """The shortest run of layers that, repeated, gives them all. It is compiled once."""
-    runs = (kinds[:length] for length in range(1, len(kinds) + 1))
-    return next(run for run in runs if run * (len(kinds) // len(run)) == kinds)

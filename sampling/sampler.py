@@ -18,6 +18,7 @@ class Choice(NamedTuple):
     tokens: jax.Array  # [rows, MAX_SPAN_TOKENS] the token that was drawn, or a span
     length: jax.Array
     is_span: jax.Array
+    has_failed: jax.Array  # the logits had a NaN, or left no token to draw
 
 
 def sample(
@@ -55,6 +56,7 @@ def sample(
         jnp.where(is_span[:, None], jnp.asarray(settings.spans.tokens)[entry], drawn[:, None]),
         jnp.where(is_span, jnp.asarray(settings.spans.length)[entry], 1),
         is_span,
+        ~is_span & ~(jnp.take_along_axis(logits, greedy[:, None], -1)[:, 0] > -jnp.inf),
     )
     state = state._replace(spans=spans, processors=processed)
     return choice, _add_token(state, settings, drawn, ~is_span, processors)

@@ -12,7 +12,7 @@ _HELP = {
     "quantize": "round an unquantized checkpoint's weights while loading (default: %(default)s)",
     "kv_cache_dtype": "fp8 takes a byte a value; auto follows --dtype (default: %(default)s)",
     "kernels": "auto takes Pallas on TPU and Hopper, if it checks out there (default: %(default)s)",
-    "speculate": "lookup guesses ahead from the context, while that pays (default: %(default)s)",
+    "speculate": "guess ahead, from the context or with Qwen3.5's MTP head (default: %(default)s)",
     "tensor_parallel": "devices that split the heads (default: as many as divide the model)",
     "expert_parallel": "groups of such devices, which split the experts further",
     "max_context": "most tokens in a prompt and its reply (default: what model and cache allow)",

@@ -9,6 +9,7 @@ import numpy as np
 from callwright.kernels_pallas.gated_delta import StateLayout
 from callwright.kernels_pallas.paged_attention import TokenLayout
 from callwright.model.config import ModelConfig
+from callwright.model.drafting import DraftInputs
 from callwright.model.ngram_table import NgramTable
 from callwright.model.step import Batch, ImageInputs
 from callwright.model.transformer import Transformer
@@ -26,28 +27,48 @@ def pack_batch(chunks: Sequence[Chunk], limits: Limits, bucket: int | None = Non
     bucket = bucket or next(size for size in limits.buckets if size >= token_count)
     rows = limits.rows_for(bucket)
 
-    tokens, positions, sequences = _filled(bucket), _filled(bucket), _filled(bucket, rows)
     most_pages = max((len(chunk.job.pages) for chunk in chunks), default=0)
-    page_table, logit_tokens = _filled((rows, most_pages)), _filled(rows)
-    slots, lengths = _filled(rows), _filled(rows)
+    page_table = _filled((rows, most_pages))
+    tokens: list[int] = []
+    positions: list[int] = []
+    sequences: list[int] = []
+    certain: list[int] = []
     guessed: list[int] = []
     for row, (chunk, span) in enumerate(_spans(chunks)):
-        tokens[span] = [*chunk.job.tokens[chunk.start : chunk.end], *chunk.guess]
-        positions[span] = range(chunk.start, chunk.start + chunk.size)
-        sequences[span] = row
+        tokens += chunk.job.tokens[chunk.start : chunk.end]
+        tokens += chunk.guess
+        positions += range(chunk.start, chunk.start + chunk.size)
+        sequences += [row] * chunk.size
         page_table[row, : len(chunk.job.pages)] = chunk.job.pages
-        logit_tokens[row] = span.stop - len(chunk.guess) - 1
+        certain.append(span.stop - len(chunk.guess) - 1)
         guessed += range(span.stop - len(chunk.guess), span.stop)
-        slots[row], lengths[row] = chunk.job.slot, chunk.end - chunk.start
-    logit_tokens[len(chunks) :][: len(guessed)] = guessed
-    states = None if limits.snapshot_count is None else StateLayout(sequences, slots, lengths)
-    return Batch(tokens, TokenLayout(sequences, positions, page_table), logit_tokens, states)
+    layout = TokenLayout(_padded(sequences, bucket, rows), _padded(positions, bucket), page_table)
+    states = None
+    if limits.snapshot_count is not None:
+        slots = _padded([chunk.job.slot for chunk in chunks], rows)
+        lengths = _padded([chunk.end - chunk.start for chunk in chunks], rows)
+        states = StateLayout(layout.sequences, slots, lengths)
+    return Batch(_padded(tokens, bucket), layout, _padded(certain + guessed, rows), states)
+
+
+def pack_draft(
+    chunks: Sequence[Chunk], batch: Batch, accepted: Sequence[int], page_size: int, length: int
+) -> DraftInputs:
+    """From the chunks' batch, once their tokens are drawn and so many guesses `accepted`."""
+    following, rows = _filled(len(batch.tokens)), len(batch.logit_tokens)
+    for chunk, span in _spans(chunks):
+        known = chunk.job.tokens[chunk.start + 1 : chunk.start + chunk.size + 1]
+        following[span][: len(known)] = known
+    last = batch.logit_tokens + _padded(accepted, rows)
+    room = _padded([len(chunk.job.pages) * page_size for chunk in chunks], rows)
+    places = batch.layout.positions if batch.images is None else batch.images.coordinates
+    return DraftInputs(Batch(following, batch.layout, last), places, room, _filled((), length))
 
 
 def with_full_page_table(batch: Batch, limits: Limits) -> Batch:
     """It goes to other hosts only as wide as it is in use."""
     used = batch.layout.page_table
-    table = _filled((len(used), limits.pages_per_sequence))
+    table: Any = np.zeros((len(used), limits.pages_per_sequence), np.int32)
     table[:, : used.shape[1]] = used
     return batch._replace(layout=batch.layout._replace(page_table=table))
 
@@ -106,6 +127,10 @@ def _spans(chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, slice]]:
     offset = 0
     for chunk in chunks:
         yield chunk, slice(offset, offset := offset + chunk.size)
+
+
+def _padded(values: Sequence[int], size: int, spare: int = 0) -> Any:
+    return np.array([*values, *[spare] * (size - len(values))], np.int32)
 
 
 def _filled(shape: Any, value: int = 0) -> Any:

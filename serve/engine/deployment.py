@@ -57,6 +57,13 @@ def model_for(
     """The model of a config.json under these options, with no weights yet."""
     config = read_config(values)
     config = dataclasses.replace(config, vision=None) if options.text_only else config
+    if options.speculate == "mtp":
+        if config.delta is None or config.streams:
+            raise StartupError(
+                f"--speculate mtp is for the Qwen3.5 family, and this model is {config.family}. "
+                "Try --speculate lookup"
+            )
+        config = dataclasses.replace(config, has_drafter=True)
     if (options.max_context or 0) > config.max_context:
         raise StartupError(
             f"--max-context {options.max_context} is beyond this model's {config.max_context} "

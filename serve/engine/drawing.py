@@ -1,7 +1,7 @@
 """Draws a step's tokens: one for each request, and one more for each guess that proves right."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -17,10 +17,12 @@ def draw(
     chunks: Sequence[Chunk],
     generations: Sequence[Generation],
     masks: dict[int, Allowed],
+    meanwhile: Callable[[jax.Array], None] | None,
 ) -> dict[int, int]:
     """For the chunks that have a mask, by their index. Returns how many guesses each got right.
 
     Every token gets the mask, state and random key that it would have had in a step of its own.
+    `meanwhile` is for a step that has no guesses.
     """
     top = max(generation.request.top_logprobs for generation in generations)
     counts = (len(chunk.guess) for chunk in chunks)
@@ -30,7 +32,7 @@ def draw(
         index_of = {guess_rows[index] + depth - 1 if depth else index: index for index in masks}
         rows = {row: (chunks[index].job.slot, masks[index]) for row, index in index_of.items()}
         masks = {}
-        for row, sampled in sampler.sample(logits, rows, top).items():
+        for row, sampled in sampler.sample(logits, rows, top, meanwhile).items():
             index = index_of[row]
             generation, right[index] = generations[index], depth
             with generation.failing_alone():

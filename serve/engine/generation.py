@@ -2,15 +2,16 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import logging
 import math
 import secrets
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from callwright.sampling.spans import Span
+from callwright.serve.engine.lookup import Lookup
 from callwright.serve.engine.request import FinishReason, Output, Request, ScoredToken
 from callwright.serve.engine.scheduler import Job
-from callwright.serve.engine.speculation import Lookup
 from callwright.serve.engine.steering import Steering
 from callwright.serve.engine.text_stream import TextStream
 from callwright.serve.errors import GenerationError
@@ -33,6 +34,7 @@ class Generation:
         self.request = request
         self.job = Job(request_id, list(request.prompt), 0 if request.prompt_logprobs else None)
         self.job.boundaries = set(request.boundaries or [len(request.prompt) - 1])
+        self.job.salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest()
         self.seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
         self.steering = Steering(None, ())
         self.cached_tokens: int | None = None
@@ -41,6 +43,8 @@ class Generation:
         """Injected tokens that the sampler's state has yet to take in."""
         self.rerun = 0
         """Accepted guesses that the next step must run again."""
+        self.draft: list[int] = []
+        """What the drafter expects next."""
         self._lookup = Lookup()
         room = max_context - len(request.prompt)
         self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
@@ -72,7 +76,7 @@ class Generation:
 
     def accept(self, first: ScoredToken, rest_of_span: Sequence[int]) -> None:
         if math.isnan(first.logprob):
-            raise GenerationError("the model's logits are not finite; its weights may be damaged")
+            raise GenerationError("the logits are not finite, or leave no token to draw")
         if not self.wants_more:
             return
         self._append(dataclasses.replace(first, top=first.top[: self.request.top_logprobs]))
@@ -84,10 +88,19 @@ class Generation:
         """Within this step: nothing was injected, and no mask would hold the others up."""
         return self.wants_more and not self.unobserved and not self.steering.is_slow
 
-    def guess(self) -> list[int]:
+    @property
+    def room_to_guess(self) -> int:
+        """How many tokens could follow the next one without a step of the host's in between."""
         if not self.can_draw_again or self.job.reuse_limit is not None:
-            return []
-        return self._lookup.guess(self.job.tokens)[: self._max_tokens - len(self._output) - 1]
+            return 0
+        return self._max_tokens - len(self._output) - 1
+
+    def looked_up(self) -> list[int]:
+        return self._lookup.guess(self.job.tokens)[: self.room_to_guess]
+
+    def drafted(self) -> list[int]:
+        draft, self.draft = self.draft, []
+        return draft[: self.room_to_guess]
 
     def add_scores(self, scores: Iterable[ScoredToken]) -> None:
         """Take the scores of the tokens that follow position `job.reuse_limit`."""

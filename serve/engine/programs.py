@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from callwright.kernels_pallas.kernels import Kernels, compiler_options
 from callwright.model.cache import copy_slot
 from callwright.model.cache_layout import cache_specs, empty_cache
+from callwright.model.drafting import draft
 from callwright.model.parameters import parameters_of, partition_spec
 from callwright.model.sharding import on_each_device
 from callwright.model.transformer import Transformer
@@ -20,7 +21,7 @@ WHOLE = PartitionSpec()
 
 
 class Programs:
-    """`forward` and `score` take the model's leaves, so that no call has to flatten it."""
+    """The model's steps take its leaves, so that no call has to flatten it."""
 
     def __init__(self, model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh) -> None:
         self._mesh = mesh
@@ -38,6 +39,9 @@ class Programs:
             flat(steps.forward), (weights, cache, WHOLE), (WHOLE, WHOLE, cache), donated=[1]
         )
         self.score = self.jit(flat(steps.score), (weights, WHOLE, WHOLE), WHOLE)
+        self.draft = self.jit(
+            flat(draft), (weights, cache, WHOLE, WHOLE), (WHOLE, cache), donated=[1]
+        )
         self.copy_slot = self.jit(
             copy_slot, (cache.recurrent, WHOLE, WHOLE), cache.recurrent, donated=[0]
         )

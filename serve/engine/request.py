@@ -30,6 +30,8 @@ class Request:
     boundaries: Sequence[int] = field(default=(), kw_only=True)
     """Where later prompts may part from this one; by default, its end. A model with recurrent state
     can reuse a prefix only up to a place where that state was kept."""
+    cache_salt: str = field(default="", kw_only=True)
+    """Only requests with the same salt reuse each other's prefixes."""
     logprobs: bool = field(default=True, kw_only=True)
     """False saves scoring the injected tokens, whose log-probabilities are then NaN."""
     top_logprobs: int = field(default=0, kw_only=True)

@@ -1,6 +1,7 @@
 """Decides which tokens each step computes: batching, chunking, prefix reuse and preemption."""
 
 import itertools
+from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -25,11 +26,14 @@ class Job:
     boundaries: set[int] = field(default_factory=set)
     """Where later prompts are likely to part from this one, so recurrent state is kept there."""
     images: Sequence[PlacedImage] = ()
+    salt: bytes = b""
+    """A digest. Jobs share pages only if theirs are equal."""
     computed: int = 0
     """How many of the tokens are in the cache."""
     slot: int = -1
     """While running, its row in the per-request state on the device."""
-    pages: list[int] = field(default_factory=list)
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    """Not a list, since every step copies them all into its page table."""
     digests: list[bytes] = field(default_factory=list)
     passing: dict[bool, bytes] = field(default_factory=dict)
     """Its last snapshot at no boundary; under True, the last such at a milestone."""
@@ -116,12 +120,29 @@ class Scheduler:
             budget -= end - job.computed
         return chunks
 
+    def continued(self, chunks: Sequence[Chunk]) -> list[Chunk]:
+        """The step after one that only decodes, before its tokens are known; or else nothing."""
+        if len(chunks) < len(self.running) or (self.waiting and self._free_slots):
+            return []
+        if not all(self.reserve(chunk.job, chunk.end + 1) for chunk in chunks):
+            return []
+        return [Chunk(chunk.job, chunk.end, chunk.end + 1) for chunk in chunks]
+
+    def reserve(self, job: Job, length: int) -> bool:
+        """Give a job pages for so many tokens, if that preempts no one."""
+        if (lacking := self._pages_for(length) - len(job.pages)) > 0:
+            job.pages.extend(self.pool.acquire(lacking) or ())
+        return len(job.pages) * self._page_size >= length
+
+    def spare_rows(self, requests: int) -> int:
+        """A guessed token takes a request's row of logits, so a full batch has none to spare."""
+        return self._max_batch - requests
+
     def with_guesses(
         self, chunks: Sequence[Chunk], guessers: Sequence[Callable[[], Sequence[int]]]
     ) -> list[Chunk]:
-        """A guessed token takes a request's row of logits, so a full batch has none to spare."""
         tokens = sum(chunk.size for chunk in chunks)
-        spare, extended = min(self._max_batch - len(chunks), self._step_tokens - tokens), []
+        spare, extended = min(self.spare_rows(len(chunks)), self._step_tokens - tokens), []
         for chunk, guesser in zip(chunks, guessers, strict=True):
             guess = guesser()[:spare] if spare else ()
             guess = guess[: self._room_to_guess(chunk.job, len(guess))]
@@ -169,23 +190,20 @@ class Scheduler:
         if self._snapshots:
             # Accepted tokens join the next chunk. Over a page's edge, they would cost a snapshot.
             wanted = min(wanted, -(len(job.tokens) + 1) % self._page_size)
-        lacking = -(-(len(job.tokens) + wanted) // self._page_size) - len(job.pages)
-        job.pages += self.pool.acquire(max(lacking, 0)) or []
+        self.reserve(job, len(job.tokens) + wanted)
         return min(wanted, len(job.pages) * self._page_size - len(job.tokens))
 
     def _grow_running(self) -> None:
         index = 0
         while index < len(self.running):
             job = self.running[index]
-            pages = self.pool.acquire(max(self._pages_needed(job) - len(job.pages), 0))
-            if pages is None:
+            if self.reserve(job, len(job.tokens)):
+                index += 1
+            else:
                 youngest = self.running[-1]
                 self._evict(youngest)
                 self.waiting.appendleft(youngest)
                 self.preemptions += 1
-            else:
-                job.pages += pages
-                index += 1
 
     def _admit(self) -> tuple[Job | None, int | None]:
         if not self.waiting or not self._free_slots:
@@ -199,10 +217,10 @@ class Scheduler:
         if self._snapshots:
             count, source = self._snapshots.latest(job.digests[:count])
         # Room for the whole prompt is taken at once, so that prefills never preempt each other.
-        pages = self.pool.acquire(self._pages_needed(job) - count, known[:count])
+        pages = self.pool.acquire(self._pages_for(len(job.tokens)) - count, known[:count])
         if pages is None:
             return None, None
-        job.pages, job.computed = pages, count * size
+        job.pages, job.computed = array("i", pages), count * size
         job.slot = self._free_slots.pop()
         self.running.append(self.waiting.popleft())
         if self._snapshots:
@@ -217,15 +235,15 @@ class Scheduler:
         self.running.remove(job)
         self.pool.release(job.pages)
         self._free_slots.append(job.slot)
-        job.pages, job.computed, job.slot = [], 0, -1
+        job.pages, job.computed, job.slot = array("i"), 0, -1
 
-    def _pages_needed(self, job: Job) -> int:
-        return -(-len(job.tokens) // self._page_size)
+    def _pages_for(self, length: int) -> int:
+        return -(-length // self._page_size)
 
     def _extend_digests(self, job: Job) -> None:
         size = self._page_size
         for index in range(len(job.digests), len(job.tokens) // size):
-            previous = job.digests[-1] if job.digests else b""
+            previous = job.digests[-1] if job.digests else job.salt
             start, end = index * size, (index + 1) * size
             shown = (one.image.digest for one in job.images if one.start < end and start < one.end)
             job.digests.append(page_digest(b"".join([previous, *shown]), job.tokens[start:end]))

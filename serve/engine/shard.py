@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from callwright.kernels_pallas.kernels import Kernels
+from callwright.model.drafting import DraftInputs
 from callwright.model.step import Batch
 from callwright.model.transformer import Transformer
 from callwright.sampling.logprobs import Logprobs
@@ -23,7 +24,8 @@ class Shard:
     def __init__(self, model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh) -> None:
         self._programs = programs = Programs(model, kernels, limits, mesh)
         self._limits, self._weights = limits, jax.tree.leaves(model)
-        self._cache = programs.empty_cache()
+        self._cache, self._everywhere = programs.empty_cache(), NamedSharding(mesh, WHOLE)
+        self._hidden: jax.Array | None = None  # of the last step
         self._no_images = {
             size: programs.jit(
                 functools.partial(jnp.zeros, shape, model.precision.dtype), (), WHOLE
@@ -34,11 +36,23 @@ class Shard:
 
     def forward(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
         batch = with_full_page_table(batch, self._limits)
+        if isinstance(batch.tokens, jax.Array):  # from the sampler, on the first device
+            batch = batch._replace(tokens=jax.device_put(batch.tokens, self._everywhere))
         if batch.images is not None and batch.images.features is None:
             blank = self._no_images[len(batch.tokens)]
             batch = batch._replace(images=batch.images._replace(features=blank))
-        logits, hidden, self._cache = self._programs.forward(self._weights, self._cache, batch)
-        return own_copy(logits), own_copy(hidden)
+        logits, self._hidden, self._cache = self._programs.forward(
+            self._weights, self._cache, batch
+        )
+        return own_copy(logits), own_copy(self._hidden)
+
+    def draft(self, inputs: DraftInputs) -> jax.Array:
+        inputs = inputs._replace(batch=with_full_page_table(inputs.batch, self._limits))
+        guesses, self._cache = self._programs.draft(
+            self._weights, self._cache, self._hidden, inputs
+        )
+        own: jax.Array = own_copy(guesses)
+        return own
 
     def score(self, hidden: np.ndarray, tokens: np.ndarray) -> Logprobs:
         logprobs: Logprobs = own_copy(self._programs.score(self._weights, hidden, tokens))

@@ -1,6 +1,6 @@
 """Keeps each running request's sampler row on the device, and samples with those rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -76,16 +76,25 @@ class SlotSampler:
             )
 
     def sample(
-        self, logits: jax.Array, rows: Mapping[int, tuple[int, Allowed]], top: int
+        self,
+        logits: jax.Array,
+        rows: Mapping[int, tuple[int, Allowed]],
+        top: int,
+        meanwhile: Callable[[jax.Array], None] | None = None,
     ) -> dict[int, Sampled]:
-        """For each row that is given a slot and what it allows, a choice and `top` alternatives."""
+        """For each row that is given a slot and what it allows, a choice and `top` alternatives.
+
+        `meanwhile` gets every row's token, still on the device, before the host waits for them.
+        """
         slots = np.full(len(logits), self._slot_count, np.int32)
         slots[list(rows)] = [slot for slot, _ in rows.values()]
         mask = self._mask(len(logits), {row: allowed for row, (_, allowed) in rows.items()})
-        choice, logprobs, self._slots = _sample_slots(
+        next_tokens, choice, logprobs, self._slots = _sample_slots(
             self._slots, logits, slots, mask, np.bool_(top > 0), self._processors
         )
-        (tokens, lengths, is_span), logprobs = jax.device_get((choice, logprobs))
+        if meanwhile:
+            meanwhile(next_tokens)
+        (tokens, lengths, is_span), logprobs = jax.device_get((choice[:3], logprobs))
         firsts = scored_tokens(tokens[:, 0], logprobs, top, is_span)
         return {row: Sampled(firsts[row], tokens[row, 1 : lengths[row]].tolist()) for row in rows}
 

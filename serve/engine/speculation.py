@@ -1,61 +1,59 @@
-"""Guesses a reply's next tokens from its own context, for as long as guessing saves time.
+"""Decides when a step carries guesses, and where they come from.
 
-Agents copy paths and code. A guess is never output: the sampler draws each token as it would have,
-and while the draws agree with the guess, the logits for the next one are at hand.
+A guess is never output: the sampler draws each token as it would have, and while the draws agree
+with the guess, the logits for the next one are at hand.
 """
 
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 
-from callwright.serve.engine.scheduler import Chunk
+import numpy as np
 
-_GUESS_FOR_MATCH = {3: 3, 6: 7, 12: 15}  # with the token before it, a guess fills a bucket
-_SEARCHED_TOKENS = 1 << 16
-_ALLOWANCE = 0.03
-_MOST_CREDIT_STEPS = 10
-_SMOOTHING = 0.2
-
-
-class Lookup:
-    """One request's tokens as a string, which Python searches quickly."""
-
-    def __init__(self) -> None:
-        self._text, self._seen = "", 0
-
-    def guess(self, tokens: Sequence[int]) -> list[int]:
-        """What last followed the end of these tokens. They may only have grown since last time."""
-        new = tokens[max(self._seen, len(tokens) - _SEARCHED_TOKENS) :]
-        self._text = text = (self._text + "".join(map(chr, new)))[-_SEARCHED_TOKENS:]
-        self._seen, following = len(tokens), ""
-        for match, length in _GUESS_FOR_MATCH.items():
-            if (start := text.rfind(text[-match:], 0, -1)) < 0:
-                break
-            # What follows may run into the end, and is then a pattern that repeats.
-            following = (text[start + match :][:length] * length)[:length]
-        return list(map(ord, following))
+from callwright.model.drafting import DRAFT_LENGTH
+from callwright.serve.engine.generation import Generation
+from callwright.serve.engine.ledger import Ledger
+from callwright.serve.engine.runner import Runner
+from callwright.serve.engine.scheduler import Chunk, Scheduler
 
 
-class Ledger:
-    """The seconds that guessing has saved or lost. It may lose 3% of the time of plain steps."""
+class Speculator:
+    def __init__(self, mode: str, scheduler: Scheduler, runner: Runner) -> None:
+        self.mode, self.ledger = mode, Ledger()
+        self._scheduler, self._runner = scheduler, runner
 
-    def __init__(self) -> None:
-        self.guessed = self.accepted = 0
-        self._plain_seconds: dict[int, float] = {}  # by the number of requests in the step
-        self._credit = 0.0
+    def with_guesses(self, chunks: list[Chunk], generations: Sequence[Generation]) -> list[Chunk]:
+        """For a step in which every request is decoding."""
+        if self.mode == "mtp":
+            return self._scheduler.with_guesses(chunks, [one.drafted for one in generations])
+        if self._looks_up(len(chunks)):
+            return self._scheduler.with_guesses(chunks, [one.looked_up for one in generations])
+        return chunks
 
-    def allows(self, requests: int) -> bool:
-        return self._credit > 0 and requests in self._plain_seconds
+    def needs_tokens(self, generations: Sequence[Generation]) -> bool:
+        """Whether the next step is likely to have guesses, and so must wait for this one's draw."""
+        if self.mode == "mtp":
+            return True
+        return self._looks_up(len(generations)) and any(one.looked_up() for one in generations)
 
-    def record(self, chunks: Sequence[Chunk], accepted: int, seconds: float) -> None:
-        """For a step in which every request was decoding."""
-        requests = len(chunks)
-        usual = self._plain_seconds.get(requests, seconds)
-        if all(chunk.size == 1 for chunk in chunks):
-            # A step that the system held up would make every guess look good.
-            self._plain_seconds[requests] = usual + _SMOOTHING * (min(seconds, 2 * usual) - usual)
-            saved = _ALLOWANCE * usual
-        else:
-            self.guessed += sum(len(chunk.guess) for chunk in chunks)
-            self.accepted += accepted
-            saved = usual * (1 + accepted / requests) - seconds
-        most = _MOST_CREDIT_STEPS * usual
-        self._credit = max(-most, min(most, self._credit + saved))
+    def draft(
+        self, chunks: Sequence[Chunk], generations: Sequence[Generation], right: Mapping[int, int]
+    ) -> None:
+        """After a step's draw. Even when it is not to guess, the drafter must read every token."""
+        if self.mode != "mtp":
+            return
+        started = time.perf_counter()
+        pays = len(right) == len(chunks) and self._may_guess(len(chunks))
+        pays = pays and all(self._scheduler.reserve(c.job, len(c.job.tokens)) for c in chunks)
+        accepted = [right.get(row, 0) for row in range(len(chunks))]
+        guesses = self._runner.draft(chunks, accepted, DRAFT_LENGTH * pays)
+        rows = np.asarray(guesses).tolist() if pays else [[]] * len(chunks)
+        for generation, row in zip(generations, rows, strict=False):
+            generation.draft = row
+        if pays:
+            self.ledger.charge(time.perf_counter() - started)
+
+    def _looks_up(self, requests: int) -> bool:
+        return self.mode == "lookup" and self._may_guess(requests)
+
+    def _may_guess(self, requests: int) -> bool:
+        return self._scheduler.spare_rows(requests) > 0 and self.ledger.allows(requests)

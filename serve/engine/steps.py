@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from callwright.kernels_pallas.kernels import Kernels
 from callwright.model.cache import Cache
@@ -67,12 +68,18 @@ def sample_slots(
     mask: Mask,
     with_top: jax.Array,
     processors: Sequence[Processor] = (),
-) -> tuple[Choice, Logprobs, Slots]:
-    """Sample each row with its slot. A row whose slot is out of range changes no state."""
+) -> tuple[jax.Array, Choice, Logprobs, Slots]:
+    """Each row's next token, by its slot. A row whose slot is out of range changes no state."""
     rows = jax.tree.map(lambda table: table.at[slot_of_row].get(mode="fill", fill_value=0), slots)
     choice, state = sample(logits, rows.state, rows.settings, mask, processors)
-    logprobs = logprobs_of(logits, choice.tokens[:, 0], with_top)
-    return choice, logprobs, slots._replace(state=_with_rows(slots.state, slot_of_row, state))
+    logprobs = logprobs_of(logits, tokens := choice.tokens[:, 0], with_top)
+    logprobs = logprobs._replace(chosen=jnp.where(choice.has_failed, jnp.nan, logprobs.chosen))
+    return (
+        tokens,
+        choice,
+        logprobs,
+        slots._replace(state=_with_rows(slots.state, slot_of_row, state)),
+    )
 
 
 def _with_rows(state: State, slots: jax.Array, rows: State) -> State:

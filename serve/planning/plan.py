@@ -153,7 +153,7 @@ def _with_steps(
 
 def _bytes_read_per_token(model: Transformer, kernels: Kernels) -> int:
     """By one chip, for one stream with no context, if its experts fall evenly on the chips."""
-    unread = [model.vision, None if model.head is None else model.embedding]
+    unread = [model.vision, model.drafter, None if model.head is None else model.embedding]
     total = bytes_per_device(model) - sum(
         bytes_per_device(one) for one in unread if one is not None
     )

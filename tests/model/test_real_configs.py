@@ -81,6 +81,13 @@ def test_every_tensor_of_the_real_35b_is_loaded_but_its_drafting_head(configs, r
     assert unused == {name for name in real_shapes if name.startswith(("mtp.", "model.visual."))}
 
 
+def test_the_drafter_takes_the_rest(configs, real_shapes):
+    drafter = build(configs["Qwen3.5-35B-A3B"], has_drafter=True).drafter
+    assert map_tensors(drafter, real_shapes).keys() == {
+        name for name in real_shapes if name.startswith("mtp.")
+    }
+
+
 @pytest.mark.parametrize(
     ("name", "shape", "fault"),
     [

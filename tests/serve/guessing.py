@@ -1,18 +1,18 @@
-"""Speculation must change nothing but the number of steps."""
+"""Speculation and running ahead must change nothing but the time."""
 
-from dataclasses import replace
 from unittest import mock
 
 import pytest
 
 from callwright.sampling import SamplingParams
 from callwright.serve.engine import Request
-from callwright.serve.engine.speculation import Lookup
+from callwright.serve.engine.lookup import Lookup
 
 
 def check_guessing(engine, requests):
     """With guesses from the true replies, in which every fifth token is wrong."""
-    plain, wholes, after_plain = run_and_follow_up(engine, requests)
+    with mock.patch.object(engine._speculator, "mode", "off"):
+        plain, wholes, after_plain = run_and_follow_up(engine, requests)
 
     def guess(_, tokens):
         whole = next(one for one in wholes if one[: len(tokens)] == tokens)
@@ -21,11 +21,27 @@ def check_guessing(engine, requests):
     guessed, accepted = engine.ledger.guessed, engine.ledger.accepted
     with (
         mock.patch.object(engine.ledger, "allows", return_value=True),
-        mock.patch.object(engine, "options", replace(engine.options, speculate="lookup")),
+        mock.patch.object(engine._speculator, "mode", "lookup"),
         mock.patch.object(Lookup, "guess", guess),
     ):
         quick, _, after_quick = run_and_follow_up(engine, requests)
     assert engine.ledger.guessed - guessed > engine.ledger.accepted - accepted > 10
+    assert_same_runs(quick, after_quick, plain, after_plain)
+
+
+def check_running_ahead(engine, requests):
+    loop = engine._loop
+    plain, _, after_plain = run_and_follow_up(engine, requests)
+    with (
+        mock.patch.object(loop, "runs_ahead", True),
+        mock.patch.object(loop, "_run_ahead", wraps=loop._run_ahead) as run_ahead,
+    ):
+        quick, _, after_quick = run_and_follow_up(engine, requests)
+    assert run_ahead.call_count > 10
+    assert_same_runs(quick, after_quick, plain, after_plain)
+
+
+def assert_same_runs(quick, after_quick, plain, after_plain):
     for ours, theirs in zip(quick, plain, strict=True):
         assert (tokens_of(ours), ours.text) == (tokens_of(theirs), theirs.text)
         assert logprobs_of(ours) == pytest.approx(logprobs_of(theirs), abs=1e-4)

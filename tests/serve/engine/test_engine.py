@@ -13,7 +13,7 @@ from callwright.sampling import AtBudget, AtStart, Processor, SamplingParams, Sp
 from callwright.serve.engine.checks import check_processors
 from callwright.serve.engine.defaults import default_sampling
 from callwright.serve.engine.engine import Engine
-from callwright.serve.engine.request import Request
+from callwright.serve.engine.request import Request, fold
 from callwright.serve.engine.steering import Allowed
 from callwright.serve.errors import RequestError, StartupError
 from callwright.serve.options import EngineOptions
@@ -22,11 +22,12 @@ from tests.checkpoints import (
     TOKENIZER_SIZE,
     VOCABULARY_SIZE,
     edit_json,
+    edit_tensors,
     random_tokens,
     reference_logprobs,
     write_checkpoint,
 )
-from tests.serve.guessing import check_guessing
+from tests.serve.guessing import check_guessing, check_running_ahead
 
 GREEDY = SamplingParams(temperature=0)
 # Its state comes from the logits, so it could not be rebuilt from a preempted request's tokens.
@@ -35,6 +36,7 @@ DRIFT = Processor(
     state=np.zeros(VOCABULARY_SIZE),
     apply=lambda logits, seen, _: (logits - seen, seen + jax.nn.softmax(logits)),
 )
+POISON = VOCABULARY_SIZE - 1  # its embedding is NaN
 
 
 class Spelling:
@@ -63,6 +65,7 @@ class Spelling:
 def folder(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), template="<tool_call>{")
     edit_json(folder / "generation_config.json", eos_token_id=[0, 7], temperature=0.6, top_k=20)
+    edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][POISON].fill_(np.nan))
     return folder
 
 
@@ -347,7 +350,66 @@ def test_a_reply_that_repeats_itself_is_guessed_unless_that_is_off(engine, monke
     monkeypatch.setattr(engine.ledger, "allows", lambda requests: True)
     asked = Request([9] * 5, sampling=SamplingParams(logit_bias={9: 100}), max_tokens=20)
     for mode, accepted in (("lookup", 14), ("off", 0)):
-        monkeypatch.setattr(engine, "options", dataclasses.replace(engine.options, speculate=mode))
+        monkeypatch.setattr(engine._speculator, "mode", mode)
         before = engine.ledger.accepted
         assert len(engine.generate([asked])[0].tokens) == 20
         assert engine.ledger.accepted - before == accepted
+
+
+def test_running_ahead_changes_nothing(engine, monkeypatch):
+    stop = engine.generate([request(30, 80, max_tokens=30)])[0].text[20:23]
+    spanned = SamplingParams(seed=1, spans=[Span([5, 6, 7], AtBudget(10))])
+    requests = [
+        request(30, 80, max_tokens=30, stop=[stop]),
+        request(9, 81, spanned, max_tokens=30),
+        request(9, 82, max_tokens=25, constraint=lambda _: Spelling({7: 11, 8: 13, 21: 15})),
+    ]
+    check_running_ahead(engine, requests)
+
+    crowd = [dataclasses.replace(one, logprobs=False) for one in requests] + [
+        request(40, 83, SamplingParams(seed=2, processors={"drift": {}}), max_tokens=70),
+        request(50, 84, SamplingParams(seed=3, frequency_penalty=1), max_tokens=70),
+    ]
+    expected, before = engine.generate(crowd), engine.scheduler.preemptions
+    monkeypatch.setattr(engine._loop, "runs_ahead", True)
+    assert list(map(ids, engine.generate(crowd))) == list(map(ids, expected))
+    assert engine.scheduler.preemptions > before
+
+
+def test_a_request_can_be_cancelled_while_its_next_step_runs(engine, monkeypatch):
+    kept, later = request(5, 85), request(5, 86)
+    expected = engine.generate([kept, later])
+    monkeypatch.setattr(engine._loop, "runs_ahead", True)
+    pieces = {engine.submit(kept): []}
+    cancelled = engine.submit(request(5, 87))
+    outputs = [output for _ in range(4) for output in engine.step()]
+    assert engine._loop._ahead is not None
+    engine.cancel(cancelled)
+    pieces[engine.submit(later)] = []  # it takes the slot and the page
+    while not engine.is_idle:
+        outputs += engine.step()
+    for request_id, whole in zip(pieces, expected, strict=True):
+        assert_same(fold([one for one in outputs if one.request_id == request_id]), whole)
+
+
+def test_a_salt_keeps_prefixes_apart(engine):
+    def cached(salt):
+        return engine.generate([request(40, 88, max_tokens=1, cache_salt=salt)])[0].cached_tokens
+
+    assert [cached(salt) for salt in ("a", "b", "", "\ud800", "a", "")] == [0, 0, 0, 0, 32, 32]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_of_nan_fail_their_request_alone_and_spoil_no_page(engine, temperature):
+    good = request(5, 90, SamplingParams(temperature=temperature, seed=0))
+    (expected,) = engine.generate([good])
+    bad = dataclasses.replace(good, prompt=[POISON] * 175)  # it takes every page but one
+    bad_id, good_id, outputs = engine.submit(bad), engine.submit(good), []
+    while not engine.is_idle:
+        outputs += engine.step()
+    (failure,) = (one for one in outputs if one.request_id == bad_id)
+    assert (failure.finish_reason, failure.tokens) == ("error", ())
+    assert "not finite" in failure.error
+    assert_same(fold([one for one in outputs if one.request_id == good_id]), expected)
+    for later in engine.generate([good] * 4):
+        assert_same(later, expected)

@@ -1,7 +1,8 @@
 import pytest
 
+from callwright.serve.engine.ledger import Ledger
+from callwright.serve.engine.lookup import Lookup
 from callwright.serve.engine.scheduler import Chunk, Job
-from callwright.serve.engine.speculation import Ledger, Lookup
 
 PLAIN, GUESSING = ([Chunk(Job(0, [0]), 0, 1, guess=guess)] for guess in ([], [1, 2, 3]))
 

@@ -14,7 +14,7 @@ from callwright.serve.engine.limits import Limits
 from callwright.serve.prompts import Conversation, Message, Picture
 from tests.checkpoints import IMAGE_TOKEN, random_tokens, reference_model
 from tests.scripted import SCRIPT
-from tests.serve.guessing import check_guessing
+from tests.serve.guessing import check_guessing, check_running_ahead
 
 OPTIONS = {"dtype": "float32", "max_batch": 4, "step_tokens": 80, "image_tokens": 80}
 
@@ -66,7 +66,10 @@ def check_text(engine):
     gaps = [largest_gap(model, *pair) for pair in zip(mixed + hits + crowd, outputs, strict=True)]
     print(f"{engine.config.family}: the largest gap is {np.max(gaps):.1e}")
     assert np.max(gaps) < 1e-3, gaps
-    check_guessing(engine, [request(random_tokens(9, n), n, max_tokens=30) for n in (40, 41)])
+    pair = [request(random_tokens(9, n), n, max_tokens=30) for n in (40, 41)]
+    check_guessing(engine, pair)
+    if not engine.config.ngrams:
+        check_running_ahead(engine, pair)
 
 
 def noise(height, width, seed=0):
