@@ -95,7 +95,7 @@ class Engine:
             while not self.is_idle:
                 for piece in self.step():
                     if piece.error:
-                        raise GenerationError(piece.error)
+                        raise piece.refusal or GenerationError(piece.error)
                     pieces[piece.request_id].append(piece)
         finally:
             for request_id in pieces:

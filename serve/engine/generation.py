@@ -14,7 +14,7 @@ from callwright.serve.engine.request import FinishReason, Output, Request, Score
 from callwright.serve.engine.scheduler import Job
 from callwright.serve.engine.steering import Steering
 from callwright.serve.engine.text_stream import TextStream
-from callwright.serve.errors import GenerationError
+from callwright.serve.errors import GenerationError, RequestError
 from callwright.serve.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class Generation:
         self.steering = Steering(None, ())
         self.cached_tokens: int | None = None
         self.error: str | None = None
+        self._refusal: RequestError | None = None
         self.unobserved: list[int] = []
         """Injected tokens that the sampler's state has yet to take in."""
         self.rerun = 0
@@ -67,6 +68,7 @@ class Generation:
         except Exception as error:  # a constraint is the caller's code, and can fail in any way
             logger.warning("A request failed: %r", error)
             self.error = str(error) or repr(error)
+            self._refusal = error if isinstance(error, RequestError) else None
 
     def begin(self, spans: Sequence[Span]) -> None:
         """Start the constraint. The text that it opens with is read along with the prompt."""
@@ -116,7 +118,8 @@ class Generation:
     def report(self) -> Output:
         """All that is new and has its score."""
         if self.error:
-            return Output(request_id=self.job.id, finish_reason="error", error=self.error)
+            failure = Output(request_id=self.job.id, finish_reason="error", error=self.error)
+            return dataclasses.replace(failure, refusal=self._refusal)
         first, limit = self._reported, self.job.reuse_limit
         scored = len(self._output) if limit is None else limit + 1 - len(self.request.prompt)
         texts = []

@@ -72,6 +72,8 @@ class Output:
     stop_string: str | None = None
     """The stop string that ended the text, if one did."""
     error: str | None = None
+    refusal: RequestError | None = None
+    """Beside `error`, if the request itself was at fault, as when its grammar leads nowhere."""
 
 
 def scored_tokens(
@@ -96,4 +98,5 @@ def fold(pieces: Sequence[Output]) -> Output:
         finish_reason=pieces[-1].finish_reason,
         stop_string=pieces[-1].stop_string,
         error=pieces[-1].error,
+        refusal=pieces[-1].refusal,
     )
