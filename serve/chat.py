@@ -1,8 +1,8 @@
 """A chat turn as one stream of events, which each protocol then puts in its own words."""
 
+import asyncio
 import contextlib
 import dataclasses
-import logging
 from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,15 +12,15 @@ from callwright.serve.blocks import Block, Blocks, Change
 from callwright.serve.conversation import Conversation
 from callwright.serve.engine.request import Output
 from callwright.serve.engine.worker import Worker
+from callwright.serve.outcomes import call_outcomes
 from callwright.serve.prompts.builder import PromptBuilder
+from callwright.serve.record import Record
 from callwright.serve.usage import Usage
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Call, Code, Content, Diagnostic, Event, Reasoning
 from callwright.toolcalls.parser import Parser, Stopped
 
 Finish = Literal["stop", "length", "calls"]
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +30,7 @@ class ReplyOptions:
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     ignore_eos: bool = False
+    cache_salt: str = ""
     top_logprobs: int | None = None
     """None if log-probabilities are not wanted at all."""
     previewed: Collection[str] = ()
@@ -49,7 +50,7 @@ class Progress:
 class Turn:
     def __init__(
         self,
-        turn_id: str,
+        record: Record,
         worker: Worker,
         prompts: PromptBuilder,
         conversation: Conversation,
@@ -57,7 +58,7 @@ class Turn:
     ) -> None:
         """Raises RequestError for a turn that cannot run. Too slow for an event loop."""
         prompt = prompts.build(conversation)
-        self._id, self._worker = turn_id, worker
+        self._record, self._worker, self._is_forced = record, worker, conversation.must_call
         self._requests = [
             prompt.request(
                 sampling=sampling,
@@ -65,6 +66,7 @@ class Turn:
                 # A forced reply has no content for a stop string to end, only a call to lose.
                 stop=() if conversation.must_call else options.stop,
                 ignore_eos=options.ignore_eos,
+                cache_salt=options.cache_salt,
                 logprobs=options.top_logprobs is not None,
                 top_logprobs=options.top_logprobs or 0,
             )
@@ -82,10 +84,15 @@ class Turn:
 
     async def run(self) -> AsyncGenerator[Progress]:
         """Closing this cancels the replies."""
-        async with contextlib.aclosing(self._worker.generate(self._requests)) as outputs:
+        outputs = self._record.generate(self._worker, self._requests, len(self._requests))
+        async with contextlib.aclosing(outputs):
             async for index, output in outputs:
                 reply = self._replies[index]
-                events = list(reply.read(output))
+                if reply.may_end_call(output):
+                    events = await asyncio.to_thread(list[Event], reply.read(output))
+                else:
+                    events = list(reply.read(output))
+                self._record.add_calls(call_outcomes(events, is_forced=self._is_forced))
                 self.usage.add(index, output)
                 self.usage.reasoning_tokens = sum(one.reasoning_tokens for one in self._replies)
                 self._report([event for event in events if isinstance(event, Diagnostic)])
@@ -98,8 +105,7 @@ class Turn:
         return self._replies[reply].blocks.all
 
     def _report(self, diagnostics: Sequence[Diagnostic]) -> None:
-        for diagnostic in diagnostics:
-            logger.warning("%s: %s: %r", self._id, diagnostic.code, diagnostic.message)
+        self._record.add_diagnostics(diagnostics)
         self.diagnostics += diagnostics
 
 
@@ -110,6 +116,10 @@ class _Reply:
         self._parser, self._parallel_calls = parser, parallel_calls
         self._has_called = False
         self._token_count = self._last_drawn = 0
+
+    def may_end_call(self, output: Output) -> bool:
+        """A call is then checked against its schema, which can be too slow for an event loop."""
+        return bool(self._parser.undecided or output.finish_reason)
 
     def read(self, output: Output) -> Iterator[Event]:
         for token in output.tokens:

@@ -6,20 +6,28 @@ import datetime
 import jax
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
 from callwright.model.describing import quantization_of
+from callwright.serve.api.access import Access
 from callwright.serve.api.chat_completions import ChatCompletion
 from callwright.serve.api.completions import Completion
 from callwright.serve.api.messages import MessagesReply, count_tokens
+from callwright.serve.api.recording import ID_HEADERS, Recording
 from callwright.serve.api.replies import computing, generating
 from callwright.serve.api.responses import ResponsesReply, count_input_tokens, stored_response
 from callwright.serve.api.service import Service, service_of
 from callwright.serve.api.utilities import apply_template, detokenize, tokenize
 from callwright.serve.api.wire import AsciiJsonResponse, Json, error_response
 from callwright.serve.errors import GenerationError, RequestError
+from callwright.serve.limits import LIMITS
+from callwright.serve.metrics import CONTENT_TYPE, Metrics
+from callwright.serve.playground import playground
+from callwright.serve.server_options import ServerOptions
 
 _POSTED = {
     "/v1/chat/completions": generating(ChatCompletion),
@@ -34,8 +42,19 @@ _POSTED = {
 }
 
 
-def create_app() -> Starlette:
-    errors = (RequestError, GenerationError, HTTPException, ClientDisconnect, Exception)
+def create_app(options: ServerOptions | None = None) -> Starlette:
+    options = options or ServerOptions()
+    middleware = [Middleware(Recording), Middleware(Access, options)]
+    if options.allow_origin:
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=options.allow_origin,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[*ID_HEADERS, "retry-after"],
+        )
+        middleware.insert(0, cors)
+    errors = (RequestError, GenerationError, HTTPException, ClientDisconnect)
     app = Starlette(
         routes=[
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in _POSTED.items()),
@@ -44,16 +63,32 @@ def create_app() -> Starlette:
             Route("/v1/models/{name:path}", _get_model),
             Route("/props", _props),
             Route("/health", _health),
+            Route("/metrics", _metrics),
+            Route("/", _playground),
         ],
+        middleware=middleware,
         exception_handlers=dict.fromkeys(errors, error_response),
     )
-    app.state.service = None
+    app.state.options, app.state.metrics = options, Metrics()
+    app.state.service, app.state.is_draining, app.state.open = None, False, set()
     return app
 
 
 async def _health(request: Request) -> Response:
     service_of(request)
     return AsciiJsonResponse({"status": "ok"})
+
+
+async def _metrics(request: Request) -> Response:
+    """Answers in every state, since it is wanted most when something is wrong."""
+    state = request.app.state
+    text = state.metrics.render(state.service.engine if state.service else None)
+    return Response(text, media_type=CONTENT_TYPE)
+
+
+async def _playground(request: Request) -> Response:
+    page, policy = playground()
+    return HTMLResponse(page, headers={"Content-Security-Policy": policy})
 
 
 async def _list_models(request: Request) -> Response:
@@ -106,6 +141,8 @@ async def _props(request: Request) -> Response:
             "speculate": engine.options.speculate,
             "max_context": limits.max_context,
             "max_batch": limits.max_batch,
+            "max_queue": request.app.state.options.max_queue,
+            "request_limits": dataclasses.asdict(LIMITS),
             "step_tokens": limits.step_tokens,
             "cache_tokens": limits.cache_tokens,
             "snapshots": limits.snapshot_count,

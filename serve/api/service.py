@@ -1,18 +1,25 @@
 """What the routes serve from."""
 
-from collections.abc import Collection, Sequence
+import dataclasses
+from collections.abc import AsyncGenerator, Collection, Sequence
 from dataclasses import dataclass, field
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 
 from callwright.serve.api.extensions import SamplingFields
 from callwright.serve.api.response_store import ResponseStore
 from callwright.serve.chat import ReplyOptions, Turn
 from callwright.serve.conversation import Conversation
 from callwright.serve.engine.engine import Engine
+from callwright.serve.engine.request import Output, Request
 from callwright.serve.engine.worker import Worker
+from callwright.serve.metrics import Metrics
 from callwright.serve.prompts.builder import PromptBuilder
+from callwright.serve.record import Record
+
+READER_SECONDS = 60
+"""A client that takes none of its reply for this long is dropped."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +28,10 @@ class Service:
     prompts: PromptBuilder
     started: int
     keep_alive_seconds: float = 3
+    reader_seconds: float = READER_SECONDS
     responses: ResponseStore = field(default_factory=ResponseStore)
+    record: Record = field(default_factory=lambda: Record(Metrics()))
+    """Each request is served from a copy, which has its own record here."""
 
     @property
     def engine(self) -> Engine:
@@ -30,6 +40,13 @@ class Service:
     @property
     def model_name(self) -> str:
         return self.engine.checkpoint.name
+
+    def generate(
+        self, reply_id: str, requests: Sequence[Request], replies_per_prompt: int
+    ) -> AsyncGenerator[tuple[int, Output]]:
+        """The requests must have passed `engine.check`."""
+        self.record.reply_id = reply_id
+        return self.record.generate(self.worker, requests, replies_per_prompt)
 
     def turn(
         self,
@@ -48,17 +65,22 @@ class Service:
             max_tokens=max_tokens,
             stop=list(filter(None, stop)),
             ignore_eos=fields.ignore_eos,
+            cache_salt=fields.cache_salt,
             top_logprobs=top_logprobs,
             previewed=previewed if fields.stream else (),
         )
-        return Turn(turn_id, self.worker, self.prompts, conversation, options)
+        self.record.reply_id = turn_id
+        return Turn(self.record, self.worker, self.prompts, conversation, options)
 
 
-def service_of(request: Request) -> Service:
+def service_of(request: HTTPConnection) -> Service:
     """The service, or a 503 if it is not fit to answer."""
     service: Service | None = request.app.state.service
     if service is None:
         raise HTTPException(503, "the model is still loading", {"Retry-After": "5"})
+    if request.app.state.is_draining:
+        headers = {"Retry-After": "1", "Connection": "close"}
+        raise HTTPException(503, "the server is shutting down", headers)
     if service.worker.failure:
         raise HTTPException(503, service.worker.failure)
-    return service
+    return dataclasses.replace(service, record=request.state.record)

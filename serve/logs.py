@@ -1,0 +1,57 @@
+"""Keeps users' text out of the log, and anything that is logged on its own line."""
+
+import copy
+import logging
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+LINE, CLOCK = "%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"
+# By name, so that the command line need not import JAX.
+_QUOTING_NO_ONE = ("GenerationError", "JaxRuntimeError", "MemoryError")
+
+
+def guard_log(*, log_prompts: bool) -> None:
+    """Users' text is logged at the debug level alone."""
+    logging.getLogger("callwright").setLevel(logging.DEBUG if log_prompts else logging.INFO)
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(GuardedFormatter(log_prompts=log_prompts))
+
+
+class GuardedFormatter(logging.Formatter):
+    """An exception's message often quotes its input, so only its type and frames are shown."""
+
+    def __init__(self, *, log_prompts: bool) -> None:
+        super().__init__(LINE, CLOCK)
+        self._log_prompts = log_prompts
+
+    def format(self, record: logging.LogRecord) -> str:
+        error = record.exc_info[1] if record.exc_info else None
+        record = copy.copy(record)
+        record.exc_info = record.exc_text = None
+        if isinstance(record.args, tuple):
+            record.args = tuple(map(self._shown, record.args))
+        lines = [super().format(record), *self._traceback(error)]
+        return "\n    ".join(map(_printable, lines))
+
+    def _shown(self, value: Any) -> Any:
+        if not isinstance(value, BaseException):
+            return value
+        if self._log_prompts or type(value).__name__ in _QUOTING_NO_ONE:
+            return f"{type(value).__name__}: {value}"
+        return f"{type(value).__name__} (--log-prompts shows its message)"
+
+    def _traceback(self, error: BaseException | None) -> Iterator[str]:
+        seen: set[int] = set()
+        while error is not None and id(error) not in seen:
+            yield "Caused by:" if seen else "Traceback (most recent call last):"
+            yield from "".join(traceback.format_tb(error.__traceback__)).splitlines()
+            yield self._shown(error)
+            seen.add(id(error))
+            error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+def _printable(line: str) -> str:
+    if line.isprintable():
+        return line
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in line)
