@@ -1,6 +1,8 @@
 """From a grammar to packed token masks, through llguidance."""
 
+import threading
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 import numpy as np
@@ -10,6 +12,9 @@ import numpy as np
 _PLAIN = r'[^"\\<\x00-\x1F\x7F]'
 _SLICES = [r"[ \n\r\t]+", _PLAIN + "{1,10}", _PLAIN + "{1,30}", _PLAIN + "+"]
 _LIMITS = llguidance.LLParserLimits(step_lexer_fuel=2_000_000, verbose_errors=False)
+# llguidance recurses along a chain of rules, and a few thousand overflow an ordinary stack.
+_STACK_BYTES = 256 << 20
+_STACK_SIZE_LOCK = threading.Lock()
 
 
 class GrammarError(ValueError):
@@ -49,6 +54,16 @@ class Vocabulary:
 
     def compile(self, grammar: str) -> "Matcher":
         """This can take long, but lets other threads run. Follow copies of the result."""
+        with ThreadPoolExecutor(1) as executor:
+            with _STACK_SIZE_LOCK:
+                usual = threading.stack_size(_STACK_BYTES)
+                try:
+                    compiled = executor.submit(self._compile, grammar)
+                finally:
+                    threading.stack_size(usual)
+            return compiled.result()
+
+    def _compile(self, grammar: str) -> "Matcher":
         matcher = Matcher(llguidance.LLMatcher(self._backend, grammar, log_level=0, limits=_LIMITS))
         trial = matcher.copy()
         trial.fixed_tokens()

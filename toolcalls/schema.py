@@ -3,18 +3,18 @@
 import contextlib
 import decimal
 import functools
+import itertools
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
-from fractions import Fraction
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-import jsonschema
-import referencing
-
+from callwright.toolcalls.deadline import time_limit
 from callwright.toolcalls.json_text import read_json
+from callwright.toolcalls.matching import matches
+from callwright.toolcalls.validation import validator_for
 
 _TYPE_OF = {
     type(None): "null",
@@ -35,6 +35,18 @@ _ALIASES = {
 }
 _NUMBER = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d{1,4})?", re.ASCII)
 _Types = frozenset[str] | None  # None allows any
+_SeenTypes = dict[tuple[int, int], _Types]  # by part and depth, since references can fan out
+_MOST_FAULTS = 10
+_BRIEF_SECONDS = 1.0
+_HOLD_ONE = (
+    *("additionalItems", "additionalProperties", "contains", "if", "items", "not"),
+    *("propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+)
+_HOLD_BY_NAME = ("dependencies", "dependentSchemas", "patternProperties", "properties")
+
+
+class DanglingReferenceError(ValueError):
+    pass
 
 
 class Schema:
@@ -42,13 +54,15 @@ class Schema:
 
     def __init__(self, root: Any) -> None:
         self.root = root
-        self._parts = list(self._reachable(root))
+        self.is_too_slow = False
+        self._parts = list(self._reachable(root, _alongside))
         self.properties = {name for part in self._parts for name in _mapping(part, "properties")}
 
     def typed(self, name: str, text: str) -> Any:
         """The value that the text stands for. Unless the schema allows another type, a string."""
         schema, types = {"anyOf": self._schemas_of(name)}, self.types_of(name)
-        if types == {"string"} or any(text in _choices(part) for part in self._reachable(schema)):
+        parts = self._reachable(schema, _alongside)
+        if types == {"string"} or any(text in _choices(part) for part in parts):
             return text
         try:
             value = _read_value(text.strip(), prefer_integer="number" not in types)
@@ -61,7 +75,7 @@ class Schema:
         return value
 
     def types_of(self, name: str) -> frozenset[str]:
-        return self._types({"anyOf": self._schemas_of(name)}, ()) or frozenset({"string"})
+        return self._types({"anyOf": self._schemas_of(name)}, (), {}) or frozenset({"string"})
 
     def readings(self, name: str, text: str) -> list[Any]:
         """Every value that the text could stand for, the likeliest first."""
@@ -76,100 +90,93 @@ class Schema:
 
     def faults(self, value: Any, part: Any) -> list[str]:
         try:
-            # With its `$schema`, a part would be given that draft's own, unextended validator.
-            part = (
-                {k: v for k, v in part.items() if k != "$schema"}
-                if isinstance(part, dict)
-                else part
-            )
-            errors = self._validator.evolve(schema=part).iter_errors(value)
-            return [f"{error.json_path}: {error.message[:200]}" for error in errors]
+            with self.briefly():
+                errors = self._validator.evolve(schema=part).iter_errors(value)
+                first = itertools.islice(errors, _MOST_FAULTS)
+                return [f"{error.json_path}: {error.message[:200]}" for error in first]
         except Exception:  # a faulty schema fails in many ways, and is no fault of the value
             return []
 
+    @contextlib.contextmanager
+    def briefly(self) -> Iterator[None]:
+        """Raises TimeoutError if the work inside takes long, and at once ever after."""
+        if self.is_too_slow:
+            raise TimeoutError
+        try:
+            with time_limit(_BRIEF_SECONDS):
+                yield
+        except TimeoutError:
+            self.is_too_slow = True
+            raise
+
+    def check_references(self) -> None:
+        """Raises DanglingReferenceError. Definitions that nothing uses are not looked at."""
+        for part in self._reachable(self.root, _subschemas):
+            self.resolved(part)
+
+    def resolved(self, schema: dict[str, Any]) -> Any:
+        """What its `$ref` points to, if that is a JSON pointer. Raises DanglingReferenceError."""
+        if not _is_pointer(reference := schema.get("$ref")):
+            return None
+        if (target := self._target(schema)) is None:
+            raise DanglingReferenceError(f"the $ref {reference!r:.200} points to nothing")
+        return target
+
     @functools.cached_property
     def _validator(self) -> Any:
-        draft = jsonschema.validators.validator_for(self.root, jsonschema.Draft202012Validator)
-        # With a registry of its own, a remote $ref is an error and never a download.
-        return _extended(draft)(self.root, registry=referencing.Registry())
+        return validator_for(self.root)
 
     def _schemas_of(self, name: str) -> list[Any]:
         named = [p["properties"][name] for p in self._parts if name in _mapping(p, "properties")]
-        patterned = [
-            schema
-            for part in self._parts
-            for pattern, schema in _mapping(part, "patternProperties").items()
-            if matches(pattern, name)
-        ]
         additional = [_mapping(part, "additionalProperties") for part in self._parts]
-        return [s for s in named or patterned or additional if self._types(s, ()) is not None]
+        schemas, seen = named or self._patterned(name) or additional, _SeenTypes()
+        return [one for one in schemas if self._types(one, (), seen) is not None]
 
-    def _types(self, schema: Any, path: tuple[int, ...]) -> _Types:
+    def _patterned(self, name: str) -> list[Any]:
+        pairs = (one for p in self._parts for one in _mapping(p, "patternProperties").items())
+        with contextlib.suppress(TimeoutError), self.briefly():
+            return [schema for pattern, schema in pairs if matches(pattern, name)]
+        return []
+
+    def _types(self, schema: Any, path: tuple[int, ...], seen: _SeenTypes) -> _Types:
         if not isinstance(schema, dict) or id(schema) in path or len(path) > 16:
             return None
-        path = (*path, id(schema))
-        limits = [self._types(part, path) for part in _items(schema, "allOf")]
-        limits += [self._types(self.target(schema), path), own_types(schema)]
+        if (key := (id(schema), len(path))) in seen:
+            return seen[key]
+        types = functools.partial(self._types, path=(*path, id(schema)), seen=seen)
+        limits = [*map(types, [*_items(schema, "allOf"), self._target(schema)]), own_types(schema)]
         for keyword in ("anyOf", "oneOf"):
-            known = [t for part in _items(schema, keyword) if (t := self._types(part, path))]
+            known = list(filter(None, map(types, _items(schema, keyword))))
             if known and len(known) < len(_items(schema, keyword)):
                 known.append(frozenset({"string"}))
             limits.append(frozenset().union(*known) or None)
         known = [limit for limit in limits if limit is not None]
-        if not known:
-            return None
         nullable = {"null"} if schema.get("nullable") is True else set()
-        return frozenset.intersection(*known) | nullable
+        seen[key] = frozenset.intersection(*known) | nullable if known else None
+        return seen[key]
 
-    def _reachable(self, schema: Any) -> Iterator[dict[str, Any]]:
-        """The schema, and all that apply to the same value through references and combinators."""
+    def _reachable(
+        self, schema: Any, step: Callable[[dict[str, Any]], list[Any]]
+    ) -> Iterator[dict[str, Any]]:
+        """The schema, and all that references and these steps lead to."""
         pending, seen = [schema], set()
         while pending:
             if isinstance(part := pending.pop(), dict) and id(part) not in seen:
                 seen.add(id(part))
                 yield part
-                pending += [self.target(part), part.get("then"), part.get("else")]
-                pending += [one for key in ("allOf", "anyOf", "oneOf") for one in _items(part, key)]
+                pending += [self._target(part), *step(part)]
 
-    def target(self, schema: dict[str, Any]) -> Any:
-        reference = schema.get("$ref")
-        if not isinstance(reference, str) or not reference.startswith("#"):
+    def _target(self, schema: dict[str, Any]) -> Any:
+        if not _is_pointer(schema.get("$ref")):
             return None
         target = self.root
-        for step in unquote(reference).split("/")[1:]:
+        for step in unquote(schema["$ref"]).split("/")[1:]:
             step = step.replace("~1", "/").replace("~0", "~")
             try:
                 target = target[int(step) if isinstance(target, list) else step]
             except (LookupError, TypeError, ValueError):
                 return None
         return target
-
-
-def matches(pattern: str, text: str) -> bool:
-    try:
-        return re.search(pattern, text) is not None
-    except (re.error, OverflowError):
-        return False
-
-
-@functools.cache
-def _extended(draft: Any) -> Any:
-    """Adds OpenAPI's `nullable`, and a `multipleOf` that takes 19.99 for a multiple of 0.01."""
-
-    def unless_nullable(check: Any) -> Any:
-        def checked(validator: Any, rule: Any, value: Any, schema: Any) -> Iterator[Any]:
-            if value is not None or schema.get("nullable") is not True:
-                yield from check(validator, rule, value, schema) or ()
-
-        return checked
-
-    def multiple_of(validator: Any, step: Any, value: Any, _schema: Any) -> Iterator[Any]:
-        if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
-            yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
-
-    keywords = {"type", "enum", "$ref", "allOf", "anyOf", "oneOf"} & draft.VALIDATORS.keys()
-    checks = {keyword: unless_nullable(draft.VALIDATORS[keyword]) for keyword in keywords}
-    return jsonschema.validators.extend(draft, checks | {"multipleOf": multiple_of})  # type: ignore[no-untyped-call]
 
 
 def own_types(schema: dict[str, Any]) -> _Types:
@@ -180,6 +187,22 @@ def own_types(schema: dict[str, Any]) -> _Types:
     if not types and ("properties" in schema or "items" in schema):
         types = {"object" if "properties" in schema else "array"}
     return frozenset(types | {"integer"} if "number" in types else types) or None
+
+
+def _is_pointer(reference: Any) -> bool:
+    return isinstance(reference, str) and reference[:2] in ("#", "#/")
+
+
+def _alongside(schema: dict[str, Any]) -> list[Any]:
+    """The schemas within that apply to the same value."""
+    combined = (one for key in ("allOf", "anyOf", "oneOf") for one in _items(schema, key))
+    return [schema.get("then"), schema.get("else"), *combined]
+
+
+def _subschemas(schema: dict[str, Any]) -> list[Any]:
+    named = (one for key in _HOLD_BY_NAME for one in _mapping(schema, key).values())
+    placed = [*_items(schema, "prefixItems"), *_items(schema, "items")]
+    return [*_alongside(schema), *map(schema.get, _HOLD_ONE), *named, *placed]
 
 
 def _read_value(text: str, *, prefer_integer: bool) -> Any:

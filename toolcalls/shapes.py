@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from callwright.toolcalls.schema import Schema, matches, own_types
+from callwright.toolcalls.deadline import seconds_left
+from callwright.toolcalls.matching import matches
+from callwright.toolcalls.schema import Schema, own_types
 
 ALL_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "nullable")
@@ -38,10 +40,6 @@ class Relaxation:
 
     def __str__(self) -> str:
         return f'"{self.keyword}" at {self.place} cannot be enforced: {self.reason}'
-
-
-class DanglingReferenceError(ValueError):
-    pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +105,7 @@ class Shapes:
 
     def of(self, schemas: Sequence[Any], path: tuple[int, ...] = ()) -> list[Shape]:
         """The ways to satisfy all the schemas at once. Any JSON but `false` is taken as one."""
+        seconds_left()
         if any(schema is False for schema in schemas):
             return []
         shapes = [Shape(())]
@@ -128,6 +127,7 @@ class Shapes:
 
     def relax(self, part: dict[str, Any], keyword: str, reason: str) -> None:
         if (id(part), keyword) not in self.relaxed:
+            seconds_left()
             place = next(_places(self.schema.root, part, "#"), "#")
             self.relaxed[id(part), keyword] = Relaxation(keyword, place, reason)
 
@@ -140,13 +140,10 @@ class Shapes:
                 self.relax(part, keyword, "its value is of the wrong kind")
         if "type" in part and not (own_types(part) or ALL_TYPES) <= ALL_TYPES:
             self.relax(part, "type", "JSON Schema has no such type")
-        if (reference := read(part, "$ref")) is not None:
-            if not reference.startswith("#/") and reference != "#":
-                self.relax(part, "$ref", "only a JSON pointer into the schema is followed")
-            elif (target := self.schema.target(part)) is None:
-                raise DanglingReferenceError(f"the $ref {reference[:200]!r} points to nothing")
-            else:
-                yield "$ref", self.of([target], path)
+        if (target := self.schema.resolved(part)) is not None:
+            yield "$ref", self.of([target], path)
+        elif read(part, "$ref") is not None:
+            self.relax(part, "$ref", "only a JSON pointer into the schema is followed")
         if parts := read(part, "allOf"):
             yield "allOf", self.of(parts, path)
         for keyword in ("anyOf", "oneOf"):
@@ -165,6 +162,7 @@ class Shapes:
         if len(shapes) * len(options) > _MOST_SHAPES and min(len(shapes), len(options)) > 1:
             self.relax(part, keyword, "it has too many alternatives")
             return shapes
+        seconds_left()
         joined = (_join(*pair) for pair in itertools.product(shapes, options))
         return [shape for shape in joined if shape.types]
 
@@ -175,6 +173,7 @@ class Shapes:
         members = functools.cache(lambda shape, name: plain.of(shape.member(name)))
 
         def are_disjoint(one: Shape, other: Shape, depth: int) -> bool:
+            seconds_left()
             if listed(one) is not None and listed(other) is not None:
                 return not listed(one) & listed(other)
             for some, rest in ((one, other), (other, one)):

@@ -36,4 +36,4 @@ class Toolbox:
     def breach(self, call: Call) -> str | None:
         """How the arguments break the tool's schema, if they do."""
         schema = self.schema(call.name)
-        return "; ".join(schema.faults(call.arguments, schema.root)[:10]) or None
+        return "; ".join(schema.faults(call.arguments, schema.root)) or None

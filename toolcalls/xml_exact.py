@@ -5,6 +5,7 @@ hold any markup: a line that opens a parameter claims the next closing line, and
 counts only if a tag follows it.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +13,8 @@ from typing import Any
 from callwright.toolcalls.cursor import Cursor, Reading
 from callwright.toolcalls.draft import Draft
 from callwright.toolcalls.preview import Preview
-from callwright.toolcalls.schema import Schema
-from callwright.toolcalls.shapes import DanglingReferenceError, Shape, Shapes
+from callwright.toolcalls.schema import DanglingReferenceError, Schema
+from callwright.toolcalls.shapes import Shape, Shapes
 from callwright.toolcalls.toolbox import Toolbox
 
 OPEN_FUNCTION, CLOSE_FUNCTION = "<function=", "</function>"
@@ -51,11 +52,14 @@ def _read_arguments(
     shapes = Shapes(schema, judges_overlap=False)
     texts: dict[str, str] = {}
     try:
-        roots = shapes.of([schema.root])
+        with schema.briefly():
+            roots = shapes.of([schema.root])
         while not (yield from cursor.peek_literal([CLOSE_FUNCTION])):
             if (key := (yield from _read_opener(cursor, OPEN_PARAMETER))) is None:
                 return None
-            is_free = any(key in root.names for root in roots) and is_free_text(shapes, roots, key)
+            with schema.briefly():
+                is_named = any(key in root.names for root in roots)
+                is_free = is_named and is_free_text(shapes, roots, key)
             preview.key(key)
             is_text = schema.types_of(key) == {"string"}
             text = yield from _read_value(cursor, is_free, preview.text if is_text else None)
@@ -63,8 +67,8 @@ def _read_arguments(
                 return None
             texts[key] = text
             preview.end_value(schema.typed(key, text))
-    except (DanglingReferenceError, RecursionError):  # no grammar is made from such a schema
-        return None
+    except (DanglingReferenceError, RecursionError, TimeoutError):
+        return None  # no grammar is made from such a schema
     cursor.take(len(CLOSE_FUNCTION))
     return _typed(schema, roots, texts)
 
@@ -112,4 +116,6 @@ def _typed(schema: Schema, roots: Sequence[Shape], texts: dict[str, str]) -> dic
         return next((one for one in readings if schema.fits(one, root.member(key))), readings[0])
 
     candidates = ({key: fitting(root, key) for key in texts} for root in roots)
-    return next((one for one in candidates if schema.fits(one, [schema.root])), likeliest)
+    with contextlib.suppress(TimeoutError), schema.briefly():
+        return next((one for one in candidates if schema.fits(one, [schema.root])), likeliest)
+    return likeliest

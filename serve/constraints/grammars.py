@@ -5,11 +5,11 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import llguidance
-
 from callwright.sampling.grammar import GrammarError, Matcher, Vocabulary
+from callwright.serve.constraints.rehearsal import rehearse
 from callwright.serve.conversation import Grammar, JsonAnswer
 from callwright.serve.errors import RequestError
+from callwright.serve.limits import LIMITS, check_limit, over_limit
 from callwright.serve.tokenizer import Tokenizer
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Code, Diagnostic
@@ -20,10 +20,10 @@ from callwright.toolcalls.grammar.calls import (
     answer_grammar,
     arguments_grammar,
 )
-from callwright.toolcalls.shapes import DanglingReferenceError
+from callwright.toolcalls.schema import DanglingReferenceError, Schema
 from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
 
-_KEPT = 2048  # several agents' worth of tools
+_KEPT = LIMITS.tools  # several agents' worth
 
 
 class Enforced(NamedTuple):
@@ -37,6 +37,7 @@ class Grammars:
         self.end_tokens = end_tokens
         self.compile = functools.lru_cache(_KEPT)(lambda text: self.vocabulary.compile(text))
         self._for_schema = functools.lru_cache(_KEPT)(self._compile_schema)
+        self._rehearse = functools.lru_cache(_KEPT)(rehearse)
         self._tokenizer = tokenizer
 
     @functools.cached_property
@@ -62,18 +63,20 @@ class Grammars:
         return Enforced(self.custom(form, "grammar", "grammar"), [])
 
     def custom(self, grammar: Grammar, subject: str, param: str) -> Matcher:
+        check_limit("grammar_characters", len(grammar.definition), subject, param)
         try:
-            return self.compile(llguidance.grammar_from(grammar.syntax, grammar.definition))
+            text = self._rehearse(grammar.syntax, grammar.definition, LIMITS.grammar_seconds)
+            return self.compile(text)
+        except TimeoutError as error:
+            raise over_limit("grammar_seconds", f"compiling {subject}", param) from error
         except ValueError as error:
             raise RequestError(f"{subject} cannot be compiled: {error}", param=param) from error
 
     def _enforce(
         self, subject: str, param: str, schema: Any, strict: bool, may_link: bool | None
     ) -> Enforced:
-        try:
-            matcher, faults = self._for_schema(json.dumps(schema), may_link)
-        except DanglingReferenceError as error:
-            raise RequestError(f"{param}: in {subject}, {error}", param=param) from error
+        check_schema(schema, subject, param)
+        matcher, faults = self._for_schema(json.dumps(schema), may_link)
         if faults and strict:
             raise RequestError(f"{param}: {subject} is strict, but {faults[0]}", param=param)
         notes = [Diagnostic(Code.RELAXED_SCHEMA, f"in {subject}, {fault}", "") for fault in faults]
@@ -94,3 +97,13 @@ class Grammars:
         except (UnenforceableError, GrammarError) as error:
             anything = {} if may_link is None else {"type": "object"}
             return attempt(anything)[0], [f"none of the schema can be enforced: {error}"]
+
+
+def check_schema(schema: Any, subject: str, param: str) -> None:
+    """What is refused whether or not the schema is to be enforced."""
+    size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
+    check_limit("schema_characters", size, f"{param}: the size of {subject}", param)
+    try:
+        Schema(schema).check_references()
+    except DanglingReferenceError as error:
+        raise RequestError(f"{param}: in {subject}, {error}", param=param) from error

@@ -4,17 +4,19 @@ The course of a turn is written as a generator that yields a stage and resumes w
 over. The sampler's mask, its spans and the text to inject all come from the current stage.
 """
 
+import contextlib
 import functools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TypeVar
 
-from callwright.sampling.grammar import Matcher
+from callwright.sampling.grammar import GrammarError, Matcher
 from callwright.sampling.spans import FOREVER, AtBudget, InsteadOfEnd, InsteadOfToken, Span
 from callwright.serve.constraints.embedded import JsonText, XmlText
 from callwright.serve.constraints.plan import Heads, Plan
 from callwright.serve.constraints.stages import Fixed, Following, Free, Stage
 from callwright.serve.conversation import INPUT
 from callwright.serve.engine.steering import Allowed
+from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.parser import AFTER_REASONING, Parser, parse
 from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
@@ -22,6 +24,16 @@ from callwright.toolcalls.xml_exact import OPEN_FUNCTION
 
 _T = TypeVar("_T")
 _Course = Generator[Stage, None, _T]
+
+
+@contextlib.contextmanager
+def _blaming_request() -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        raise RequestError(
+            f"the request's grammar or schema cannot be followed: {error}"
+        ) from error
 
 
 class TurnGuide:
@@ -57,16 +69,20 @@ class TurnGuide:
         self._course = self._free_turn(self._parser) if self._parser else self._governed_turn()
         self._stage = next(self._course)
 
+    @_blaming_request()
     def allowed(self) -> Allowed:
         mask, enabled = self._stage.offer()
         return Allowed(mask, [any(span is one for one in enabled) for span in self.spans])
 
+    @_blaming_request()
     def allows(self, tokens: Sequence[int]) -> bool:
         return self._stage.allows(tokens)
 
+    @_blaming_request()
     def fixed_tokens(self) -> list[int]:
         return self._stage.fixed_tokens()
 
+    @_blaming_request()
     def advance(self, token: int) -> None:
         if self._parser:
             events = self._parser.feed(self._free.record(token))

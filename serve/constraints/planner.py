@@ -2,14 +2,17 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from callwright.sampling.grammar import Matcher
-from callwright.serve.constraints.grammars import Grammars
+from callwright.serve.constraints.grammars import Grammars, check_schema
 from callwright.serve.constraints.plan import Heads, Opening, Plan
 from callwright.serve.constraints.stages import Following
 from callwright.serve.conversation import Conversation, Grammar, JsonAnswer, NamedTool
 from callwright.serve.errors import RequestError
+from callwright.serve.limits import check_limit
 from callwright.toolcalls.events import Code, Diagnostic
 from callwright.toolcalls.grammar.calls import forced_head, free_head, prose_after
 from callwright.toolcalls.parser import Constrained, Parser
@@ -21,7 +24,7 @@ _EFFORT_BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high
 def plan_turn(
     grammars: Grammars, conversation: Conversation, opening: Opening, *, auto_constraint: bool
 ) -> Plan:
-    tools = _callable_tools(conversation)
+    tools, began = _callable_tools(conversation), time.monotonic()
     constrained = _constrained(conversation, tools, auto_constraint)
     new_parser = functools.partial(
         Parser,
@@ -53,14 +56,8 @@ def plan_turn(
             effort_budget=_EFFORT_BUDGETS.get(conversation.effort or ""),
         )
     if constrained != "nothing" and tools.names:
-        plan = _with_calls(plan, conversation)
-    elif tools.names:
-        # Nothing is enforced, but a schema that never could be is still refused.
-        for function in (tool["function"] for tool in conversation.all_tools):
-            if function.get("strict") is True:
-                grammars.arguments(
-                    function["name"], function.get("parameters") or {}, strict=True, may_link=True
-                )
+        plan = _with_calls(plan, conversation, began)
+    _check_other_tools(plan, conversation, began)
     if plan.begun:
         _check_begun(plan)
     return plan
@@ -90,7 +87,7 @@ def _callable_tools(conversation: Conversation) -> Toolbox:
     allowed = [choice.name] if isinstance(choice, NamedTool) else conversation.allowed_tools
     tools = Toolbox(conversation.all_tools, allowed=allowed)
     for name in set(allowed or ()) - set(tools.names):
-        message = f"tool_choice names {name!r}, which is not among the tools"
+        message = f"tool_choice names {name!r:.200}, which is not among the tools"
         raise RequestError(message, param="tool_choice")
     if choice == "required" and not tools.names:
         raise RequestError("tool_choice forces a call, but there are no tools", param="tool_choice")
@@ -111,9 +108,30 @@ def _constrained(conversation: Conversation, tools: Toolbox, by_default: bool) -
     return "calls" if is_on and tools.names else "nothing"
 
 
-def _with_calls(plan: Plan, conversation: Conversation) -> Plan:
+def _in_time(names: Iterable[str], began: float) -> Iterator[str]:
+    for name in names:
+        check_limit("compile_seconds", time.monotonic() - began, "compiling the tools", "tools")
+        yield name
+
+
+def _declared(conversation: Conversation) -> dict[str, Mapping[str, Any]]:
+    return {tool["function"]["name"]: tool["function"] for tool in conversation.all_tools}
+
+
+def _check_other_tools(plan: Plan, conversation: Conversation, began: float) -> None:
+    """A schema that is not enforced this turn is refused for the same faults as one that is."""
+    declared = _declared(conversation)
+    for name in _in_time((name for name in declared if name not in plan.arguments), began):
+        schema = declared[name].get("parameters") or {}
+        if declared[name].get("strict") is True:
+            plan.grammars.arguments(name, schema, strict=True, may_link=not plan.is_single_call)
+        else:
+            check_schema(schema, f"the tool {name!r}", "tools")
+
+
+def _with_calls(plan: Plan, conversation: Conversation, began: float) -> Plan:
     grammars, layout = plan.grammars, plan.grammars.layout
-    declared = {tool["function"]["name"]: tool["function"] for tool in conversation.all_tools}
+    declared = _declared(conversation)
     strict = {name for name in plan.tools.names if declared[name].get("strict") is True}
     arguments: dict[str, Matcher] = {}
     inputs: dict[str, Matcher] = {}
@@ -126,7 +144,7 @@ def _with_calls(plan: Plan, conversation: Conversation) -> Plan:
             return plan
         diagnostics.append(Diagnostic(Code.RELAXED_SCHEMA, message, ""))
     else:
-        for name in plan.tools.names:
+        for name in _in_time(plan.tools.names, began):
             if grammar := conversation.input_grammars.get(name):
                 inputs[name] = grammars.custom(
                     grammar, f"the grammar of the tool {name!r}", "tools"

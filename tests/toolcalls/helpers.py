@@ -37,3 +37,13 @@ def calls_of(parsed):
 
 def codes_of(parsed):
     return [found.code for found in parsed.diagnostics]
+
+
+BACKTRACKING = "^(a|aa)+$"
+NEAR_MISS = "a" * 60 + "!"
+
+
+def fanning_out(levels):
+    refer = [{"$ref": f"#/$defs/{level}"} for level in range(levels + 1)]
+    definitions = {str(level): {"allOf": [refer[level + 1]] * 30} for level in range(levels)}
+    return {"properties": {"x": refer[0]}, "$defs": definitions | {str(levels): {"enum": [4]}}}

@@ -1,9 +1,14 @@
 import pytest
 
+from callwright.toolcalls.dialects import QWEN_XML
 from callwright.toolcalls.events import Call
-from callwright.toolcalls.schema import Schema
+from callwright.toolcalls.matching import matches
+from callwright.toolcalls.parser import parse
+from callwright.toolcalls.schema import DanglingReferenceError, Schema
 from callwright.toolcalls.toolbox import Toolbox
+from tests.toolcalls.helpers import BACKTRACKING, NEAR_MISS, fanning_out
 
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 DEFINITIONS = {"count": {"type": "integer"}, "loop": {"$ref": "#/$defs/loop"}}
 
 
@@ -71,3 +76,54 @@ def test_a_remote_reference_is_never_fetched(tmp_path):
     (tmp_path / "schema.json").write_text('{"required": ["x"]}')
     tools = Toolbox([{"name": "f", "parameters": {"$ref": (tmp_path / "schema.json").as_uri()}}])
     assert tools.breach(Call("f", {})) is None
+
+
+@pytest.mark.parametrize(
+    "root",
+    [
+        {"additionalProperties": {"pattern": BACKTRACKING}},
+        {"additionalProperties": {"pattern": BACKTRACKING, "$schema": DRAFT_7}},
+        {"patternProperties": {BACKTRACKING: {}}},
+        {"additionalProperties": False, "patternProperties": {BACKTRACKING: {}}},
+        {"unevaluatedProperties": False, "patternProperties": {BACKTRACKING: {}}},
+        fanning_out(7),
+    ],
+)
+def test_a_schema_that_would_take_years_is_given_up_on(root, monkeypatch):
+    monkeypatch.setattr("callwright.toolcalls.schema._BRIEF_SECONDS", 0.05)
+    arguments = {NEAR_MISS: NEAR_MISS, "x": 4 if "$defs" in root else "4"}
+    tools = Toolbox([{"name": "f", "parameters": root}])
+    for constrained in ("nothing", "calls"):
+        text = QWEN_XML.write([Call("f", arguments)])
+        assert parse(text, tools, QWEN_XML, constrained=constrained).calls[0].arguments == arguments
+    assert tools.schema("f").is_too_slow
+
+
+@pytest.mark.parametrize(
+    ("pattern", "text", "expected"),
+    [
+        (r"^(?!\.)\p{L}+$", "é", True),
+        (r"^(?!\.).+$", ".a", False),
+        ("^(ab){3}$", "ababab", True),
+        ("^a{1,999999}$", "aa", True),
+        ("((a{999}){999}){999}", "a", None),
+        ("(", "a", None),
+    ],
+)
+def test_patterns(pattern, text, expected):
+    assert matches(pattern, text) is expected
+
+
+def test_keys_are_judged_by_their_patterns():
+    root = {"patternProperties": {"^n": {"type": "integer"}}, "additionalProperties": False}
+    assert Schema(root).faults({"n1": 1, "n2": "a", "b": 1}, root) == [
+        "$.n2: 'a' is not of type 'integer'",
+        "$: 'b' is not among the allowed properties",
+    ]
+
+
+def test_only_a_reference_in_use_can_dangle():
+    dangling = {"$ref": "#/absent"}
+    Schema({"const": dangling, "default": dangling, "$defs": {"a": dangling}}).check_references()
+    with pytest.raises(DanglingReferenceError):
+        Schema({"items": [{"$ref": "#/$defs/a"}], "$defs": {"a": dangling}}).check_references()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from callwright.toolcalls.deadline import time_limit
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.grammar.json_values import JsonValues
@@ -21,6 +22,7 @@ REASONING = rf"""%llguidance {{"allow_invalid_utf8": true}}
 start: thought
 thought[lazy]: /(?-u:[^\xFF]*)/ {literal(THINK_CLOSE)}"""
 
+_SECONDS = 10
 _NAME = "PLACEHOLDER"
 _COMMON_OPENER = "<tool_call>"
 _ANNOTATIONS = {"description", "title", "$schema", "$defs", "definitions", "default", "examples"}
@@ -107,7 +109,7 @@ def arguments_grammar(layout: Layout, schema: Any, *, may_link: bool) -> SchemaG
     """From a call's head to its ending or link."""
     rules, shapes = Rules(), Shapes(Schema(schema))
     values = JsonValues(rules, shapes)
-    with _within_bounds():
+    with _within_bounds(shapes.schema):
         roots = [one for shape in shapes.of([schema]) for one in _as_objects(shapes, shape)]
         for root in roots:
             values.note_unsupported(root)
@@ -125,7 +127,7 @@ def arguments_grammar(layout: Layout, schema: Any, *, may_link: bool) -> SchemaG
 def answer_grammar(schema: Any) -> SchemaGrammar:
     rules, shapes = Rules(), Shapes(Schema(schema))
     values = JsonValues(rules, shapes, is_answer=True)
-    with _within_bounds():
+    with _within_bounds(shapes.schema):
         start = values.value([schema])
     if start is None:
         raise UnenforceableError(_why_impossible(values, []))
@@ -149,8 +151,15 @@ def _why_impossible(values: JsonValues, roots: list[Shape]) -> str:
 
 
 @contextlib.contextmanager
-def _within_bounds() -> Iterator[None]:
+def _within_bounds(schema: Schema) -> Iterator[None]:
     try:
-        yield
-    except (RecursionError, TooLargeError) as error:
-        raise UnenforceableError("the schema is too large or too deeply nested") from error
+        with time_limit(_SECONDS):
+            yield
+        if schema.is_too_slow:  # values were let through unjudged
+            raise TimeoutError
+    except TimeoutError as error:
+        raise UnenforceableError("the schema takes too long to read") from error
+    except RecursionError as error:
+        raise UnenforceableError("the schema is too deeply nested") from error
+    except TooLargeError as error:
+        raise UnenforceableError(str(error)) from error

@@ -4,7 +4,8 @@ import re
 
 import llguidance
 
-from callwright.toolcalls.grammar.rules import ANY_TEXT, either
+from callwright.toolcalls.grammar.rules import ANY_TEXT, TooLargeError, either
+from callwright.toolcalls.matching import LONGEST_PATTERN
 
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
@@ -39,15 +40,22 @@ _FORMATS = {
     "uri": f"[A-Za-z][A-Za-z0-9+.-]*:{_URI_TEXT}(#{_URI_TEXT})?",
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
 }
-_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|.", re.DOTALL)
+_PIECE = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|.", re.DOTALL)
 
 
 def format_pattern(name: str) -> str | None:
     return f"^({_FORMATS[name]})$" if name in _FORMATS else None
 
 
+def check_length(pattern: str) -> None:
+    """llguidance's time grows with the square of it, and cannot be cut short."""
+    if len(pattern) > LONGEST_PATTERN:
+        raise TooLargeError(f"a pattern has more than {LONGEST_PATTERN} characters")
+
+
 def searched(pattern: str) -> str:
     """Text that holds the pattern. A terminal must match whole, and may have no anchors."""
+    check_length(pattern)
     branches: list[list[str]] = [[]]
     depth = 0
     for piece in _PIECE.findall(pattern):

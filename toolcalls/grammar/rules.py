@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import llguidance
 
+from callwright.toolcalls.deadline import seconds_left
+
 ANY_TEXT = "/(?s:.*)/"
 _PARAMETER_BITS = 64  # what llguidance gives a rule to remember with
 _MOST_RULES = 20_000
@@ -114,6 +116,7 @@ def either(options: Iterable[str]) -> str:
 @functools.lru_cache(4096)
 def fault_in(grammar: str) -> str | None:
     """Why llguidance cannot follow a small grammar, if it cannot."""
+    seconds_left()
     limits = llguidance.LLParserLimits(verbose_errors=False)
     matcher = llguidance.LLMatcher(_bytes(), grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any
 
 from callwright.toolcalls.grammar.numbers import fractions_for, inclusive, number
-from callwright.toolcalls.grammar.patterns import format_pattern
+from callwright.toolcalls.grammar.patterns import check_length, format_pattern
 from callwright.toolcalls.grammar.rules import Rules, fault_in
 from callwright.toolcalls.shapes import Shape, Shapes, read
 
@@ -49,6 +49,8 @@ def _stated_limits(shapes: Shapes, shape: Shape) -> Iterator[tuple[Any, str, tup
         for keyword in _STRING_KEYWORDS:
             if (value := read(part, keyword)) is None:
                 continue
+            if keyword == "pattern":
+                check_length(value)
             if keyword != "format":
                 yield part, keyword, (keyword, int(value) if "Length" in keyword else value)
             elif pattern := format_pattern(value):

@@ -9,6 +9,7 @@ from callwright.serve.errors import RequestError
 from callwright.serve.prompts import JsonAnswer
 from callwright.toolcalls import Call
 from tests.serve.constraints.rig import function, required
+from tests.toolcalls.helpers import BACKTRACKING, NEAR_MISS, fanning_out
 
 INTEGER, TEXT = {"type": "integer"}, {"type": "string"}
 NODE = {"type": "object", "properties": {"a": INTEGER, "next": {"$ref": "#/properties/x"}}}
@@ -181,3 +182,22 @@ def test_every_tool_of_the_real_clients_is_enforced_whole(rig, shared):
     tools = [function(f"f{n}", schema) for n, schema in enumerate(schemas(requests))]
     assert len(tools) > 80
     assert rig.build(tools).diagnostics == []
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        (fanning_out(7), "takes too long"),
+        (required(x={"enum": [NEAR_MISS], "pattern": BACKTRACKING}), "takes too long"),
+        (required(x={"type": "string", "pattern": "a?" * 50_000}), "more than 10000 characters"),
+    ],
+)
+def test_a_schema_that_would_take_years_is_not_enforced(xml, monkeypatch, schema, reason):
+    monkeypatch.setattr("callwright.toolcalls.grammar.calls._SECONDS", 0.2)
+    (found,) = xml.build([function("f", schema)]).diagnostics
+    assert (found.code, reason in found.message) == ("relaxed_schema", True)
+
+
+def test_thousands_of_properties_do_not_overflow_the_stack(xml):
+    schema = required(**{f"k{n}": {"type": "null"} for n in range(6000)})
+    assert xml.build(answer=JsonAnswer(schema, strict=True)).diagnostics == []
