@@ -105,11 +105,17 @@ class Checkpoint:
             ) from error
 
 
+def read_text(path: Path) -> str:
+    """UTF-8, or what a byte-order mark says: Windows PowerShell writes UTF-16."""
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data))
+
+
 def read_json(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise CheckpointError(f"{path} is missing")
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(read_text(path))
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{path} is not readable JSON: {error}") from error
     if not isinstance(content, dict):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint import Checkpoint, read_text
 from callwright.model.errors import CheckpointError
 
 # Byte-level BPE spells a printable byte as itself, and the others as U+0100 onward, in order.
@@ -26,7 +26,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         try:
-            self._backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            self._backend = tokenizers.Tokenizer.from_str(read_text(path))
         except Exception as error:  # the library raises bare Exceptions
             raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from error
         self._backend.no_truncation()
@@ -89,11 +89,15 @@ def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
     return Tokenizer(checkpoint.folder)
 
 
+def without_surrogates(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    # JSON can carry half of a surrogate pair, which UTF-8 cannot.
-    text = _SURROGATE.sub("\ufffd", text)
     # Unlike `encode`, the batch form lets other threads run.
-    (encoding,) = backend.encode_batch([text], add_special_tokens=add_special_tokens)
+    batch = [without_surrogates(text)]
+    (encoding,) = backend.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
     return list(encoding.ids)
 
 

@@ -1,5 +1,6 @@
 """POST /v1/chat/completions."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
@@ -65,7 +66,7 @@ class ChatCompletion(OpenAiCompletion):
             {
                 "index": index,
                 "message": self._message(self._turn.blocks(index)),
-                "logprobs": self._logprobs(reply),
+                "logprobs": await asyncio.to_thread(self._logprobs, reply),
                 "finish_reason": _FINISH_REASONS[reply[-1].finish],
             }
             for index, reply in enumerate(replies)

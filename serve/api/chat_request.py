@@ -1,6 +1,6 @@
 """The body of a Chat Completions request, and the conversation that it describes."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -8,13 +8,15 @@ from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
 from callwright.serve.api.content import ContentReader
 from callwright.serve.api.extensions import TurnFields
 from callwright.serve.api.generation_fields import GenerationFields
-from callwright.serve.api.tools import AllowedTools, DeclaredTools, Function, Origin
-from callwright.serve.api.wire import Fields, Json, validated
+from callwright.serve.api.tools import AllowedTools, DeclaredTools, Function, Origin, ToolFields
+from callwright.serve.api.wire import Fields, Json, Many, limited, validated
 from callwright.serve.conversation import INPUT, Conversation, Effort, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.history import arguments_as_object
 from callwright.toolcalls.json_text import write_json
+
+_PART_EXTRAS = {"cache_control", "annotations", "prompt_cache_breakpoint"}
 
 
 class CallFields(Fields):
@@ -43,15 +45,13 @@ class ChatMessage(Fields):
     reasoning_content: str | None = None
     reasoning: str | None = None
     refusal: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Many[ToolCall] | None = None
     tool_call_id: str | None = None
     name: str | None = None
 
     def to_message(self, reader: ContentReader, path: str) -> Message:
-        content, is_result = (
-            self.refusal if self.content is None else self.content,
-            self.role == "tool",
-        )
+        content = self.refusal if self.content is None else self.content
+        is_result = self.role == "tool"
         is_parts = isinstance(content, list) and content and all(map(_is_part, content))
         if is_result and not is_parts and not isinstance(content, str | None):
             content = write_json(content)
@@ -66,8 +66,8 @@ class ChatMessage(Fields):
 
 
 class ChatBody(GenerationFields, TurnFields):
-    messages: list[ChatMessage] = Field(min_length=1)
-    tools: list[dict[str, Any]] = Field([])
+    messages: Annotated[Many[ChatMessage], limited("messages")] = Field(min_length=1)
+    tools: ToolFields = Field([])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     functions: list[Any] = Field([])
@@ -122,7 +122,7 @@ class ChatBody(GenerationFields, TurnFields):
             case "auto" | "none" | "required":
                 return tools.conversation_fields(choice)
             case {"type": "allowed_tools"}:
-                fields = choice.get("allowed_tools", choice)
+                fields = choice.get("allowed_tools") or choice
                 allowed = validated(AllowedTools, fields, "tool_choice.allowed_tools")
                 return tools.conversation_fields(allowed.mode, list(map(_chosen, allowed.tools)))
         return tools.conversation_fields(NamedTool(_chosen(choice)))
@@ -145,7 +145,7 @@ def _is_part(item: Any) -> bool:
     """Whether an item of a tool's result is a content part, and not data that has a `type`."""
     match item:
         case {"type": "text" | "input_text", "text": str(), **rest}:
-            return rest.keys() <= {"cache_control", "annotations", "prompt_cache_breakpoint"}
+            return all(key in _PART_EXTRAS or rest[key] is None for key in rest)
         case {"type": "image_url" | "input_image", "image_url": _} | {
             "type": "video_url",
             "video_url": _,

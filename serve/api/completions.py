@@ -1,15 +1,16 @@
 """POST /v1/completions: text or token ids in, text out, with no template."""
 
+import asyncio
 import codecs
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+import functools
+from collections.abc import AsyncGenerator
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
 from callwright.serve.api.generation_fields import (
-    MAX_CHOICES,
     GenerationFields,
     finite,
     reply_header,
@@ -20,7 +21,7 @@ from callwright.serve.api.replies import OpenAiCompletion
 from callwright.serve.api.service import Service
 from callwright.serve.api.wire import Json, validated
 from callwright.serve.engine.request import Output, Request, ScoredToken, fold
-from callwright.serve.errors import RequestError
+from callwright.serve.limits import check_limit, check_prompt_text
 from callwright.serve.tokenizer import Tokenizer
 from callwright.serve.usage import Usage
 from callwright.toolcalls.events import as_json
@@ -38,22 +39,23 @@ class CompletionBody(GenerationFields):
     @classmethod
     def _as_prompts(cls, value: Any) -> Any:
         def is_prompt(item: Any) -> bool:
-            is_tokens = isinstance(item, list) and all(type(token) is int for token in item)
-            return is_tokens or isinstance(item, str)
+            return all(map(is_whole, item)) if isinstance(item, list) else isinstance(item, str)
 
-        if is_prompt(value):
-            return [value]
-        if isinstance(value, list) and all(map(is_prompt, value)):
-            return value
-        raise ValueError("must be text, a list of token ids, or a list of either")
+        def is_whole(token: Any) -> bool:
+            return type(token) in (int, float) and token == int(token)
+
+        prompts = [value] if is_prompt(value) else value
+        if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
+            raise ValueError("must be text, a list of token ids, or a list of either")
+        return [one if isinstance(one, str) else list(map(int, one)) for one in prompts]
 
 
 class Completion(OpenAiCompletion):
     def __init__(self, service: Service, fields: Json) -> None:
         engine, body = service.engine, validated(CompletionBody, fields)
         self.is_streamed = body.stream
-        if len(body.prompt) * body.n > MAX_CHOICES:
-            raise RequestError(f"at most {MAX_CHOICES} choices can be asked for", param="prompt")
+        check_limit("choices", len(body.prompt) * body.n, "n for every prompt", "prompt")
+        check_prompt_text(sum(len(one) for one in body.prompt if isinstance(one, str)), "prompt")
         prompts = [
             engine.tokenizer.encode(one, add_special_tokens=True) if isinstance(one, str) else one
             for one in body.prompt
@@ -78,36 +80,43 @@ class Completion(OpenAiCompletion):
             for prompt in prompts
             for sampling in body.samplings(engine.default_sampling, body.n)
         ]
-        for request in self._requests:
+        for request in self._requests[:: body.n]:
             engine.check(request)
-        self._worker, self._body = service.worker, body
+        self._body = body
         self._header = reply_header("cmpl-", "text_completion", service.model_name)
+        self._generate = functools.partial(
+            service.generate, self._header["id"], self._requests, body.n
+        )
         self._usage = Usage(sum(map(len, prompts)), body.n)
+        texts = [
+            one if isinstance(one, str) else engine.tokenizer.decode(one) for one in body.prompt
+        ]
         self._choices = [
-            _Choice(index, request.prompt, body, engine.tokenizer)
+            _Choice(index, texts[index // body.n], request.prompt[0], body, engine.tokenizer)
             for index, request in enumerate(self._requests)
         ]
 
     async def events(self) -> AsyncGenerator[Json]:
-        async with contextlib.aclosing(self._worker.generate(self._requests)) as outputs:
+        async with contextlib.aclosing(self._generate()) as outputs:
             async for index, output in outputs:
                 self._usage.add(index, output)
-                chunk = {**self._header, "choices": [self._choices[index].encode(output)]}
+                encode = functools.partial(self._choices[index].encode, output)
+                choice = await asyncio.to_thread(encode) if output.prompt_scores else encode()
+                chunk = {**self._header, "choices": [choice]}
                 yield chunk | {"diagnostics": self._diagnostics} if output.finish_reason else chunk
         if self._body.stream_options.include_usage:
             yield {**self._header, "choices": [], "usage": usage_json(self._usage)}
 
     async def whole(self) -> Json:
         pieces: list[list[Output]] = [[] for _ in self._requests]
-        async for index, output in self._worker.generate(self._requests):
+        async for index, output in self._generate():
             self._usage.add(index, output)
             pieces[index].append(output)
-        choices = [one.encode(fold(own)) for one, own in zip(self._choices, pieces, strict=True)]
-        usage = usage_json(self._usage)
+        choices = (one.encode(fold(own)) for one, own in zip(self._choices, pieces, strict=True))
         return {
             **self._header,
-            "choices": choices,
-            "usage": usage,
+            "choices": await asyncio.to_thread(lambda: list(choices)),
+            "usage": usage_json(self._usage),
             "diagnostics": self._diagnostics,
         }
 
@@ -119,14 +128,12 @@ class _Choice:
     """Encodes one choice's outputs in order, keeping count of the characters so far."""
 
     def __init__(
-        self, index: int, prompt: Sequence[int], body: CompletionBody, tokenizer: Tokenizer
+        self, index: int, prompt: str, first_token: int, body: CompletionBody, tokenizer: Tokenizer
     ) -> None:
         self._index, self._tokenizer = index, tokenizer
         self._wants_logprobs = body.logprobs is not None
-        given = body.prompt[index // body.n]
-        text = given if isinstance(given, str) else tokenizer.decode(given)
-        self._echo = (text, prompt[0]) if body.echo else None
-        self._offset = 0 if body.echo else len(text)
+        self._echo = (prompt, first_token) if body.echo else None
+        self._offset = 0 if body.echo else len(prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def encode(self, output: Output) -> Json:

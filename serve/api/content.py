@@ -3,12 +3,14 @@
 import base64
 import contextlib
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from callwright.serve.conversation import Message, Picture
 from callwright.serve.errors import RequestError
+from callwright.serve.limits import check_limit
 from callwright.serve.prompts.escaping import unguessable_mark
 from callwright.toolcalls.events import Code, Diagnostic
 
@@ -83,6 +85,7 @@ class ContentReader:
 
     def _picture(self, url: str) -> str:
         self._sources.append(url)
+        check_limit("images", len(self._sources), "the number of images", "messages")
         return f"{self._mark}{len(self._sources) - 1}{self._mark}"
 
     def _with_pictures(self, message: Message) -> Message:
@@ -101,18 +104,18 @@ def joined(texts: Iterable[str]) -> str:
     return SEPARATOR.join(filter(None, texts))
 
 
-def extend_reply(messages: list[Message], more: Message) -> None:
+def merge_replies(messages: Iterable[Message]) -> list[Message]:
     """Adjacent pieces from the assistant are one turn of the model's."""
-    if messages and (last := messages[-1]).role == "assistant":
-        content, reasoning = (
-            joined([last.content, more.content]),
-            joined([last.reasoning, more.reasoning]),
-        )
-        messages[-1] = Message(
-            "assistant", content, reasoning=reasoning, calls=[*last.calls, *more.calls]
-        )
-    else:
-        messages.append(more)
+    merged = []
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role == "assistant":
+            content = joined(one.content for one in run)
+            reasoning = joined(one.reasoning for one in run)
+            calls = [call for one in run for call in one.calls]
+            run = [Message(role, content, reasoning=reasoning, calls=calls)]
+        merged += run
+    return merged
 
 
 def seal(reasoning: str) -> str:

@@ -1,14 +1,16 @@
 """Request fields that every protocol takes, whether or not its own makers define them."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
 from callwright.sampling.params import SamplingParams
-from callwright.serve.api.wire import Fields
+from callwright.serve.api.wire import Fields, Many, limited, without_nulls
 from callwright.serve.conversation import Grammar, JsonAnswer
 from callwright.serve.errors import RequestError
+
+StopStrings = Annotated[Many[Annotated[str, limited("stop_characters")]], limited("stop_strings")]
 
 
 class GrammarField(Fields):
@@ -36,7 +38,7 @@ class SamplingFields(Fields):
     seed: int | None = None
     processors: dict[str, dict[str, Any]] | None = None
     grammar: GrammarField | None = None
-    cache_salt: str = ""
+    cache_salt: Annotated[str, limited("cache_salt_characters")] = ""
     ignore_eos: bool = False
     stream: bool = False
 
@@ -71,7 +73,7 @@ class TurnFields(Fields):
         return {
             "thinking_budget": self.thinking_budget,
             "auto_constraint": self.auto_constraint,
-            "template_arguments": self.chat_template_kwargs,
+            "template_arguments": without_nulls(self.chat_template_kwargs),
         }
 
 
@@ -87,10 +89,13 @@ class JsonFormat(Fields):
     def to_answer(self, field: str) -> JsonAnswer | None:
         if self.type == "text":
             return None
-        nested = self.json_schema or {}
+        nested = without_nulls(self.json_schema or {})
         schema = nested.get("schema", self.flat_schema)
         if schema is None and self.type == "json_object":
             schema = {"type": "object"}
         if not isinstance(schema, dict):
             raise RequestError(f"{field} of type json_schema needs a schema object", param=field)
         return JsonAnswer(schema, strict=nested.get("strict", self.strict) is True, field=field)
+
+
+PLAIN_TEXT = JsonFormat.model_validate({"type": "text"})

@@ -1,22 +1,18 @@
 """The request fields and reply parts that OpenAI's two completion routes have in common."""
 
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, field_validator
 
-from callwright.serve.api.extensions import JsonFormat, SamplingFields
-from callwright.serve.api.wire import Fields, Json, new_id
+from callwright.serve.api.extensions import PLAIN_TEXT, JsonFormat, SamplingFields, StopStrings
+from callwright.serve.api.wire import Fields, Json, new_id, or_text
 from callwright.serve.conversation import Grammar, JsonAnswer
+from callwright.serve.limits import check_limit
 from callwright.serve.tokenizer import Tokenizer
 from callwright.serve.usage import Usage
 
-MAX_CHOICES = 128
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for -inf, which JSON lacks
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 class StreamOptions(Fields):
@@ -24,10 +20,16 @@ class StreamOptions(Fields):
 
 
 class GenerationFields(SamplingFields):
-    stop: Annotated[list[str], BeforeValidator(_as_list)] = Field([])
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stop: Annotated[StopStrings, or_text(str)] = Field([])
+    n: int = Field(1, ge=1)
     stream_options: StreamOptions = StreamOptions()
-    response_format: JsonFormat = JsonFormat.model_validate({"type": "text"})
+    response_format: JsonFormat = PLAIN_TEXT
+
+    @field_validator("n")
+    @classmethod
+    def _within_limit(cls, count: int) -> int:
+        check_limit("choices", count, "the number of choices")
+        return count
 
     @property
     def answer(self) -> JsonAnswer | Grammar | None:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any, Literal
 
-from callwright.serve.api.content import SEPARATOR, ContentReader, extend_reply, joined, unseal
+from callwright.serve.api.content import SEPARATOR, ContentReader, joined, merge_replies, unseal
 from callwright.serve.api.messages_request import (
     MessagesBody,
     Thought,
@@ -43,16 +43,18 @@ class MessagesReader:
         for index, turn in enumerate(body.messages):
             path = f"messages[{index}].content"
             if turn.role == "assistant":
-                extend_reply(messages, self._assistant(turn, path))
+                messages.append(self._assistant(turn, path))
             else:
                 messages += self._other(turn, path)
+        messages = merge_replies(messages)
         form = body.output_config.format or body.output_format
+        field = "output_config.format" if body.output_config.format else "output_format"
         return Conversation(
             self._content.with_pictures(messages),
             **self.tools.conversation_fields(self._choice()),
             **body.conversation_fields() | self._thinking(),
             parallel_calls=not body.tool_choice.disable_parallel_tool_use,
-            answer=body.answer_form(form.to_answer("output_config.format") if form else None),
+            answer=body.answer_form(form.to_answer(field) if form else None),
             continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
             diagnostics=self.tools.diagnostics + self._content.diagnostics,
         )
@@ -88,7 +90,7 @@ class MessagesReader:
 
     def _assistant(self, turn: Turn, path: str) -> Message:
         texts, thoughts, calls = [], [], []
-        for index, block in enumerate(turn.blocks):
+        for index, block in enumerate(turn.content):
             at = f"{path}[{index}]"
             if block.get("type") == "tool_use":
                 use = validated(ToolUse, block, at)
@@ -103,7 +105,7 @@ class MessagesReader:
     def _other(self, turn: Turn, path: str) -> list[Message]:
         """A user's turn holds the tools' results, which templates take as turns of their own."""
         results, rest = [], []
-        for index, block in enumerate(turn.blocks):
+        for index, block in enumerate(turn.content):
             if block.get("type") == "tool_result":
                 results.append(self._result(block, f"{path}[{index}]"))
             else:
@@ -119,14 +121,10 @@ class MessagesReader:
 
     def _result(self, block: Json, path: str) -> Message:
         result = validated(ToolResult, block, path)
-        text = result.content
-        if not isinstance(text, str):
-            text = joined(
-                [
-                    self._part(one, f"{path}.content[{i}]", is_result=True)
-                    for i, one in enumerate(text)
-                ]
-            )
+        text = joined(
+            self._part(one, f"{path}.content[{i}]", is_result=True)
+            for i, one in enumerate(result.content)
+        )
         # Templates have no place for the flag.
         is_unmarked = result.is_error and "error" not in text[:100].lower()
         return Message("tool", "Error: " * is_unmarked + text, call_id=result.tool_use_id)

@@ -1,22 +1,20 @@
 """The body of a Messages request, and the blocks within it."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from callwright.serve.api.extensions import JsonFormat, SamplingFields, TurnFields
-from callwright.serve.api.wire import Fields, Json
+from callwright.serve.api.extensions import JsonFormat, SamplingFields, StopStrings, TurnFields
+from callwright.serve.api.tools import ToolFields
+from callwright.serve.api.wire import Fields, Json, Many, limited, or_text
 from callwright.serve.conversation import Effort
+
+_OR_TEXT = or_text(lambda text: {"type": "text", "text": text})
 
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[dict[str, Any]]
-
-    @property
-    def blocks(self) -> list[Json]:
-        content = self.content
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+    content: Annotated[Many[Json], _OR_TEXT]
 
 
 class Tool(Fields):
@@ -53,7 +51,7 @@ class ToolUse(Fields):
 
 class ToolResult(Fields):
     tool_use_id: str | None = None
-    content: str | list[Any] = ""
+    content: Annotated[list[Any], _OR_TEXT] = Field([])
     is_error: bool = False
 
 
@@ -63,12 +61,12 @@ class Thought(Fields):
 
 
 class MessagesBody(SamplingFields, TurnFields):
-    messages: list[Turn] = Field(min_length=1)
+    messages: Annotated[Many[Turn], limited("messages")] = Field(min_length=1)
     system: Any = None
-    tools: list[dict[str, Any]] = Field([])
+    tools: ToolFields = Field([])
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: JsonFormat | None = None
     max_tokens: int | None = Field(None, ge=0)
-    stop_sequences: list[str] = Field([])
+    stop_sequences: StopStrings = Field([])

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -20,11 +20,13 @@ from callwright.serve.api.wire import (
     AsciiJsonResponse,
     Failure,
     Json,
+    dump,
     new_id,
     validated,
     without_nulls,
 )
 from callwright.serve.errors import RequestError
+from callwright.serve.limits import check_limit
 from callwright.toolcalls.events import as_json
 
 _UNKNOWN = "is not stored: it was never made, had store false, or has been deleted or evicted"
@@ -44,8 +46,9 @@ async def stored_response(request: Request) -> Response:
 
 def count_input_tokens(service: Service, fields: Json) -> Json:
     body = validated(ResponsesBody, fields)
-    conversation = ResponsesReader(body).read(*_items(body, service.responses))
-    count = len(service.prompts.tokens(conversation))
+    with _blaming_input():
+        conversation = ResponsesReader(body).read(*_items(body, service.responses))
+        count = len(service.prompts.tokens(conversation))
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
@@ -57,13 +60,14 @@ class ResponsesReply(Reply):
         self._input, first_own = _items(body, service.responses)
         reader = ResponsesReader(body)
         self._origins, response_id = reader.tools.origins, new_id("resp_")
-        self._turn = service.turn(
-            response_id,
-            reader.read(self._input, first_own),
-            body,
-            max_tokens=body.max_output_tokens,
-            previewed=reader.tools.function_names if body.stream_arguments else (),
-        )
+        with _blaming_input():
+            self._turn = service.turn(
+                response_id,
+                reader.read(self._input, first_own),
+                body,
+                max_tokens=body.max_output_tokens,
+                previewed=reader.tools.function_names if body.stream_arguments else (),
+            )
         sampling = body.samplings(service.engine.default_sampling)[0]
         self._fixed = {
             "id": response_id,
@@ -113,7 +117,8 @@ class ResponsesReply(Reply):
         return self._lifecycle("in_progress")
 
     def failed(self, failure: Failure) -> Json:
-        return self._lifecycle("failed", error={"code": "server_error", "message": failure.message})
+        code = "invalid_prompt" if failure.status < 500 else "server_error"
+        return self._lifecycle("failed", error={"code": code, "message": failure.message})
 
     def frame(self, event: Json) -> str:
         return super().frame(event | {"sequence_number": next(self._sequence)})
@@ -147,12 +152,27 @@ def _items(body: ResponsesBody, store: ResponseStore) -> tuple[list[Json], int]:
                 code="previous_response_not_found",
             )
         items = stored.items
-    return [*items, *(_resolved(item, store) for item in body.items)], len(items)
+    return [*items, *_resolved(body.input, store)], len(items)
 
 
-def _resolved(item: Json, store: ResponseStore) -> Json:
-    if item.get("type") != "item_reference" and without_nulls(item).keys() != {"id"}:
-        return item
-    if (found := store.output_item(str(item.get("id")))) is None:
-        raise RequestError(f"the item {item.get('id')!r} {_UNKNOWN}", param="input")
-    return found
+def _resolved(items: list[Json], store: ResponseStore) -> Iterator[Json]:
+    characters = 0
+    for item in items:
+        if item.get("type") != "item_reference" and without_nulls(item).keys() != {"id"}:
+            yield item
+        elif found := store.output_item(str(item.get("id"))):
+            characters += len(dump(found))
+            check_limit("body_bytes", characters, "the size of the items referred to", "input")
+            yield found
+        else:
+            raise RequestError(f"the item {item.get('id')!r:.200} {_UNKNOWN}", param="input")
+
+
+@contextlib.contextmanager
+def _blaming_input() -> Iterator[None]:
+    """The code that all protocols share calls the conversation `messages`."""
+    try:
+        yield
+    except RequestError as error:
+        error.param = "input" if error.param == "messages" else error.param
+        raise

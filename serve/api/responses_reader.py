@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from callwright.serve.api.content import SEPARATOR, ContentReader, extend_reply, joined, unseal
+from callwright.serve.api.content import SEPARATOR, ContentReader, joined, merge_replies, unseal
 from callwright.serve.api.responses_request import ResponsesBody
-from callwright.serve.api.tools import AllowedTools, DeclaredTools, Function, Origin
-from callwright.serve.api.wire import Fields, Json, validated
+from callwright.serve.api.tools import AllowedTools, DeclaredTools, Function, Origin, ToolFields
+from callwright.serve.api.wire import Fields, Json, Many, validated
 from callwright.serve.conversation import INPUT, Conversation, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Call
@@ -28,8 +28,8 @@ class TextPart(Fields):
 
 
 class ReasoningItem(Fields):
-    content: list[TextPart] = Field([])
-    summary: list[TextPart] = Field([])
+    content: Many[TextPart] = Field([])
+    summary: Many[TextPart] = Field([])
     encrypted_content: str = ""
 
     @property
@@ -56,7 +56,7 @@ class ResultItem(Fields):
 class ToolList(Fields):
     name: str = ""
     description: str = ""
-    tools: list[dict[str, Any]] = Field([])
+    tools: ToolFields = Field([])
 
 
 class ResponsesReader:
@@ -78,13 +78,12 @@ class ResponsesReader:
             raise RequestError("input is empty", param="input")
         if self.tools.name_of(_TOOL_SEARCH) not in self.tools.origins:
             self.tools.show_at_once()
-        form = body.text.format
         return Conversation(
-            self._content.with_pictures(self._messages),
+            self._content.with_pictures(merge_replies(self._messages)),
             **self._choose(),
             **body.conversation_fields(),
             parallel_calls=body.parallel_tool_calls,
-            answer=body.answer_form(form.to_answer("text.format") if form else None),
+            answer=body.answer_form(body.text.format.to_answer("text.format")),
             effort=body.reasoning.effort,
             diagnostics=self.tools.diagnostics + self._content.diagnostics,
         )
@@ -166,7 +165,7 @@ class ResponsesReader:
 
     def _extend_reply(self, content: str = "", **fields: Any) -> None:
         if content or any(fields.values()):
-            extend_reply(self._messages, Message("assistant", content, **fields))
+            self._messages.append(Message("assistant", content, **fields))
 
     def _choose(self) -> Json:
         match choice := self._body.tool_choice:

@@ -1,13 +1,15 @@
 """The body of a Responses request."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
-from callwright.serve.api.extensions import JsonFormat, SamplingFields, TurnFields
-from callwright.serve.api.wire import Fields, Json, without_nulls
+from callwright.serve.api.extensions import PLAIN_TEXT, JsonFormat, SamplingFields, TurnFields
+from callwright.serve.api.tools import ToolFields
+from callwright.serve.api.wire import Fields, Json, Many, limited, or_text, without_nulls
 from callwright.serve.conversation import Effort
 
+_OR_TEXT = or_text(lambda text: {"role": "user", "content": text})
 _ECHOED = {
     "instructions",
     "parallel_tool_calls",
@@ -23,13 +25,13 @@ class Reasoning(Fields):
 
 
 class Text(Fields):
-    format: JsonFormat | None = None
+    format: JsonFormat = PLAIN_TEXT
 
 
 class ResponsesBody(SamplingFields, TurnFields):
-    input: str | list[dict[str, Any]] = Field([])
+    input: Annotated[Many[Json], limited("messages"), _OR_TEXT] = Field([])
     instructions: str | None = None
-    tools: list[dict[str, Any]] = Field([])
+    tools: ToolFields = Field([])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: int | None = Field(None, ge=1)
@@ -42,18 +44,9 @@ class ResponsesBody(SamplingFields, TurnFields):
     conversation: Any = None
     prompt: Any = None
 
-    @property
-    def items(self) -> list[Json]:
-        return (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
-
     def echo(self) -> Json:
         """The fields that a response repeats, with what a request may leave out filled in."""
-        choice, form = (
-            self.tool_choice,
-            self.text.format or JsonFormat.model_validate({"type": "text"}),
-        )
+        choice, form = self.tool_choice, self.text.format
         if isinstance(choice, dict) and choice.get("type") == "namespace":
             choice = {"type": "allowed_tools", "mode": "required", "tools": [choice]}
         elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, model_validator
 
-from callwright.serve.api.wire import Fields, Json, validated, without_nulls
+from callwright.serve.api.wire import Fields, Json, Many, limited, validated, without_nulls
 from callwright.serve.conversation import INPUT, Grammar, NamedTool
 from callwright.serve.errors import RequestError
+from callwright.serve.limits import check_limit, check_prompt_text
 from callwright.toolcalls.events import Code, Diagnostic
 from callwright.toolcalls.json_text import write_json
+
+ToolFields = Annotated[Many[Json], limited("tools")]
 
 _NAME = re.compile(r"[^<>\"\r\n]{1,128}")
 _DEFAULT_NAMESPACE = "functions"
@@ -60,6 +63,7 @@ class DeclaredTools:
         self._names: dict[tuple[str | None, str], str] = {}
         self._grammars: dict[str, Grammar] = {}
         self._left_out: list[str] = []
+        self._loaded_characters = 0
 
     def add(self, tool: Json, origin: Origin, *, is_deferred: bool = False) -> str:
         """A deferred tool stays out of the prompt's head, so that loading it keeps the cache."""
@@ -72,6 +76,7 @@ class DeclaredTools:
             if (name := self._names[key]) in self._deferred:
                 self._tools[name] = _named(tool, name)
             return name
+        check_limit("tools", len(self._tools) + 1, "the number of tools", "tools")
         # Under its bare name, a tool is found whether or not the model writes its namespace.
         name = origin.name
         while name in self._tools:
@@ -106,7 +111,9 @@ class DeclaredTools:
 
     def leave_out(self, kind: Any, name: Any = None) -> None:
         self._left_out += [one for one in (kind, name) if isinstance(one, str)]
-        message = f"this server cannot run a tool of type {kind!r}, so the model was not shown it"
+        message = (
+            f"this server cannot run a tool of type {kind!r:.100}, so the model was not shown it"
+        )
         self.diagnostics.append(Diagnostic(Code.TOOL_LEFT_OUT, message, ""))
 
     def show_at_once(self, names: Iterable[str] | None = None) -> None:
@@ -119,6 +126,9 @@ class DeclaredTools:
         """Text that shows the model these tools, for the place where they were loaded."""
         self._unseen -= set(names)
         lines = [write_json(self._tools[name]) for name in names if name in self._deferred]
+        # A reference of a few bytes stands for a whole definition, and may be repeated.
+        self._loaded_characters += sum(map(len, lines))
+        check_prompt_text(self._loaded_characters, "tools")
         head = f"These tools can now be called: {', '.join(names) or 'none'}"
         return "\n".join([head, "<tools>", *lines, "</tools>"]) if lines else head
 
@@ -165,7 +175,7 @@ class DeclaredTools:
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[dict[str, Any]] = Field([])
+    tools: ToolFields = Field([])
 
 
 def custom_input(arguments: Json) -> str:

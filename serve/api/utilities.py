@@ -5,8 +5,9 @@ from pydantic import AliasChoices, Field
 from callwright.serve.api.chat_request import ChatBody
 from callwright.serve.api.generation_fields import token_label
 from callwright.serve.api.service import Service
-from callwright.serve.api.wire import Fields, Json, validated
+from callwright.serve.api.wire import Fields, Json, Many, validated
 from callwright.serve.errors import RequestError
+from callwright.serve.limits import check_limit
 
 
 class TokenizeBody(Fields):
@@ -19,7 +20,7 @@ class TokenizeBody(Fields):
 
 
 class DetokenizeBody(Fields):
-    tokens: list[int]
+    tokens: Many[int]
 
 
 def tokenize(service: Service, fields: Json) -> Json:
@@ -28,6 +29,7 @@ def tokenize(service: Service, fields: Json) -> Json:
         tokens = _prompt_tokens(service, fields)
     else:
         body = validated(TokenizeBody, fields)
+        check_limit("text_characters", len(body.content), "content", "content")
         tokens = tokenizer.encode(body.content, add_special_tokens=body.add_special)
     pieces = ({"id": token, "piece": token_label(tokenizer, token)} for token in tokens)
     return {

@@ -1,8 +1,9 @@
-"""JSON bodies in and out, and errors in each protocol's shape."""
+"""Checked fields in, JSON out, and errors in each protocol's shape."""
 
 import json
 import uuid
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import pydantic
 from starlette.exceptions import HTTPException
@@ -10,12 +11,29 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from callwright.serve.errors import GenerationError, RequestError
-from callwright.toolcalls.json_text import read_strict_json
+from callwright.serve.limits import LIMIT_EXCEEDED, check_limit
 
 Json = dict[str, Any]
+Place = tuple[int | str, ...]
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
+_Item = TypeVar("_Item")
+Many = Annotated[list[_Item], pydantic.FailFast()]
+"""A list that is refused at its first fault. Listing a million would hold up every thread."""
 
-_ANTHROPIC_KINDS = {404: "not_found_error", 503: "overloaded_error"}
+_CODES = {
+    401: "invalid_api_key",
+    408: LIMIT_EXCEEDED,
+    413: LIMIT_EXCEEDED,
+    429: "rate_limit_exceeded",
+}
+_ANTHROPIC_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 class Fields(pydantic.BaseModel):
@@ -43,7 +61,7 @@ class Failure(NamedTuple):
         if isinstance(error, RequestError):
             return cls(400, str(error), error.param, error.code)
         if isinstance(error, HTTPException):
-            return cls(error.status_code, error.detail)
+            return cls(error.status_code, error.detail, code=_CODES.get(error.status_code))
         if isinstance(error, ClientDisconnect):
             return cls(499, "the client went away")
         if isinstance(error, GenerationError):
@@ -65,19 +83,9 @@ class Failure(NamedTuple):
 
 async def error_response(request: Request, error: Exception) -> Response:
     failure = Failure.of(error)
-    is_anthropic = request.url.path.startswith("/v1/messages")
+    is_anthropic = request.scope["path"].startswith("/v1/messages")
     body = failure.for_anthropic() if is_anthropic else failure.for_openai()
     return AsciiJsonResponse(body, failure.status, getattr(error, "headers", None))
-
-
-def read_json_object(body: bytes) -> Json:
-    try:
-        fields = read_strict_json(body.decode("utf-8-sig"))
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from error
-    if not isinstance(fields, dict):
-        raise RequestError("the body must be a JSON object")
-    return fields
 
 
 def validated(model: type[_Model], fields: Any, path: str = "") -> _Model:
@@ -85,9 +93,27 @@ def validated(model: type[_Model], fields: Any, path: str = "") -> _Model:
     try:
         return model.model_validate(fields)
     except pydantic.ValidationError as error:
-        faults = [(_path(path, fault["loc"]), fault["msg"]) for fault in error.errors()[:5]]
+        found = error.errors(include_url=False)[:5]
+        faults = [(field_path(path, fault["loc"]), fault["msg"]) for fault in found]
         message = "; ".join(f"{at}: {text.removeprefix('Value error, ')}" for at, text in faults)
-        raise RequestError(message, param=faults[0][0]) from error
+        code = getattr(found[0].get("ctx", {}).get("error"), "code", None)
+        raise RequestError(message, param=faults[0][0], code=code) from error
+
+
+def limited(name: str) -> pydantic.BeforeValidator:
+    """Holds a text's or a list's length to one of the limits, before any item is read."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, str | list):
+            check_limit(name, len(value), "its length")
+        return value
+
+    return pydantic.BeforeValidator(check)
+
+
+def or_text(as_item: Callable[[str], Any]) -> pydantic.BeforeValidator:
+    """Lets text stand for a list of one item. A union would put its branches in errors' paths."""
+    return pydantic.BeforeValidator(lambda one: [as_item(one)] if isinstance(one, str) else one)
 
 
 def without_nulls(fields: Json) -> Json:
@@ -103,6 +129,6 @@ def dump(content: Any) -> str:
     return json.dumps(content, separators=(",", ":"), allow_nan=False)
 
 
-def _path(start: str, location: tuple[int | str, ...]) -> str:
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in location)
+def field_path(start: str, place: Place) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
     return (start + "".join(steps)).lstrip(".")

@@ -18,6 +18,7 @@ from callwright.serve.engine.images import Image, image_format
 from callwright.serve.engine.request import Request
 from callwright.serve.engine.steering import Constraint
 from callwright.serve.errors import RequestError
+from callwright.serve.limits import check_prompt_text
 from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.abilities import probe
 from callwright.serve.prompts.boundaries import lasting_text, message_boundaries
@@ -104,7 +105,8 @@ class PromptBuilder:
         )
 
     def warm_up(self) -> None:
-        """Index the vocabulary now, so that the first request with a grammar does not wait."""
+        """Index the vocabulary now. Parts of that would stop every thread while they ran."""
+        self._tokenizer.encode_literally("")
         if self._grammars.end_tokens:
             self._grammars.reasoning.copy()
 
@@ -139,6 +141,7 @@ class PromptBuilder:
                 param="messages",
             )
         messages = list(conversation.messages)
+        check_prompt_text(sum(len(message.content) for message in messages), "messages")
         begun = messages.pop() if conversation.continue_last else None
         diagnostics: list[Diagnostic] = []
         if self._repair_history and conversation.tools:
@@ -157,6 +160,7 @@ class PromptBuilder:
         text = render([])
         lasting = lasting_text(text, render) if self._is_recurrent else ""
         text, prefill = renderer.continue_reply(text, begun) if begun else (text, "")
+        check_prompt_text(len(text) + len(prefill), "messages")
         opening = Opening(text, self._escaper.unescape(prefill), renderer.abilities.thinks_unasked)
         tokens = self._escaper.encode(text + prefill)
         if self._pictures and images:

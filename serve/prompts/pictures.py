@@ -18,9 +18,8 @@ import PIL.Image
 
 from callwright.serve.engine.images import Image, ImageFormat
 from callwright.serve.errors import RequestError, too_long
+from callwright.serve.limits import LIMITS, check_limit, over_limit
 
-MAX_FILE_BYTES = 32 << 20
-MAX_PIXELS = 64_000_000
 MAX_ASPECT_RATIO = 200
 _FORMATS = ("PNG", "JPEG", "WEBP")
 _TURNS = {
@@ -55,8 +54,7 @@ class PictureReader:
         """`source` is a file's bytes, or its URL. `label` names it in errors."""
         try:
             data = source if isinstance(source, bytes) else self._load(source)
-            if len(data) > MAX_FILE_BYTES:
-                raise ValueError(f"is over the limit of {MAX_FILE_BYTES >> 20} MiB")
+            check_limit("image_bytes", len(data), "has a size that")
             digest = hashlib.sha256(data).digest()
             image = self._kept.get(digest) or Image(self._decode(data))
         except ValueError as error:
@@ -88,11 +86,10 @@ class PictureReader:
         try:
             opened = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
         except PIL.Image.DecompressionBombError as error:
-            raise ValueError(f"is over the limit of {MAX_PIXELS:,} pixels") from error
+            raise over_limit("image_pixels", "has an area that") from error
         except Exception as error:  # each of Pillow's readers fails in its own ways
             raise ValueError("is not a PNG, JPEG or WebP file") from error
-        if opened.width * opened.height > MAX_PIXELS:
-            raise ValueError(f"is over the limit of {MAX_PIXELS:,} pixels")
+        check_limit("image_pixels", opened.width * opened.height, "has an area that")
         if max(opened.size) > MAX_ASPECT_RATIO * min(opened.size):
             raise ValueError(f"is more than {MAX_ASPECT_RATIO} times as long as it is wide")
         try:
@@ -127,7 +124,7 @@ def _fetch(url: str) -> bytes:
     deadline, data = time.monotonic() + _FETCH_SECONDS, bytearray()
     try:
         with opener.open(url, timeout=_FETCH_SECONDS) as response:
-            while len(data) <= MAX_FILE_BYTES and (piece := response.read1(1 << 20)):
+            while len(data) <= LIMITS.image_bytes and (piece := response.read1(1 << 20)):
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"it took over {_FETCH_SECONDS} seconds")
                 data += piece

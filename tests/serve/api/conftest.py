@@ -1,3 +1,4 @@
+import httpx
 import pytest
 
 from callwright.sampling import SamplingParams
@@ -18,6 +19,12 @@ def url(serve):
 @pytest.fixture
 def client(url):
     return client_for(url)
+
+
+@pytest.fixture(scope="session")
+def http(serve):
+    with httpx.Client(base_url=serve(), timeout=120) as client:
+        yield client
 
 
 @pytest.fixture

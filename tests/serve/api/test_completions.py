@@ -1,7 +1,6 @@
 """Both completion routes, through the official client, on a tiny model and a real socket."""
 
 import json
-import logging
 import re
 import socket
 import subprocess
@@ -12,16 +11,12 @@ import httpx
 import openai
 import pytest
 
-from callwright.serve.api.app import create_app
-from callwright.serve.api.service import Service
-from callwright.serve.engine.worker import Worker
-from callwright.serve.prompts.builder import PromptBuilder
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
 from tests.checkpoints import random_tokens, reference_logprobs
 from tests.scripted import wanting
 from tests.serve.constraints.rig import function, required
-from tests.servers import WEATHER, client_for, serving, wait_until
+from tests.servers import WEATHER, client_for, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CALL = "<function=get_weather>\n<parameter=city>\nPorto\n</parameter>\n</function>"
@@ -76,14 +71,11 @@ def test_a_faulty_call_is_prevented_or_else_reported_and_logged(
     chat, script, caplog, text, code, is_prevented, constrained
 ):
     script(text)
-    with caplog.at_level(logging.WARNING):
-        choice, codes = chat(constrained=constrained)
+    choice, codes = chat(constrained=constrained)
     assert calls_of(choice) == [("get_weather", {"city": "Porto"})]
     assert (choice.finish_reason, choice.message.content or "") == ("tool_calls", "")
     assert codes == ([] if constrained and is_prevented else [code])
-    assert len([m for m in caplog.messages if m.startswith("chatcmpl-") and code in m]) == len(
-        codes
-    )
+    wait_until(lambda: caplog.text.count(f"diagnostics={code}:1") == len(codes))
 
 
 @pytest.mark.parametrize("dialect", [QWEN_XML, HERMES_JSON], ids=lambda dialect: dialect.name)
@@ -265,10 +257,6 @@ def test_a_client_that_leaves_cancels_its_request(url, engine, monkeypatch, stre
 @pytest.mark.parametrize(
     ("route", "body", "cause"),
     [
-        ("completions", b"{", "not valid JSON"),
-        ("completions", b"\xff", "not valid JSON"),
-        ("completions", b'{"prompt": "a", "temperature": NaN}', "NaN"),
-        ("completions", [], "JSON object"),
         ("completions", {}, "prompt"),
         ("completions", {"prompt": ""}, "prompt is empty"),
         ("completions", {"prompt": []}, "prompt is empty"),
@@ -321,19 +309,9 @@ def test_a_client_that_leaves_cancels_its_request(url, engine, monkeypatch, stre
     ],
 )
 def test_a_bad_request_gets_a_400_that_names_the_cause(url, route, body, cause):
-    content = body if isinstance(body, bytes) else json.dumps(body)
-    response = httpx.post(f"{url}/v1/{route}", content=content)
+    response = httpx.post(f"{url}/v1/{route}", json=body)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
-
-
-def test_ordinary_variations_are_accepted(url):
-    body = {"messages": [{"role": "user", "content": "\ud83d", "name": None}], "max_tokens": 2.0}
-    body |= {"tools": None, "stop": None, "seed": -(2**70), "top_k": 10**12, "novel": 1}
-    response = httpx.post(
-        f"{url}/v1/chat/completions", content=json.dumps(body).encode("utf-8-sig")
-    )
-    assert response.status_code == 200
 
 
 def test_models_props_and_unknown_routes(url, client, engine):
@@ -343,22 +321,6 @@ def test_models_props_and_unknown_routes(url, client, engine):
     assert props["kernels"]["paged_attention"]["implementation"] == "xla"
     assert props["tool_format"] == "qwen_xml"
     assert httpx.get(f"{url}/nothing").json()["error"]["message"] == "Not Found"
-
-
-def test_health_is_red_before_warm_up_and_after_the_engine_fails(engine, monkeypatch):
-    app = create_app()
-    with serving(app) as url:
-        assert httpx.get(f"{url}/health").status_code == 503
-        worker = Worker(engine)
-        app.state.service = Service(worker, PromptBuilder(engine.checkpoint), 0)
-        assert httpx.get(f"{url}/health").status_code == 200
-
-        monkeypatch.setattr(engine, "step", lambda: 1 / 0)
-        response = httpx.post(f"{url}/v1/completions", json={"prompt": "a"})
-        assert response.status_code == 500
-        assert "division by zero" in response.json()["error"]["message"]
-        assert httpx.get(f"{url}/health").status_code == 503
-    worker.stop()
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -177,7 +177,7 @@ def test_real_events_flow_while_a_request_waits_and_a_failure_ends_them(
 
     def stall_then_fail():
         assert released.wait(60)
-        for generation in engine._generations.values():
+        for generation in engine._loop.generations.values():
             generation.error = "it broke"
         return step()
 

@@ -47,6 +47,15 @@ def test_a_dialect_may_repeat_the_template_but_not_contradict_it(tmp_path):
         builder(tmp_path, template, tool_format=HERMES_JSON)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_checkpoints_files_saved_on_windows(tmp_path, encoding):
+    conversation = Conversation([USER])
+    expected = builder(tmp_path, f"é\n{{% if true %}}\n{PLAIN}{{% endif %}}\n").tokens(conversation)
+    for path in tmp_path.iterdir():
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    assert PromptBuilder(Checkpoint(tmp_path)).tokens(conversation) == expected
+
+
 def test_a_replacement_template_saved_on_windows(tmp_path):
     path = tmp_path / "own.jinja"
     path.write_text(
