@@ -7,7 +7,7 @@ LINKS := $(addprefix .build/path/callwright/,$(SOURCES))
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-slow test-distributed test-deploy lint test-compile test-install test-clients accelerator
+.PHONY: serve test test-slow test-distributed test-deploy test-browser soak lint test-compile test-install test-clients accelerator accelerator-speed
 
 serve: $(VENV)/.serve
 	$(BIN)/callwright serve $(MODEL) $(ARGS)
@@ -26,6 +26,14 @@ test-distributed: $(VENV)/.dev
 # Lints the image and the manifests, and runs the router in front of two servers. Linux only.
 test-deploy: $(VENV)/.dev
 	VENV=$(VENV) scripts/test-deploy
+
+# The playground, in headless Chromium.
+test-browser: $(VENV)/.dev
+	VENV=$(VENV) scripts/test-browser $(ARGS)
+
+# The soak at full length, with its figures. `make test` runs a short one.
+soak: $(VENV)/.dev
+	SOAK_REQUESTS=2000 $(BIN)/pytest tests/serve/operations/test_process.py -k test_a_soak -s
 
 lint: $(VENV)/.dev $(LINKS)
 	$(BIN)/ruff check .
@@ -51,10 +59,14 @@ test-clients: $(VENV)/.dev
 # Kernel and model tests, then timings, on this machine's TPU or GPU. It installs nothing, so it
 # runs offline, in any Python that has JAX, Flax, pytest, safetensors, tqdm and transformers.
 ACCELERATOR_PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
-accelerator: export PYTHONPATH := $(CURDIR)/.build/path
+accelerator accelerator-speed: export PYTHONPATH := $(CURDIR)/.build/path
 accelerator: $(LINKS)
 	$(ACCELERATOR_PYTHON) -m pytest --accelerator tests/kernels_pallas tests/model $(ARGS)
 	$(ACCELERATOR_PYTHON) -m benchmarks.kernels
+
+# The speed targets for an H100. Offline too, and it needs only JAX and Flax.
+accelerator-speed: $(LINKS)
+	$(ACCELERATOR_PYTHON) -m benchmarks.targets $(ARGS)
 
 $(BIN)/python:
 	@test -n "$(PYTHON)"

@@ -1,6 +1,7 @@
 """Servers on loopback for the tests: in this process, or started as a user would."""
 
 import contextlib
+import functools
 import socket
 import subprocess
 import sys
@@ -11,8 +12,11 @@ from pathlib import Path
 import httpx
 import openai
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = str(Path(sys.executable).with_name("callwright"))
+# Making a client takes far longer than a request does. Servers come and go, so it keeps no link.
+HTTP = httpx.Client(timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 WEATHER = {
     "type": "function",
     "function": {
@@ -27,10 +31,21 @@ WEATHER = {
 }
 
 
+@functools.cache
 def client_for(url):
     return openai.OpenAI(
         base_url=f"{url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
     )
+
+
+def metrics_of(url, **options):
+    """Each sample by its name and its labels' values, as in `requests_total /props 200`."""
+    text = HTTP.get(f"{url}/metrics", **options).raise_for_status().text
+    return {
+        " ".join([sample.name.removeprefix("callwright_"), *sample.labels.values()]): sample.value
+        for family in text_string_to_metric_families(text)
+        for sample in family.samples
+    }
 
 
 def wait_until(condition, seconds=60):
@@ -45,7 +60,7 @@ def wait_until_warm(url, process):
         assert process.poll() is None, "the server exited"
         time.sleep(0.5)
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health").is_success
+            return HTTP.get(f"{url}/health").is_success
 
     wait_until(is_warm, seconds=900)
 
@@ -58,7 +73,7 @@ def free_port():
 @contextlib.contextmanager
 def serving(app):
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_keep_alive=600))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
@@ -69,14 +84,20 @@ def serving(app):
 
 
 @contextlib.contextmanager
-def launched(*arguments, command=COMMAND, **popen):
-    """Yields the URL once `callwright serve` is warm. It must then exit cleanly on SIGTERM."""
+def launched(*arguments, **options):
+    with launched_process(*arguments, **options) as (url, _):
+        yield url
+
+
+@contextlib.contextmanager
+def launched_process(*arguments, command=COMMAND, **popen):
+    """Yields its URL and process once `callwright serve` is warm. It must exit well on SIGTERM."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     process = subprocess.Popen([command, "serve", *map(str, arguments), f"--port={port}"], **popen)
     try:
         wait_until_warm(url, process)
-        yield url
+        yield url, process
         process.terminate()
         assert process.wait(60) == 0
     finally:

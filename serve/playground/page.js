@@ -5,6 +5,7 @@ const MODES = ["auto", "required", "none"];
 const byId = (id) => document.getElementById(id);
 const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 
+const measured = new Set(); // the nodes whose scroll position has been read in this frame
 let messages = [];
 let running = null; // the AbortController of the reply that is being written
 let unanswered = null; // the reply whose calls wait for their results
@@ -20,9 +21,16 @@ function show(node, ...children) {
 
 /** Runs `change`, and keeps the end in view unless the reader has scrolled away from it. */
 function following(node, change) {
-  const wasAtEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 40;
+  // Measuring lays the page out. Doing that for every token would freeze it under a fast model.
+  if (!measured.has(node)) {
+    const wasAtEnd = node.scrollHeight - node.scrollTop - node.clientHeight < 40;
+    measured.add(node);
+    requestAnimationFrame(() => {
+      measured.delete(node);
+      if (wasAtEnd) node.scrollTop = node.scrollHeight;
+    });
+  }
   change();
-  if (wasAtEnd) node.scrollTop = node.scrollHeight;
 }
 
 async function request(path, options = {}) {

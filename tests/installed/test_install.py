@@ -48,6 +48,7 @@ def test_a_wheel_holds_every_module_and_serves_the_default_model(environment, gr
             tools=[WEATHER],
             temperature=0,
         )
+        assert "<title>Callwright</title>" in httpx.get(url).text
     assert reply.choices[0].message.tool_calls[0].function.name == "get_weather"
 
 
