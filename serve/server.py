@@ -31,6 +31,8 @@ from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.server_options import ServerOptions
 
 _LAST_SECONDS = 3  # for errors to be sent, and again for a step to end
+# Longer than clients and load balancers keep a connection, or one could close as it is reused.
+_IDLE_SECONDS = 620
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +92,11 @@ class HttpServer:
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self.app, self._drain_seconds = create_app(options), options.drain_timeout
         config = uvicorn.Config(
-            self.app, log_config=None, access_log=False, timeout_graceful_shutdown=_LAST_SECONDS
+            self.app,
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_LAST_SECONDS,
         )
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(
