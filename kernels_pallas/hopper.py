@@ -18,9 +18,12 @@ WGMMA_ROWS = 64
 PER_ENTRY = plgpu.Layout.WGMMA
 PER_ROW = plgpu.Layout.WGMMA.reduce(1)
 PER_COLUMN = plgpu.Layout.WGMMA.reduce(0)
+WANTED_BLOCKS = 2 * 132
+"""Two for each of an H100's multiprocessors. A step that has fewer splits its work."""
 
 _PIPELINE_BYTES = 160 * 1024  # of the 227 KiB of shared memory that a block may have
 _MOST_STAGES = 4
+_STAGED_COLUMNS = 128  # a whole head of 256 would not fit in the registers that are left
 
 
 def pipeline_stages(stage_bytes: int) -> int:
@@ -52,10 +55,13 @@ def stage(
     source_ref: Any, buffers: list[Any], widen: Callable[..., jax.Array] | None = None
 ) -> list[Any]:
     """Bring a block into shared memory, as one bfloat16 term a buffer."""
-    block = plgpu.load(source_ref, layout=PER_ENTRY, optimized=False)
-    block = widen(block, jnp.float32) if widen else block
-    for buffer, term in zip(buffers, bfloat16_terms(block, len(buffers)), strict=True):
-        buffer[...] = term
+    width = source_ref.shape[1]
+    for start in range(0, width, _STAGED_COLUMNS):
+        columns = slice(start, min(width, start + _STAGED_COLUMNS))
+        block = plgpu.load(source_ref.at[:, columns], layout=PER_ENTRY, optimized=False)
+        block = widen(block, jnp.float32) if widen else block
+        for buffer, term in zip(buffers, bfloat16_terms(block, len(buffers)), strict=True):
+            buffer[:, columns] = term
     plgpu.commit_smem()
     return buffers
 

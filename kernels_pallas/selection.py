@@ -28,7 +28,7 @@ from callwright.kernels_pallas.samples import (
     random_normal,
     random_weight,
 )
-from callwright.kernels_pallas.weight import Weight, round_up
+from callwright.kernels_pallas.weight import ALIGNMENT, Weight, pad_axis, round_up
 
 KernelChoice = Literal["auto", "xla", "pallas", "interpret", "interpret-gpu"]
 _Kernel = TypeVar("_Kernel", MatmulKernel, AttentionKernel, DeltaKernel)
@@ -36,6 +36,7 @@ _Kernel = TypeVar("_Kernel", MatmulKernel, AttentionKernel, DeltaKernel)
 _PALLAS_JAX = (0, 11, 2)
 _GPU_INTERPRETER_JAX = (0, 12, 1)  # earlier ones cannot take a wgmma operand from registers
 _CHECKED_OUTPUTS = 2048
+_FULL_STEP_OUTPUTS = 256 * ALIGNMENT  # over all tiles; enough to occupy a GPU without a split
 
 logger = logging.getLogger(__name__)
 
@@ -128,17 +129,23 @@ def _select(choice: KernelChoice, workload: Workload, device: Any, trial: Trial)
 def check_matmul(
     kernel: MatmulKernel, reference: MatmulKernel, workload: Workload, trial: Trial = COMPARISON
 ) -> None:
-    """Each distinct matrix, with the lowest and the highest tile."""
+    """Each distinct matrix, with a few low tiles, which a GPU splits, and with many high ones."""
 
-    def of_two_tiles(one: MatmulKernel) -> Callable[..., jax.Array]:
-        return lambda x, weight, groups, count: one.run(x, weight, groups, count, x.dtype)[:2]
+    def of_two_tiles(one: MatmulKernel, tiles: int) -> Callable[..., jax.Array]:
+        def run(x: jax.Array, weight: Weight, groups: jax.Array, count: jax.Array) -> jax.Array:
+            x, groups = pad_axis(x, 0, tiles), pad_axis(groups, 0, tiles)
+            return one.run(x, weight, groups, count, x.dtype)[:2]
 
-    groups, count = jnp.array([2, 0, 0]), jnp.int32(2)
+        return run
+
+    groups, count = jnp.array([2, 0]), jnp.int32(2)
     for like in {repr(like): like for like in map(_small_stack, workload.weights)}.values():
         weight = random_weight(like)
-        for rows in (min(kernel.tile_heights), max(kernel.tile_heights)):
-            x = random_normal((3, rows, like.in_features), workload.dtype)
-            trial.run(of_two_tiles(kernel), of_two_tiles(reference), (x, weight, groups, count))
+        many = _FULL_STEP_OUTPUTS // like.out_features
+        for tiles, rows in ((3, min(kernel.tile_heights)), (many, max(kernel.tile_heights))):
+            x = random_normal((2, rows, like.in_features), workload.dtype)
+            operands = x, weight, groups, count
+            trial.run(of_two_tiles(kernel, tiles), of_two_tiles(reference, 2), operands)
 
 
 def check_attention(
@@ -147,13 +154,14 @@ def check_attention(
     workload: Workload,
     trial: Trial = COMPARISON,
 ) -> None:
-    """A decode step and a mixed one."""
+    """A decode step, long enough for a GPU to split, and a mixed one that is too short."""
 
     def scaled(one: AttentionKernel) -> Callable[..., jax.Array]:
-        scale = workload.head_size**-0.5
+        # Even odds would average a long context to nearly zero, which hides a lost part of it.
+        scale = 2 * workload.head_size**-0.5
         return lambda queries, cache, layer, layout: one.run(queries, cache, layer, layout, scale)
 
-    for chunks in ([(0, 1), (64, 65), (600, 601)], [(0, 70), (250, 330), (127, 128)]):
+    for chunks in ([(0, 1), (64, 65), (800, 801)], [(0, 70), (250, 330), (127, 128)]):
         operands = random_attention(
             chunks,
             heads=workload.heads,

@@ -2,6 +2,7 @@
 
 It computes the transpose, weight @ x.T. Only wgmma's left operand can come from registers, which is
 where weights are dequantized, and only its right operand can be as narrow as a decode batch.
+A block computes one band of outputs for one tile, over one split of the inputs.
 """
 
 from typing import Any
@@ -14,7 +15,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.grouped_matmul.scales import row_scales
-from callwright.kernels_pallas.hopper import WGMMA_ROWS, accumulate, pipeline_stages, swizzled
+from callwright.kernels_pallas.hopper import (
+    WANTED_BLOCKS,
+    WGMMA_ROWS,
+    accumulate,
+    pipeline_stages,
+    swizzled,
+)
 from callwright.kernels_pallas.precision import bfloat16_terms, term_count
 from callwright.kernels_pallas.weight import ALIGNMENT, Weight, decode_planes
 
@@ -41,13 +48,16 @@ def grouped_matmul(
     blocks_per_step = max(1, _STEP // span)
     stored_rows = _BAND // weight.rows_per_byte
     stage_bytes = _STEP * (stored_rows * weight.values.dtype.itemsize + rows * x.dtype.itemsize)
+    bands = weight.out_features // _BAND
+    splits = split_count(tiles * bands, rows, inputs)
+    steps = inputs // _STEP // splits
 
     def kernel(count_ref: Any, groups_ref: Any, entries_ref: Any, *refs: Any) -> None:
         *operand_refs, out_ref = refs
-        tile, band = lax.axis_index("tile"), lax.axis_index("band")
+        tile, band, split = map(lax.axis_index, ("tile", "band", "split"))
 
         def multiply(*total_refs: Any) -> None:
-            group, entry = groups_ref[tile], entries_ref[tile]
+            group, entry, first = groups_ref[tile], entries_ref[tile], split * steps
 
             def step(_: Any, values_ref: Any, *step_refs: Any) -> None:
                 x_refs, scale_refs = step_refs[: len(x_terms)], step_refs[len(x_terms) :]
@@ -61,41 +71,50 @@ def grouped_matmul(
 
             values_spec = plgpu.BlockSpec(
                 (None, stored_rows, _STEP),
-                lambda k: (group, band, k),
+                lambda k: (group, band, first + k),
                 transforms=swizzled(weight.values.dtype, _STEP),
             )
             x_spec = plgpu.BlockSpec(
                 (None, rows, _STEP),
-                lambda k: (tile, 0, k),
+                lambda k: (tile, 0, first + k),
                 transforms=swizzled(jnp.bfloat16, _STEP),
             )
             scale_spec = plgpu.BlockSpec(
                 (None, blocks_per_step, _BAND),
-                lambda k: (entry, lax.div(k, max(1, span // _STEP)), band),
+                lambda k: (entry, lax.div(first + k, max(1, span // _STEP)), band),
             )
             plgpu.emit_pipeline(
                 step,
-                grid=(inputs // _STEP,),
+                grid=(steps,),
                 in_specs=[values_spec, *[x_spec] * len(x_terms), *[scale_spec] * len(scales)],
                 max_concurrent_steps=pipeline_stages(stage_bytes),
             )(*operand_refs)
             for half, total_ref in enumerate(total_refs):
                 outputs = pl.ds(band * _BAND + half * WGMMA_ROWS, WGMMA_ROWS)
-                out_ref[tile, outputs] = total_ref[...]
+                out_ref[split, tile, outputs] = total_ref[...]
 
         @pl.when(tile < count_ref[0])
         def _() -> None:
             pl.run_scoped(multiply, *[plgpu.ACC((WGMMA_ROWS, rows), jnp.float32)] * 2)
 
-    transposed: jax.Array = plgpu.kernel(
+    partial_sums: jax.Array = plgpu.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct((tiles, weight.out_features, rows), jnp.float32),
-        grid=(tiles, weight.out_features // _BAND),
-        grid_names=("tile", "band"),
+        out_type=jax.ShapeDtypeStruct((splits, tiles, weight.out_features, rows), jnp.float32),
+        grid=(tiles, bands, splits),
+        grid_names=("tile", "band", "split"),
         interpret=interpret,
         kernel_name="grouped_matmul",
     )(count[None], groups, scale_entries, weight.values, *x_terms, *scales)
-    return transposed.mT.astype(out_dtype)
+    return partial_sums.sum(0).mT.astype(out_dtype)
+
+
+def split_count(blocks: int, rows: int, inputs: int) -> int:
+    """How many ways to split the inputs, in a step that would otherwise have `blocks`."""
+    # Two steps overlap a copy with a product. At 8 inputs a row, a split's float32 sums are half
+    # the size of its 8-bit weights.
+    least_inputs = max(2 * _STEP, 8 * rows)
+    most = max(1, min(WANTED_BLOCKS // blocks, inputs // least_inputs))
+    return max(splits for splits in range(1, most + 1) if inputs // _STEP % splits == 0)
 
 
 def _dequantize_half(

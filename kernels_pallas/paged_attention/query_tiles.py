@@ -25,11 +25,16 @@ class QueryTiles:
         """[tiles]: how many keys each tile needs."""
         return self.positions.max(axis=1) + 1
 
+    @property
+    def rows_in_use(self) -> int:
+        """A tile's other rows are padding."""
+        return self.tiling.sources.shape[1] * self.heads_per_kv_head
+
     def untile(self, result: jax.Array) -> jax.Array:
         """From the shape of `queries` back to [tokens, heads, head size]."""
         tiles, kv_heads, _, head_size = result.shape
         tokens = self.tiling.sources.shape[1]
-        result = result[:, :, : tokens * self.heads_per_kv_head]
+        result = result[:, :, : self.rows_in_use]
         result = result.reshape(tiles, kv_heads, tokens, -1, head_size).swapaxes(1, 2)
         return self.tiling.untile(result.reshape(tiles, tokens, -1, head_size))
 
