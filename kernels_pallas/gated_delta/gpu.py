@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
+from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Chunks, Visits, run_both
 from callwright.kernels_pallas.hopper import (
     PER_COLUMN,
@@ -30,20 +30,8 @@ _TERMS = 2  # the state is float32, and its errors would add up
 _Pair = tuple[jax.Array, jax.Array]
 
 
-def gated_delta(
-    inputs: DeltaInputs,
-    states: jax.Array,
-    layer: jax.Array,
-    layout: StateLayout,
-    *,
-    interpret: Any = None,
-) -> _Pair:
-    recur, scan = (functools.partial(form, interpret=interpret) for form in (_recur, _scan))
-    return run_both(recur, scan, inputs, states, layer, layout)
-
-
 def _recur(
-    inputs: DeltaInputs, visits: Visits, states: jax.Array, layer: jax.Array, *, interpret: Any
+    inputs: DeltaInputs, visits: Visits, states: jax.Array, layer: jax.Array, interpret: Any = None
 ) -> _Pair:
     count, heads, value_size = inputs.values.shape
     # A sequence's first visit makes all its visits.
@@ -117,15 +105,14 @@ def _scan(
     visits: Visits,
     states: jax.Array,
     layer: jax.Array,
-    *,
-    interpret: Any,
+    interpret: Any = None,
 ) -> _Pair:
     _, _, heads, value_size, key_size = states.shape
     states_ref = jax.new_ref(states)
     outputs = plgpu.kernel(
         _chunked_kernel,
         out_type=jax.ShapeDtypeStruct(chunks.values.shape, jnp.float32),
-        scratch_types=[term_buffers(CHUNK, width, _TERMS) for width in (key_size, CHUNK)],
+        scratch_types=[term_buffers(CHUNK, n, _TERMS) for n in (key_size, key_size, CHUNK)],
         grid=(heads, value_size // WGMMA_ROWS),
         grid_names=("head", "part"),
         interpret=interpret,
@@ -135,7 +122,7 @@ def _scan(
 
 
 def _chunked_kernel(layer_ref: Any, decays_ref: Any, states_ref: Any, *refs: Any) -> None:
-    *operands, out_ref, key_buffers, square_buffers = refs
+    *operands, out_ref, key_buffers, query_buffers, square_buffers = refs
     split = len(Visits._fields)
     visits, chunks = Visits(*operands[:split]), Chunks(*operands[split:])
     head, rows = lax.axis_index("head"), pl.ds(lax.axis_index("part") * WGMMA_ROWS, WGMMA_ROWS)
@@ -144,8 +131,7 @@ def _chunked_kernel(layer_ref: Any, decays_ref: Any, states_ref: Any, *refs: Any
         block: jax.Array = plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, width), jnp.float32), PER_ENTRY)
         return block
 
-    def advance(visit: Any, carry: _Pair) -> _Pair:
-        state, earlier_outputs = carry
+    def advance(visit: Any, state: jax.Array) -> jax.Array:
         start, place = visits.starts[visit], (layer_ref[0], visits.slots[visit], head, rows)
         chunk = lax.div(start, CHUNK)
         state = lax.cond(
@@ -155,17 +141,21 @@ def _chunked_kernel(layer_ref: Any, decays_ref: Any, states_ref: Any, *refs: Any
         def transposed(ref: Any, buffers: list[Any]) -> list[Any]:
             return [one.transpose((1, 0)) for one in stage(ref.at[chunk, head], buffers)]
 
-        shape = earlier_outputs.shape
-        tokens = chunk * CHUNK + plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=PER_ENTRY)
-        is_own = (tokens >= start) & (tokens < visits.ends[visit])
+        # Both pass through registers, which have no room for them beside the state's terms.
+        erasers = transposed(chunks.erasers, key_buffers)
+        queries = transposed(chunks.queries, query_buffers)
         state_terms = bfloat16_terms(state, _TERMS)
-        erased = add_product(zeros(CHUNK), state_terms, transposed(chunks.erasers, key_buffers))
-        outputs = add_product(zeros(CHUNK), state_terms, transposed(chunks.queries, key_buffers))
+        erased, outputs = (
+            add_product(zeros(CHUNK), state_terms, one) for one in (erasers, queries)
+        )
+        offsets = plgpu.broadcasted_iota(jnp.int32, erased.shape, 1, layout=PER_ENTRY)
+        is_own = (offsets >= start - chunk * CHUNK) & (offsets < visits.ends[visit] - chunk * CHUNK)
         updates = jnp.where(is_own, _load(chunks.values.at[chunk, head, rows]) - erased, 0.0)
         update_terms = bfloat16_terms(updates, _TERMS)
         outputs = add_product(outputs, update_terms, transposed(chunks.mixing, square_buffers))
-        # An earlier visit may have had other columns of this chunk.
-        out_ref[chunk, head, rows] = outputs = jnp.where(is_own, outputs, earlier_outputs)
+        # An earlier visit may have had other columns of this chunk. No registers can keep them.
+        earlier_outputs = _load(out_ref.at[chunk, head, rows])
+        out_ref[chunk, head, rows] = jnp.where(is_own, outputs, earlier_outputs)
         keys = stage(chunks.keys.at[chunk, head], key_buffers)
         state = add_product(state * decays_ref[visit, head], update_terms, keys)
 
@@ -173,11 +163,14 @@ def _chunked_kernel(layer_ref: Any, decays_ref: Any, states_ref: Any, *refs: Any
         def _() -> None:
             states_ref[place] = state
 
-        return state, outputs
+        return state
 
-    lax.fori_loop(0, visits.in_use[0], advance, (zeros(states_ref.shape[-1]), zeros(CHUNK)))
+    lax.fori_loop(0, visits.in_use[0], advance, zeros(states_ref.shape[-1]))
 
 
 def _load(ref: Any, layout: Any = PER_ENTRY) -> jax.Array:
     block: jax.Array = plgpu.load(ref, layout=layout, optimized=False)
     return block
+
+
+gated_delta = functools.partial(run_both, _recur, _scan)

@@ -5,7 +5,7 @@ matrix products. All of it that does not need the state is done here, for every 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,14 +56,16 @@ def run_both(
     states: jax.Array,
     layer: jax.Array,
     layout: StateLayout,
+    **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
+    """`gated_delta`, from its two forms. Each is given the `options`."""
     tokens, rows = len(inputs.values), len(layout.slots)
     lengths = layout.of_token(layout.lengths)
     is_small = tokens <= CHUNK
     is_short = lengths > 0 if is_small else lengths == 1
     visits = _visits(layout, is_short, is_short, tokens if is_small else min(rows, tokens))
     chosen = _with_all_heads(jax.tree.map(lambda part: part[visits.starts], inputs))
-    stepped, states = recur(chosen, visits, states, layer)
+    stepped, states = recur(chosen, visits, states, layer, **options)
     outputs = jnp.where(is_short[:, None, None], stepped[jnp.cumsum(is_short) - 1], 0)
     if is_small:
         return outputs, states
@@ -73,7 +75,7 @@ def run_both(
     begins = (offsets == 0) | at_commit | (jnp.arange(tokens) % CHUNK == 0) | ~is_long
     visits = _visits(layout, is_long, begins, min(tokens, -(-tokens // CHUNK) + 2 * rows))
     chunks, decayed = _prepare(_with_all_heads(inputs), jnp.cumsum(begins))
-    scanned, states = scan(chunks, decayed[visits.ends - 1], visits, states, layer)
+    scanned, states = scan(chunks, decayed[visits.ends - 1], visits, states, layer, **options)
     scanned = scanned.transpose(0, 3, 1, 2).reshape(-1, *outputs.shape[1:])[:tokens]
     return jnp.where(is_long[:, None, None], scanned, outputs), states
 

@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
+from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Chunks, Visits, run_both
 from callwright.kernels_pallas.precision import dot_transposed
 
@@ -22,20 +22,8 @@ _MOST_HEADS = 8
 _Pair = tuple[jax.Array, jax.Array]
 
 
-def gated_delta(
-    inputs: DeltaInputs,
-    states: jax.Array,
-    layer: jax.Array,
-    layout: StateLayout,
-    *,
-    interpret: Any = False,
-) -> _Pair:
-    recur, scan = (functools.partial(form, interpret=interpret) for form in (_recur, _scan))
-    return run_both(recur, scan, inputs, states, layer, layout)
-
-
 def _recur(
-    inputs: DeltaInputs, visits: Visits, states: jax.Array, layer: jax.Array, *, interpret: Any
+    inputs: DeltaInputs, visits: Visits, states: jax.Array, layer: jax.Array, interpret: Any = False
 ) -> _Pair:
     queries, keys, values, log_decays, rates = inputs
     count, heads, _ = values.shape
@@ -72,8 +60,7 @@ def _scan(
     visits: Visits,
     states: jax.Array,
     layer: jax.Array,
-    *,
-    interpret: Any,
+    interpret: Any = False,
 ) -> _Pair:
     group = math.gcd(states.shape[2], _MOST_HEADS)
 
@@ -158,3 +145,6 @@ def _walk(
         name="gated_delta",
     )(visits, layer[None], states, operands)
     return outputs, states
+
+
+gated_delta = functools.partial(run_both, _recur, _scan)
