@@ -5,12 +5,14 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.grouped_matmul import integer
 from callwright.kernels_pallas.precision import precision_for
 from callwright.kernels_pallas.tile_loop import map_tiles
 from callwright.kernels_pallas.weight import (
@@ -22,15 +24,16 @@ from callwright.kernels_pallas.weight import (
 )
 
 TILE_ROWS = {
-    "cpu": (1, 8, 16, 32, 64),
+    "cpu": (1, 2, 4, 8, 16, 32, 64),
     "gpu": (1, 8, 16, 32, 64, 128, 256),
     "tpu": (16, 32, 64, 128, 256),
 }
-"""The tile heights to choose from. Except on a TPU, a few rows are quickest one by one."""
+"""The tile heights to choose from."""
 
 # How many weights are dequantized at one time: about a CPU's cache, or enough to fill a GPU.
 # A TPU dequantizes inside the product, and needs no limit.
 _WEIGHTS_AT_ONCE = {"cpu": 1 << 20, "gpu": 1 << 25, "tpu": 1 << 40}
+_FEW_ROWS = 8  # a CPU multiplies so many one by one sooner than it dequantizes their matrix
 
 
 def grouped_matmul(
@@ -43,8 +46,15 @@ def grouped_matmul(
     platform: str,
 ) -> jax.Array:
     """A GPU gets many tiles at once. A TPU must not: there, a gather copies the whole stack."""
-    is_batched = platform == "gpu"
-    if x.shape[1] == 1:
+    is_batched, height = platform == "gpu", x.shape[1]
+    if platform == "cpu" and height in integer.TILE_ROWS and integer.suits(weight, x.dtype):
+        multiply = functools.partial(integer.multiply, weight)
+        rows = min(height, integer.ROWS_AT_ONCE)
+        return _in_slices(multiply, integer.to_levels(x), groups, count, rows).astype(out_dtype)
+    if platform == "cpu" and height <= _FEW_ROWS:
+        multiply = functools.partial(_multiply_vectors, weight)
+        return _in_slices(multiply, [x], groups, count, 1).astype(out_dtype)
+    if height == 1:
         multiply = functools.partial(_multiply_vectors, weight)
         at_once = len(x) if is_batched else 8
     else:
@@ -52,6 +62,20 @@ def grouped_matmul(
         multiply = functools.partial(_multiply_tiles, weight, limit, dtype)
         at_once = max(1, limit // (weight.out_features * weight.in_features)) if is_batched else 1
     return map_tiles(multiply, (x, groups), count, at_once).astype(out_dtype)
+
+
+def _in_slices(
+    multiply: Callable[..., jax.Array],
+    tiles: Sequence[jax.Array],
+    groups: jax.Array,
+    count: jax.Array,
+    rows: int,
+) -> jax.Array:
+    """Cut each tile into slices of so many rows. All but the first find its matrix in cache."""
+    slices = tiles[0].shape[1] // rows
+    cut = (part.reshape(-1, rows, part.shape[2]) for part in tiles)
+    products = map_tiles(multiply, (*cut, jnp.repeat(groups, slices)), count * slices, 8)
+    return products.reshape(len(groups), slices * rows, -1)
 
 
 def _multiply_vectors(weight: Weight, x: jax.Array, groups: jax.Array) -> jax.Array:

@@ -1,5 +1,8 @@
 """Paged attention in plain JAX. Its work and memory follow the context in use, not the limit."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,6 +14,9 @@ from callwright.kernels_pallas.tile_loop import map_tiles
 
 PAGE_SIZE = 16
 HEAD_ALIGNMENT = 1
+
+_SCORE, _MIX = "thrd,tkhd->thrk", "thrk,tkhd->thrd"  # tiles, heads, rows, keys and a head's size
+_FEW_ROWS = 4  # for so few, a CPU's library spends longer packing the keys than multiplying them
 
 
 def paged_attention(
@@ -24,21 +30,15 @@ def paged_attention(
 ) -> jax.Array:
     """A CPU is quickest a tile at a time, in float32. An accelerator gets many at once."""
     on_cpu = platform == "cpu"
-    most_rows, block_keys, at_once = (64, 128, 1) if on_cpu else (256, 1024, 64)
+    most_rows, block_keys, at_once = (128, 256, 1) if on_cpu else (256, 1024, 64)
     dtype = jnp.float32 if on_cpu else queries.dtype
     tiled = tile_queries(queries, cache, layout, most_rows=most_rows, row_multiple=1)
-    _, kv_heads, _, head_size = tiled.queries.shape
+    _, kv_heads, rows, head_size = tiled.queries.shape
     page_size = cache.keys.shape[2]
+    score, mix = (functools.partial(_product, pattern) for pattern in (_SCORE, _MIX))
+    if on_cpu and rows <= _FEW_ROWS:
+        score, mix, block_keys = _score_in_place, _mix_in_place, block_keys // 2
     block_pages = max(1, block_keys // page_size)
-
-    def product(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.einsum(
-            pattern,
-            left.astype(dtype),
-            right.astype(dtype),
-            precision=precision_for(dtype),
-            preferred_element_type=jnp.float32,
-        )
 
     def attend(tiles: jax.Array, positions: jax.Array, sequences: jax.Array) -> jax.Array:
         last_pages = positions.max(axis=1, keepdims=True) // page_size
@@ -53,11 +53,11 @@ def paged_attention(
             )
             key_positions = block * keys.shape[1] + jnp.arange(keys.shape[1])
             visible = key_positions <= positions[:, None, :, None]
-            scores = jnp.where(visible, product("thrd,tkhd->thrk", tiles, keys) * scale, MASKED)
+            scores = jnp.where(visible, score(tiles.astype(dtype), keys) * scale, MASKED)
             peak = jnp.maximum(last_peak, scores.max(-1, keepdims=True))
             odds, decay = jnp.exp(scores - peak), jnp.exp(last_peak - peak)
             mass = decay * mass + odds.sum(-1, keepdims=True)
-            return peak, mass, decay * total + product("thrk,tkhd->thrd", odds, values)
+            return peak, mass, decay * total + mix(odds.astype(dtype), values)
 
         per_row = jnp.zeros((*tiles.shape[:-1], 1), jnp.float32)
         start = (per_row + MASKED, per_row, jnp.zeros(tiles.shape, jnp.float32))
@@ -68,3 +68,19 @@ def paged_attention(
     return tiled.untile(map_tiles(attend, operands, tiled.tiling.count, at_once)).astype(
         queries.dtype
     )
+
+
+def _product(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    precision = precision_for(right.dtype)
+    return jnp.einsum(pattern, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _score_in_place(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    return jnp.moveaxis((queries[:, None] * keys[:, :, :, None]).sum(-1), 1, -1)
+
+
+def _mix_in_place(odds: jax.Array, values: jax.Array) -> jax.Array:
+    """XLA vectorizes no sum down a column, so most of this one is written out."""
+    odds, ways = jnp.moveaxis(odds, -1, 1)[..., None], math.gcd(16, values.shape[1])
+    terms = (odds[:, way::ways] * values[:, way::ways, :, None] for way in range(ways))
+    return jnp.asarray(lax.optimization_barrier(functools.reduce(jnp.add, terms))).sum(1)
