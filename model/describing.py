@@ -9,7 +9,8 @@ from callwright.model.errors import CheckpointError
 from callwright.model.families import FAMILIES
 from callwright.model.linear import Linear, linears_of
 from callwright.model.manifest import MANIFEST, Manifest
-from callwright.model.published import Method, method_of
+from callwright.model.published import method_of
+from callwright.model.published.method import Method
 from callwright.model.quantize import Precision
 from callwright.model.sharding import ONE_DEVICE, Partition
 from callwright.model.targets import targets_of

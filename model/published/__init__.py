@@ -10,8 +10,6 @@ from callwright.model.published.fp8 import read_fp8
 from callwright.model.published.gptq import read_gptq
 from callwright.model.published.method import Method, refuse
 
-__all__ = ["Method", "method_of"]
-
 _READERS = {
     "fp8": read_fp8,
     "gptq": read_gptq,

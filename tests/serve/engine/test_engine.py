@@ -71,7 +71,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def warm_engine(folder):
-    options = EngineOptions(dtype="float32", max_batch=4, step_tokens=32, cache_tokens=192)
+    limits = {"max_batch": 4, "step_tokens": 32, "cache_tokens": 192}
+    options = EngineOptions(dtype="float32", speculate="off", **limits)  # tests here count steps
     return Engine(folder, options, processors=[DRIFT, KEEP_THINKING])
 
 
@@ -311,7 +312,8 @@ def test_a_processor_that_is_faulty_or_not_loaded_is_named(warm_engine):
 
 
 def test_the_examples_in_the_manual(engine, monkeypatch, capsys):
-    manual = (Path(__file__).parents[3] / "docs" / "sampling.md").read_text()
+    docs = Path(__file__).parents[3] / "docs"
+    manual = (docs / "python.md").read_text() + (docs / "sampling.md").read_text()
     monkeypatch.setattr("callwright.serve.engine.Engine", lambda *_: engine)
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
     printed = capsys.readouterr().out
