@@ -15,9 +15,9 @@ import numpy as np
 
 from callwright.model.checkpoint import Checkpoint
 from callwright.sampling import SamplingParams
-from callwright.serve.cli import DEFAULT_MODEL
 from callwright.serve.engine import Engine, EngineOptions, Request
 from callwright.serve.prompts import Conversation, Message, PromptBuilder
+from callwright.serve.serve_command import DEFAULT_MODEL
 from callwright.serve.tokenizer import tokenizer_of
 from callwright.toolcalls import DIALECTS, Call
 from tests.vocabularies import write_qwen_tokenizer
@@ -84,7 +84,7 @@ def _print_times(dialect: str, name: str, times: list[float]) -> None:
 def time_decoding(model: str, rounds: int) -> None:
     """Each constraint against none, on one prompt. They take turns, as the machine drifts."""
     engine = Engine(
-        model, EngineOptions(quantize="int8", max_batch=1, max_context=512, step_tokens=16)
+        model, EngineOptions(quantize="int8", speculate="off", max_batch=1, max_context=512, step_tokens=16)
     )
     prompts, sampling = PromptBuilder(engine.checkpoint), SamplingParams(temperature=0)
     question = [Message("user", "Write a long poem about the sea, and save it as sea.txt.")]

@@ -35,8 +35,6 @@ class Runner:
             logits, hidden = self.forward(chunks, bucket=bucket)
             if self._deployment.model.drafter is not None:
                 self.draft(chunks, [0], 0, bucket=bucket)
-            if self.takes_device_tokens and bucket <= limits.max_batch:
-                self.forward(chunks, jax.device_put(np.zeros(bucket, np.int32)), bucket=bucket)
             yield logits
         self.score(np.asarray(hidden)[:1], [0], 0)
         if limits.state_slots:

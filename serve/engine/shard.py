@@ -36,7 +36,8 @@ class Shard:
 
     def forward(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
         batch = with_full_page_table(batch, self._limits)
-        if isinstance(batch.tokens, jax.Array):  # from the sampler, on the first device
+        if self._everywhere.num_devices > 1 and self._everywhere.is_fully_addressable:
+            # The sampler's tokens must be spread; the host's go the same way, to share a program.
             batch = batch._replace(tokens=jax.device_put(batch.tokens, self._everywhere))
         if batch.images is not None and batch.images.features is None:
             blank = self._no_images[len(batch.tokens)]
