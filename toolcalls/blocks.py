@@ -2,19 +2,19 @@
 
 import re
 
-from callwright.toolcalls.cursor import Cursor, Mark, Reading
+from callwright.toolcalls.cursor import Cursor, Reading
+from callwright.toolcalls.custom_calls import read_custom_calls
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.draft import Draft
 from callwright.toolcalls.events import Code
 from callwright.toolcalls.json_calls import read_json_call
-from callwright.toolcalls.json_text import write_json
 from callwright.toolcalls.preview import Preview
 from callwright.toolcalls.tags import THINK_CLOSE, Tag, peek_tag
 from callwright.toolcalls.toolbox import Toolbox
+from callwright.toolcalls.unreadable import Reached, skip_unreadable
 from callwright.toolcalls.xml_calls import XmlCallReader
 from callwright.toolcalls.xml_exact import read_exact_call
 
-_TAG_START = re.compile("<")
 _NOT_SEPARATOR = re.compile(r"[^\s,]")
 _LISTS = ('[{"',)
 _FENCES = ("```json", "```xml", "```")
@@ -51,7 +51,9 @@ class BlockReader:
             self._repairs.note(Code.DRIFTED_TAG, f"read {opener!r} as {dialect.opener!r}")
 
         if callable(dialect.body) and opener == dialect.opener:
-            is_closed = yield from self._read_custom_body()
+            drafts, is_closed = yield from read_custom_calls(cursor, dialect.body, dialect.closer)
+            for draft in drafts:
+                self._add(draft)
         else:
             is_closed = yield from self._read_calls(is_wrapped=bool(opener))
         if not self._drafts:
@@ -81,11 +83,7 @@ class BlockReader:
                 if first == "]" and not self._dialect.closer and (yield from self._ends_here()):
                     return True
                 continue
-            if (
-                first == '"'
-                and self._drafts
-                and cursor.since(self._text_start).rstrip()[-1:] == ","
-            ):
+            if first == '"' and self._follows_call_and_comma:
                 self._drafts[-1].name = None  # it closed too soon, and lacks what follows
 
             tag = yield from peek_tag(cursor)
@@ -105,12 +103,18 @@ class BlockReader:
                 cursor.rewind(before_gap)
                 return False
             if draft is None or (draft.name is None and not draft.is_closed):
-                is_closed = yield from self._skip_unreadable(start)
+                reached = yield from skip_unreadable(
+                    cursor, start, self._dialect, in_reasoning=self._in_reasoning
+                )
                 self._add(Draft())
-                if is_closed is not None:
-                    return is_closed
+                if reached is not Reached.NEXT_CALL:
+                    return reached is Reached.END_OF_BLOCK
             else:
                 self._add(draft)
+
+    @property
+    def _follows_call_and_comma(self) -> bool:
+        return bool(self._drafts) and self._cursor.since(self._text_start).rstrip().endswith(",")
 
     def _read_call(self, first: str, tag: Tag | None) -> Reading[Draft | None]:
         cursor = self._cursor
@@ -170,54 +174,6 @@ class BlockReader:
         else:
             cursor.rewind(start)
         return True
-
-    def _skip_unreadable(self, start: Mark) -> Reading[bool | None]:
-        """Pass over a bad call. Returns whether that closed the block, or None if it goes on."""
-        cursor = self._cursor
-        # A string that never closed has run on through the blocks after it.
-        if cursor.may_look_far(start) and not self._was_cut_in(start):
-            cursor.rewind(start)
-        may_be_in_value = False
-        while (yield from cursor.take_before(_TAG_START)) or (yield from cursor.peek()):
-            tag = (yield from peek_tag(cursor)) or Tag.of("")
-            if tag.closes_wrapper:
-                cursor.take(len(tag.text))
-                return True
-            if tag.text == THINK_CLOSE and self._in_reasoning:
-                return True
-            if tag.opens_call and cursor.at_line_start and cursor.offset > start.offset:
-                if tag.is_wrapper:
-                    return True
-                if not may_be_in_value:
-                    return None
-            may_be_in_value |= tag.says_parameter
-            cursor.take(1)
-        return False
-
-    def _was_cut_in(self, start: Mark) -> bool:
-        """Whether the token limit came inside this call, with no later block begun."""
-        text = self._cursor.since(start)
-        boundary = f"\n{self._dialect.closer or self._dialect.opener}"
-        return self._cursor.is_cut_at_end and boundary not in text
-
-    def _read_custom_body(self) -> Reading[bool]:
-        cursor, dialect = self._cursor, self._dialect
-        assert callable(dialect.body)
-        start, closer = cursor.mark(), None
-        stop = re.compile(re.escape(dialect.closer[:1]) or r"(?!)")
-        while not closer and (yield from cursor.peek()):
-            yield from cursor.take_before(stop)
-            if not (closer := (yield from cursor.peek_literal([dialect.closer]))):
-                cursor.take(len((yield from cursor.peek())))
-        try:
-            calls = dialect.body(cursor.since(start))
-            write_json([call.arguments for call in calls])
-        except Exception:  # whatever a dialect's reader raises, no text may make the parser raise
-            calls = []
-        cursor.take(len(closer or ""))
-        for call in calls if closer or not cursor.is_cut_short else []:
-            self._add(Draft(name=call.name, arguments=call.arguments, is_closed=True))
-        return bool(closer)
 
     def _judge_unclosed(self, last: Draft, *, needs_closer: bool) -> Reading[None]:
         cursor, start = self._cursor, self._cursor.mark()
