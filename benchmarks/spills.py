@@ -1,0 +1,82 @@
+"""Reads each Hopper kernel's registers and spills from the H100 compiler, at the real shapes.
+
+It needs the [plan-gpu] extra, and no GPU. Usage: python -m benchmarks.spills [PATTERN]
+"""
+
+import argparse
+import os
+import re
+import tempfile
+from typing import Any, NamedTuple
+from unittest import mock
+
+from callwright.serve.planning.targets import keep_off_the_hardware, target_named
+
+keep_off_the_hardware()
+
+from benchmarks.programs import Program, programs_of  # noqa: E402
+from benchmarks.shapes import QWEN3_30B, QWEN36_35B  # noqa: E402
+from callwright.kernels_pallas.kernels import kernels_for  # noqa: E402
+from callwright.serve.planning.compilers import compile_for_one, devices_of  # noqa: E402
+
+STEP_TOKENS = (1, 64, 2048)
+
+_REPORT = re.compile(r"(\d+) bytes spill stores.*\n.*Used (\d+) registers")
+_STDOUT = 1
+
+
+class Usage(NamedTuple):
+    """Of one thread."""
+
+    spilled_bytes: int
+    registers: int
+
+
+def usages_of(device: Any, program: Program) -> list[Usage]:
+    """As ptxas reports it, for each kernel that this process has not compiled before."""
+    kept = os.dup(_STDOUT)
+    # The compiler prints from C++, past `sys.stdout`.
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),
+    ):
+        os.dup2(log.fileno(), _STDOUT)
+        try:
+            compile_for_one(device, program.function, *program.operands)
+        finally:
+            os.dup2(kept, _STDOUT)
+            os.close(kept)
+        log.seek(0)
+        text = log.read()
+    if not (reports := _REPORT.findall(text)):
+        raise RuntimeError(f"the compiler reported on no kernel. It printed: {text!r}")
+    return [Usage(*map(int, report)) for report in reports]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="compile the kernels that match it")
+    pattern = parser.parse_args().pattern
+    (device,), kernels = devices_of(target_named("h100")), kernels_for("pallas-gpu", "gpu")
+    programs: dict[str, dict[int, dict[str, Program]]] = {}
+    for tokens in STEP_TOKENS:
+        for model in (QWEN36_35B, QWEN3_30B):
+            for label, program in programs_of(kernels, model, tokens):
+                if re.search(pattern, label):
+                    own = programs.setdefault(label, {}).setdefault(tokens, {})
+                    own[repr(program.operands)] = program  # the models share some shapes
+    if not programs:
+        parser.error(f"no kernel matches {pattern!r}; try 'attention' or 'matmul, fp8'")
+
+    print("The most registers, and bytes spilled, by the tokens in a step.\n")
+    print(f"| Kernel | {' | '.join(map(str, STEP_TOKENS))} |\n|---|{'---|' * len(STEP_TOKENS)}")
+    for label, by_tokens in programs.items():
+        cells = []
+        for own in by_tokens.values():
+            worst = max(usage for one in own.values() for usage in usages_of(device, one))
+            cells.append(f"{worst.registers}, {worst.spilled_bytes}")
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
