@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from callwright.sampling.params import SamplingParams
-from callwright.serve.api.wire import Fields, Many, limited, without_nulls
+from callwright.serve.api.wire import Fields, Json, Many, Table, limited, without_nulls
 from callwright.serve.conversation import Grammar, JsonAnswer
 from callwright.serve.errors import RequestError
 
@@ -34,9 +34,9 @@ class SamplingFields(Fields):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Table[int, float] | None = None
     seed: int | None = None
-    processors: dict[str, dict[str, Any]] | None = None
+    processors: Table[str, Json] | None = None
     grammar: GrammarField | None = None
     cache_salt: Annotated[str, limited("cache_salt_characters")] = ""
     ignore_eos: bool = False

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from callwright.serve.api.extensions import PLAIN_TEXT, JsonFormat, SamplingFields, TurnFields
 from callwright.serve.api.tools import ToolFields
-from callwright.serve.api.wire import Fields, Json, Many, limited, or_text, without_nulls
+from callwright.serve.api.wire import Fields, Json, Many, Table, limited, or_text, without_nulls
 from callwright.serve.conversation import Effort
 
 _OR_TEXT = or_text(lambda text: {"role": "user", "content": text})
@@ -39,7 +39,7 @@ class ResponsesBody(SamplingFields, TurnFields):
     text: Text = Text()
     store: bool = True
     previous_response_id: str | None = None
-    metadata: dict[str, str] = Field({})
+    metadata: Table[str, str] = Field({})
     background: bool = False
     conversation: Any = None
     prompt: Any = None

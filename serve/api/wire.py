@@ -16,9 +16,11 @@ from callwright.serve.limits import LIMIT_EXCEEDED, check_limit
 Json = dict[str, Any]
 Place = tuple[int | str, ...]
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
+_Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
-Many = Annotated[list[_Item], pydantic.FailFast()]
-"""A list that is refused at its first fault. Listing a million would hold up every thread."""
+# These are refused at their first fault. Listing a million faults would hold up every thread.
+Many = Annotated[list[_Item], pydantic.Field(fail_fast=True)]
+Table = Annotated[dict[_Key, _Item], pydantic.Field(fail_fast=True)]
 
 _CODES = {
     401: "invalid_api_key",

@@ -4,6 +4,7 @@ The clients check every reply and event against the SDKs' own types, and streams
 SDKs' stream helpers.
 """
 
+import functools
 import json
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Answer(NamedTuple):
     cached_tokens: int
 
 
+@functools.cache
 def anthropic_client(url):
     return anthropic.Anthropic(
         base_url=url, api_key="none", max_retries=0, _strict_response_validation=True

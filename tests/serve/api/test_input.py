@@ -223,7 +223,7 @@ def test_a_grammar_that_fails_mid_reply_is_the_requests_fault(post, accept, stre
 def test_a_call_is_forced_among_300_tools(accept, serve, script, tmp_path_factory, route):
     template = tmp_path_factory.getbasetemp() / "brief.jinja"
     template.write_text("{{ (tools | tojson)[:500] }} <tool_call><function=NAME>")
-    schemas = [required(**{f"x{n}": {"type": "integer", "maximum": n}}) for n in range(300)]
+    schemas = [required(**{f"x{n}": {"enum": [7, n]}}) for n in range(300)]
     tools = [tool_for(route, f"f{n}", schema, strict=True) for n, schema in enumerate(schemas)]
     script(QWEN_XML.write([Call("f299", {"x299": 7})]))
     for name in (None, "f299"):
@@ -257,6 +257,14 @@ def test_a_value_out_of_range_is_named(refuse, route):
     for schema, words in ((DANGLING, "#/$defs/absent"), (IMPOSSIBLE, "no value fits")):
         fields, path = format_for(route, schema)
         refuse(route, body_for(route, **fields), path, words)
+
+
+def test_only_the_first_fault_of_a_collection_is_looked_for(refuse):
+    for fields, param in (
+        ({"logit_bias": {"1": "a", "2": "b"}}, "logit_bias.1"),
+        ({"stop": [1, 2]}, "stop[0]"),
+    ):
+        assert ";" not in refuse(CHAT, body_for(CHAT, **fields), param, param)["message"]
 
 
 @every_protocol
