@@ -3,6 +3,7 @@
 Run through `make test-compile`: libtpu needs an environment of its own.
 """
 
+import importlib.util
 import json
 
 import pytest
@@ -12,16 +13,24 @@ from callwright.serve.planning.targets import keep_off_the_hardware, target_name
 keep_off_the_hardware()
 
 
+def compilable(name):
+    """The target of this name. scripts/test-compile installs libtpu wherever it is offered."""
+    target = target_named(name)
+    if target.chip.platform == "tpu" and not importlib.util.find_spec("libtpu"):
+        pytest.skip("NOT COMPILED FOR TPU: libtpu is not installed")
+    return target
+
+
 class OneChip:
     def __init__(self, name):
         from callwright.kernels_pallas.kernels import kernels_for
         from callwright.serve.planning.compilers import devices_of
 
-        (self.device,) = devices_of(target_named(name))
+        (self.device,) = devices_of(compilable(name))
         self.platform = self.device.platform
         self.kernels = kernels_for(f"pallas-{self.platform}", self.platform)
 
-    def compile(self, function, *operands, **options):
+    def compile(self, function, operands, **options):
         from callwright.serve.planning.compilers import compile_for_one
 
         return compile_for_one(self.device, function, *operands, **options)

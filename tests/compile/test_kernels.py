@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
-from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
+from benchmarks import programs
+from benchmarks.programs import integers
 from callwright.kernels_pallas.weight import WeightFormat, round_up
 from callwright.model.quantize import Precision
 
@@ -32,31 +32,31 @@ def configs(shared):
     return [config.get("text_config", config) for config in whole]
 
 
-def integers(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.int32)
-
-
 def compile_matmuls(target, weight_format, dtype, shapes, heights):
     """All in one program, which is quicker than a program each."""
-    kernel = target.kernels.grouped_matmul
+    kernel, shapes = target.kernels.grouped_matmul, sorted(shapes)
+    if target.platform == "gpu":
+        # Its blocks are the same for every matrix, so only the grid's extremes can fail.
+        shapes = {pick(shapes, key=lambda s: s[side]) for pick in (min, max) for side in (1, 2)}
     problems = [
         (
             jax.ShapeDtypeStruct((8, height, inputs), dtype),
             weight_format.describe((groups, round_up(outputs), inputs), dtype),
         )
-        for groups, outputs, inputs in sorted(shapes)
+        for groups, outputs, inputs in shapes
         for height in heights
     ]
 
     def run(problems, groups, count):
         return [kernel.run(x, weight, groups, count, jnp.float32) for x, weight in problems]
 
-    assert target.kernel_count(target.compile(run, problems, integers(8), integers())) == len(
-        problems
-    )
+    compiled = target.compile(run, (problems, integers(8), integers()))
+    assert target.kernel_count(compiled) == len(problems)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=() if n == "int4" else pytest.mark.slow) for n in FORMATS]
+)
 def test_mlps(target, configs, name):
     shapes = set()
     for config in configs:
@@ -67,6 +67,7 @@ def test_mlps(target, configs, name):
     compile_matmuls(target, *FORMATS[name], shapes, heights[-1:])  # the highest needs most memory
 
 
+@pytest.mark.slow
 def test_projections_and_output_heads(target, configs):
     shapes = set()
     for config in configs:
@@ -91,39 +92,29 @@ def test_other_tile_heights_and_formats(target, name):
     [
         (64, "bfloat16", "bfloat16"),
         (2048, "bfloat16", "bfloat16"),
-        (2048, "bfloat16", "int8"),
-        (64, "float32", "float32"),
+        pytest.param(2048, "bfloat16", "int8", marks=pytest.mark.slow),
+        pytest.param(64, "float32", "float32", marks=pytest.mark.slow),
         pytest.param(2048, "float32", "float32", marks=pytest.mark.slow),
     ],
 )
 def test_attention(target, configs, tokens, dtype, stored):
-    kernel = target.kernels.paged_attention
     shapes = {(c["num_attention_heads"], c["num_key_value_heads"], c["head_dim"]) for c in configs}
-    shapes.add((16, 8, kernel.head_alignment))  # Granite's, with heads of 64
-    layout = TokenLayout(
-        integers(tokens), integers(tokens), integers(64, 262144 // kernel.page_size)
-    )
-    for heads, kv_heads, head_size in sorted(shapes):
-        pages = jax.ShapeDtypeStruct((2, 4096, kernel.page_size, kv_heads * head_size), stored)
-        queries = jax.ShapeDtypeStruct((tokens, heads, head_size), dtype)
-        operands = queries, KVPages(pages, pages), integers(), layout
-        assert target.kernel_count(target.compile(lambda *o: kernel.run(*o, 0.1), *operands)) == 1
+    shapes.add((16, 8, target.kernels.paged_attention.head_alignment))  # Granite's heads of 64
+    if target.platform == "gpu":
+        shapes = {s[2]: s for s in sorted(shapes)}.values()  # a block has one head, of any number
+    for heads in sorted(shapes):
+        compiled = target.compile(*programs.attention(target.kernels, tokens, heads, dtype, stored))
+        assert target.kernel_count(compiled) == 1
 
 
-@pytest.mark.parametrize("tokens", [64, 2048], ids=["decode", "prefill"])
-def test_gated_delta(target, configs, tokens):
-    def floats(*shape):
-        return jax.ShapeDtypeStruct(shape, jnp.float32)
-
+def test_gated_delta(target, configs):
+    """A prefill step has both forms."""
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
     shapes = {tuple(c.get(f"linear_{key}") for key in keys) for c in configs} - {(None,) * 4}
     assert shapes
     # Shapes that differ only in having fewer heads give the same kernels.
-    for key_heads, heads, key_size, value_size in {s[2:]: s for s in sorted(shapes)}.values():
-        query, per_head = floats(tokens, key_heads, key_size), floats(tokens, heads)
-        inputs = DeltaInputs(query, query, floats(tokens, heads, value_size), per_head, per_head)
-        states = floats(8, 64, heads, value_size, key_size)
-        operands = inputs, states, integers(), StateLayout(*map(integers, (tokens, 64, 64)))
-        compiled = target.compile(target.kernels.gated_delta.run, *operands, donate_argnums=1)
-        assert target.kernel_count(compiled) == (1 if tokens == 64 else 2)
+    for heads in {s[2:]: s for s in sorted(shapes)}.values():
+        program = programs.delta_rule(target.kernels, 2048, heads)
+        compiled = target.compile(*program, donate_argnums=1)
+        assert target.kernel_count(compiled) == 2
         assert compiled.memory_analysis().temp_size_in_bytes < 2**30, "the states were copied"

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from callwright.serve.planning.targets import CHIPS
+from tests.compile.conftest import compilable
 
 SMALL = {
     "model_type": "qwen3",
@@ -31,7 +32,8 @@ sys.exit(main())
 
 @pytest.fixture
 def plan(tmp_path):
-    def run(config, *flags):
+    def run(config, target, *flags):
+        flags = f"--target={compilable(target)}", *flags
         environment = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "JAX_"))}
         command = [sys.executable, "-c", GUARDED, "plan", config, *flags]
         environment["XDG_CACHE_HOME"] = str(tmp_path)
@@ -47,7 +49,7 @@ def small(tmp_path):
 
 
 def test_a_model_that_does_not_fit_still_has_its_kernels(plan, config_file):
-    result = plan(config_file("Qwen3-30B-A3B"), "--target=v5e-1", "--quantize=int8", "--json")
+    result = plan(config_file("Qwen3-30B-A3B"), "v5e-1", "--quantize=int8", "--json")
     made = json.loads(result.stdout)
     assert (result.returncode, made["fits"], made["cache_tokens"]) == (0, False, 0)
     assert made["kernels"]["grouped_matmul"]["implementation"] == "pallas-tpu"
@@ -58,13 +60,13 @@ def test_a_model_that_does_not_fit_still_has_its_kernels(plan, config_file):
 
 
 def test_a_context_that_the_cache_cannot_hold(plan, small):
-    made = json.loads(plan(small, "--target=v6e-1", f"--max-context={2**26}", "--json").stdout)
+    made = json.loads(plan(small, "v6e-1", f"--max-context={2**26}", "--json").stdout)
     assert not made["fits"]
     assert 2**23 < made["cache_tokens"] < 2**26
     assert "--max-context" in made["reason"]
 
 
 def test_the_report_for_people(plan, small):
-    text = plan(small, "--target=h100", "--max-context=64", "--step-tokens=4").stdout
+    text = plan(small, "h100", "--max-context=64", "--step-tokens=4").stdout
     for words in ("Fits on h100-1", "pallas-gpu", "Lower bound", "4,096 tokens"):
         assert words in text

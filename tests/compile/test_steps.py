@@ -6,7 +6,6 @@ import re
 import jax
 import pytest
 
-from callwright.kernels_pallas.kernels import kernels_for
 from callwright.model.cache_layout import empty_cache
 from callwright.model.parameters import local_part
 from callwright.sampling.mask import Mask
@@ -15,12 +14,13 @@ from callwright.sampling.spans import MAX_SPANS
 from callwright.sampling.state import make_settings, make_state
 from callwright.serve.engine import EngineOptions, steps
 from callwright.serve.engine.deployment import model_for
-from callwright.serve.engine.limits import plan_limits, step_reserve
+from callwright.serve.engine.limits import step_reserve
 from callwright.serve.planning import plan
-from callwright.serve.planning.compilers import devices_of
-from callwright.serve.planning.targets import target_named
+from callwright.serve.planning.compilers import compile_jitted, devices_of
+from tests.compile.conftest import compilable
+from tests.compile.deployments import FLASH_NEXT, HYBRID, PLAIN, described, draft_step
 
-PLAIN, HYBRID, FLASH_NEXT = "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.8-Flash-Next.DERIVED"
+PALLAS_CALL = r'custom_call_target="(tpu_custom_call|mosaic_gpu)'
 
 
 def slow(*values):
@@ -56,19 +56,18 @@ def assert_copies_nothing(compiled, model, kernels, limits, tokens):
     [
         slow(PLAIN, "int8", "v6e-4"),
         slow(HYBRID, "int4", "v6e-1"),
-        (HYBRID, "fp8", "h100"),
-        slow(FLASH_NEXT, "int4", "h100-4"),
+        slow(HYBRID, "fp8", "h100"),
     ],
 )
 def test_a_planned_deployment(monkeypatch, config, name, quantize, target_name):
     def checked(model, kernels, limits, mesh, tokens, compile_step=plan.compile_step):
         compiled = compile_step(model, kernels, limits, mesh, tokens)
-        assert re.search(r'custom_call_target="(tpu_custom_call|mosaic_gpu)', compiled.as_text())
+        assert re.search(PALLAS_CALL, compiled.as_text())
         assert_copies_nothing(compiled, model, kernels, limits, tokens)
         return compiled
 
     monkeypatch.setattr(plan, "compile_step", checked)
-    target, options = target_named(target_name), EngineOptions(quantize=quantize, max_context=32768)
+    target, options = compilable(target_name), EngineOptions(quantize=quantize, max_context=32768)
     made = plan.make_plan(model_for(config(name), None, options, target.count), options, target)
     print(made)
     assert (made.fits, made.tensor_parallel) == (True, target.count)
@@ -84,6 +83,7 @@ def test_a_planned_deployment(monkeypatch, config, name, quantize, target_name):
         slow(HYBRID, "v5e-4", 1, {"quantize": "int4", "kv_cache_dtype": "fp8"}),
         (PLAIN, "h100-2", 1, {"quantize": "int4", "kv_cache_dtype": "fp8"}),
         ("Qwen3-30B-A3B-FP8", "v6e-4", 1, {"expert_parallel": 2, "tensor_parallel": 2}),
+        slow(FLASH_NEXT, "h100-4", 2048, {"quantize": "int4", "max_context": 32768}),
         slow(FLASH_NEXT, "v6e-8", 1, {"quantize": "int8"}),
         (PLAIN, "v6e-1", 1, {"quantize": "int4", "kernels": "xla"}),
         (PLAIN, "h100", 1, {"quantize": "int4", "kernels": "xla"}),
@@ -92,15 +92,27 @@ def test_a_planned_deployment(monkeypatch, config, name, quantize, target_name):
     ],
 )
 def test_another_step(config, name, target_name, tokens, options):
-    target, options = target_named(target_name), EngineOptions(**options)
-    model, platform = model_for(config(name), None, options, target.count), target.chip.platform
-    kernels = kernels_for("xla" if options.kernels == "xla" else f"pallas-{platform}", platform)
-    limits = plan_limits(model, kernels, options, target.chip.memory - plan.bytes_per_device(model))
+    target = compilable(target_name)
+    model, kernels, limits = described(config(name), target, **options)
     mesh = model.partition.mesh(devices_of(target))
     compiled = plan.compile_step(model, kernels, limits, mesh, tokens)
     assert_copies_nothing(compiled, model, kernels, limits, tokens)
 
 
+@pytest.mark.parametrize("target_name", [slow("v6e-1"), "h100"])
+def test_the_draft_step(config, target_name):
+    target = compilable(target_name)
+    model, kernels, limits = described(config(HYBRID), target, quantize="int4", speculate="mtp")
+    mesh = model.partition.mesh(devices_of(target))
+    step, operands = draft_step(model, kernels, limits, mesh, 1)
+    compiled = compile_jitted(step, mesh, *operands)
+    assert re.search(PALLAS_CALL, compiled.as_text())
+    assert_copies_nothing(compiled, model, kernels, limits, 1)
+    own_keys = operands[1].drafter.keys
+    assert compiled.memory_analysis().temp_size_in_bytes < own_keys.size * own_keys.dtype.itemsize
+
+
+@pytest.mark.slow
 def test_the_sampler_fits_beside_the_forward_pass(target):
     rows, size = 64, 151936
     row = steps.Slots(make_settings(SamplingParams(), 0, size), make_state([], size))
@@ -108,5 +120,5 @@ def test_the_sampler_fits_beside_the_forward_pass(target):
     array = jax.ShapeDtypeStruct
     mask = Mask(array((rows, size // 32), "uint32"), array((rows, MAX_SPANS), "bool"))
     operands = array((rows, size), "float32"), array((rows,), "int32"), mask, array((), "bool")
-    compiled = target.compile(steps.sample_slots, slots, *operands, donate_argnums=0)
+    compiled = target.compile(steps.sample_slots, (slots, *operands), donate_argnums=0)
     assert compiled.memory_analysis().temp_size_in_bytes < 3 << 28
