@@ -6,6 +6,10 @@ import pytest
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
+# Most of the tests' time is XLA's, and many of them compile the same program.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path.home() / ".cache/callwright/tests"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
 
 def pytest_addoption(parser):
     parser.addoption(

@@ -5,12 +5,14 @@ Run through `make test-compile`: libtpu needs an environment of its own.
 
 import importlib.util
 import json
+import os
 
 import pytest
 
 from callwright.serve.planning.targets import keep_off_the_hardware, target_named
 
 keep_off_the_hardware()
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # the compilers are what is tested
 
 
 def compilable(name):
