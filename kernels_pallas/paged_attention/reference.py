@@ -15,7 +15,6 @@ from callwright.kernels_pallas.tile_loop import map_tiles
 PAGE_SIZE = 16
 HEAD_ALIGNMENT = 1
 
-_SCORE, _MIX = "thrd,tkhd->thrk", "thrk,tkhd->thrd"  # tiles, heads, rows, keys and a head's size
 _FEW_ROWS = 4  # for so few, a CPU's library spends longer packing the keys than multiplying them
 
 
@@ -35,7 +34,7 @@ def paged_attention(
     tiled = tile_queries(queries, cache, layout, most_rows=most_rows, row_multiple=1)
     _, kv_heads, rows, head_size = tiled.queries.shape
     page_size = cache.keys.shape[2]
-    score, mix = (functools.partial(_product, pattern) for pattern in (_SCORE, _MIX))
+    score, mix = _score, _mix
     if on_cpu and rows <= _FEW_ROWS:
         score, mix, block_keys = _score_in_place, _mix_in_place, block_keys // 2
     block_pages = max(1, block_keys // page_size)
@@ -68,6 +67,14 @@ def paged_attention(
     return tiled.untile(map_tiles(attend, operands, tiled.tiling.count, at_once)).astype(
         queries.dtype
     )
+
+
+def _score(queries: jax.Array, keys: jax.Array) -> jax.Array:
+    return _product("thrd,tkhd->thrk", queries, keys)
+
+
+def _mix(odds: jax.Array, values: jax.Array) -> jax.Array:
+    return _product("thrk,tkhd->thrd", odds, values)
 
 
 def _product(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -56,7 +56,8 @@ class Engine:
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
         runner = Runner(self.deployment, tables)
         sampler = SlotSampler(limits.max_batch, known_tokens, self.end_tokens, processors)
-        for logits in runner.warm_up():
+        # All are started before any is sampled, so the device runs one while the next is traced.
+        for logits in {len(one): one for one in runner.warm_up()}.values():
             sampler.warm_up(logits)
 
         self.scheduler = Scheduler(

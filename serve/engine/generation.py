@@ -81,7 +81,9 @@ class Generation:
             raise GenerationError("the logits are not finite, or leave no token to draw")
         if not self.wants_more:
             return
-        self._append(dataclasses.replace(first, top=first.top[: self.request.top_logprobs]))
+        if len(first.top) > self.request.top_logprobs:
+            first = dataclasses.replace(first, top=first.top[: self.request.top_logprobs])
+        self._append(first)
         self._inject(rest_of_span)
         self._inject_fixed()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -77,11 +77,11 @@ class Output:
 
 
 def scored_tokens(
-    tokens: np.ndarray, logprobs: Logprobs, top: int, is_forced: Any = False
+    tokens: np.ndarray, logprobs: Logprobs, top: int, is_forced: np.ndarray
 ) -> list[ScoredToken]:
     """From arrays on the host, with a row for each token."""
     alternatives = logprobs.top_tokens[:, :top], logprobs.top_values[:, :top]
-    columns = (tokens, logprobs.chosen, *alternatives, np.broadcast_to(is_forced, len(tokens)))
+    columns = (tokens, logprobs.chosen, *alternatives, is_forced)
     return [
         ScoredToken(token, logprob, tuple(zip(ids, values, strict=True)), forced)
         for token, logprob, ids, values, forced in zip(*(c.tolist() for c in columns), strict=True)

@@ -31,12 +31,12 @@ class Runner:
         """Compile every shape that a request can reach, yielding its logits. Page 0 is spoiled."""
         limits = self._deployment.limits
         chunks = [Chunk(Job(0, [0], pages=array("i", [0]), slot=0), 0, 1)]
-        for bucket in tqdm(limits.buckets, desc="Compiling", unit="shape"):
+        for bucket in tqdm(limits.buckets[::-1], desc="Compiling", unit="shape"):
             logits, hidden = self.forward(chunks, bucket=bucket)
             if self._deployment.model.drafter is not None:
                 self.draft(chunks, [0], 0, bucket=bucket)
             yield logits
-        self.score(np.asarray(hidden)[:1], [0], 0)
+        self.score(np.asarray(hidden), [0], 0)
         if limits.state_slots:
             self.copy_state(0, 0)
 
@@ -83,7 +83,7 @@ class Runner:
         for start in range(0, len(targets), _SCORED_AT_ONCE):
             span = slice(start, start + _SCORED_AT_ONCE)
             logprobs = jax.device_get(self._call("score", hidden[span], targets[span]))
-            scored += scored_tokens(targets[span], logprobs, top)
+            scored += scored_tokens(targets[span], logprobs, top, np.zeros(_SCORED_AT_ONCE, bool))
         return scored[: len(tokens)]
 
     def _pack(self, chunks: Sequence[Chunk], bucket: int | None) -> Batch:

@@ -42,10 +42,9 @@ class Shard:
         if batch.images is not None and batch.images.features is None:
             blank = self._no_images[len(batch.tokens)]
             batch = batch._replace(images=batch.images._replace(features=blank))
-        logits, self._hidden, self._cache = self._programs.forward(
-            self._weights, self._cache, batch
-        )
-        return own_copy(logits), own_copy(self._hidden)
+        logits, hidden, self._cache = self._programs.forward(self._weights, self._cache, batch)
+        self._hidden = hidden
+        return logits.addressable_data(0), hidden.addressable_data(0)
 
     def draft(self, inputs: DraftInputs) -> jax.Array:
         inputs = inputs._replace(batch=with_full_page_table(inputs.batch, self._limits))

@@ -89,12 +89,12 @@ class SlotSampler:
         slots = np.full(len(logits), self._slot_count, np.int32)
         slots[list(rows)] = [slot for slot, _ in rows.values()]
         mask = self._mask(len(logits), {row: allowed for row, (_, allowed) in rows.items()})
-        next_tokens, choice, logprobs, self._slots = _sample_slots(
+        next_tokens, results, self._slots = _sample_slots(
             self._slots, logits, slots, mask, np.bool_(top > 0), self._processors
         )
         if meanwhile:
             meanwhile(next_tokens)
-        (tokens, lengths, is_span), logprobs = jax.device_get((choice[:3], logprobs))
+        tokens, lengths, is_span, logprobs = steps.read_results(np.asarray(results))
         firsts = scored_tokens(tokens[:, 0], logprobs, top, is_span)
         return {row: Sampled(firsts[row], tokens[row, 1 : lengths[row]].tolist()) for row in rows}
 
@@ -106,7 +106,8 @@ class SlotSampler:
         if any(allowed.tokens is not None for allowed in rows.values()):
             tokens = self._known.repeat(row_count, 0)
         for row, allowed in rows.items():
-            spans[row, : len(allowed.spans)] = allowed.spans
+            if allowed.spans:
+                spans[row, : len(allowed.spans)] = allowed.spans
             if allowed.tokens is not None:
                 width = min(len(allowed.tokens), tokens.shape[1])
                 tokens[row, :width] &= allowed.tokens[:width]

@@ -1,10 +1,11 @@
 """The pure functions that the engine compiles."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from callwright.kernels_pallas.kernels import Kernels
 from callwright.model.cache import Cache
@@ -13,7 +14,8 @@ from callwright.model.transformer import Transformer
 from callwright.sampling.logprobs import Logprobs, logprobs_of
 from callwright.sampling.mask import Mask
 from callwright.sampling.processors import Processor
-from callwright.sampling.sampler import Choice, observe, sample
+from callwright.sampling.sampler import observe, sample
+from callwright.sampling.spans import MAX_SPAN_TOKENS
 from callwright.sampling.state import Settings, State
 
 
@@ -68,18 +70,28 @@ def sample_slots(
     mask: Mask,
     with_top: jax.Array,
     processors: Sequence[Processor] = (),
-) -> tuple[jax.Array, Choice, Logprobs, Slots]:
-    """Each row's next token, by its slot. A row whose slot is out of range changes no state."""
+) -> tuple[jax.Array, jax.Array, Slots]:
+    """Each row's next token, the table for `read_results`, and the new slots.
+
+    A row whose slot is out of range changes no state.
+    """
     rows = jax.tree.map(lambda table: table.at[slot_of_row].get(mode="fill", fill_value=0), slots)
     choice, state = sample(logits, rows.state, rows.settings, mask, processors)
     logprobs = logprobs_of(logits, tokens := choice.tokens[:, 0], with_top)
-    logprobs = logprobs._replace(chosen=jnp.where(choice.has_failed, jnp.nan, logprobs.chosen))
-    return (
-        tokens,
-        choice,
-        logprobs,
-        slots._replace(state=_with_rows(slots.state, slot_of_row, state)),
-    )
+    chosen = jnp.where(choice.has_failed, jnp.nan, logprobs.chosen)
+    scores = jnp.column_stack([chosen, logprobs.top_values]).view(jnp.int32)
+    # One array, since each costs the host a transfer.
+    columns = [choice.tokens, choice.length, choice.is_span, logprobs.top_tokens, scores]
+    slots = slots._replace(state=_with_rows(slots.state, slot_of_row, state))
+    return tokens, jnp.column_stack(columns), slots
+
+
+def read_results(table: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, Logprobs]:
+    """On the host: each row's tokens, how many they are, whether they are a span, and scores."""
+    tokens, rest = table[:, :MAX_SPAN_TOKENS], table[:, MAX_SPAN_TOKENS:]
+    end = 2 + (rest.shape[1] - 3) // 2
+    scores = rest[:, end:].view(np.float32)
+    return tokens, rest[:, 0], rest[:, 1] > 0, Logprobs(scores[:, 0], rest[:, 2:end], scores[:, 1:])
 
 
 def _with_rows(state: State, slots: jax.Array, rows: State) -> State:
