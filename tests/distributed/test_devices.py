@@ -19,6 +19,8 @@ from tests.checkpoints import random_tokens, reference_model, write_checkpoint
 from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twins
 from tests.model.stepping import load
 from tests.serve.families import checks
+from tests.serve.families.drafts import add_head, check_drafts
+from tests.serve.guessing import check_running_ahead
 
 PROMPTS = [random_tokens(100, 1), random_tokens(1), random_tokens(37, 2)]
 
@@ -58,6 +60,7 @@ def test_a_mesh_matches_one_device(checkpoints, name, mesh):
     gap = np.abs(scores(engine) - on_one_device(checkpoints[name])).max()
     print(f"{name} on {model.partition}: the largest gap is {gap:.1e}")
     assert gap < 1e-3
+    check_running_ahead(engine, [checks.request(PROMPTS[2], max_tokens=20)])
     for device in jax.devices():
         held = (one for array in jax.tree.leaves(model) for one in array.addressable_shards)
         assert sum(one.data.nbytes for one in held if one.device == device) == bytes_per_device(
@@ -71,6 +74,13 @@ def test_pallas_kernels_run_on_each_devices_part(checkpoints):
     asked = checks.request(random_tokens(7), max_tokens=2)
     reference = reference_model(checkpoints["hybrid"])
     assert checks.largest_gap(reference, asked, engine.generate([asked])[0]) < 1e-3
+
+
+def test_the_drafter_on_a_mesh(tmp_path):
+    references = add_head(write_checkpoint(tmp_path, "qwen3_5_moe"))
+    engine = checks.start(tmp_path, speculate="mtp", text_only=True, cache_tokens=1024)
+    assert engine.deployment.model.partition.device_count == 4
+    check_drafts(engine, *references)
 
 
 def test_flash_next_on_a_mesh(tmp_path):

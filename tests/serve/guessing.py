@@ -34,6 +34,7 @@ def check_running_ahead(engine, requests):
     plain, _, after_plain = run_and_follow_up(engine, requests)
     with (
         mock.patch.object(loop, "runs_ahead", True),
+        mock.patch.object(engine._speculator, "mode", "off"),
         mock.patch.object(loop, "_run_ahead", wraps=loop._run_ahead) as run_ahead,
     ):
         quick, _, after_quick = run_and_follow_up(engine, requests)

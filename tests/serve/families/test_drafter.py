@@ -1,105 +1,24 @@
-"""Speculation with the Qwen3.5 family's MTP head.
+"""Speculation with the Qwen3.5 family's MTP head."""
 
-transformers has no such head, so the reference is put together from its layers.
-"""
-
-import copy
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
-import torch
-import transformers
 
-from callwright.model.drafting import DRAFT_LENGTH
 from callwright.model.errors import CheckpointError
-from callwright.sampling import SamplingParams
-from callwright.serve.engine import Request
-from callwright.serve.engine.generation import Generation
 from callwright.serve.errors import StartupError
-from tests.checkpoints import (
-    TOKENIZER_SIZE,
-    edit_tensors,
-    random_tokens,
-    reference_model,
-    write_checkpoint,
-)
-from tests.serve.families.checks import largest_gap, start
-from tests.serve.guessing import tokens_of
-
-
-class Head(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        config = copy.deepcopy(model.config.text_config)
-        config.num_hidden_layers, config.layer_types = 1, ["full_attention"]
-        self.body = transformers.AutoModel.from_config(config, dtype=torch.float32)
-        self.pre_fc_norm_embedding = copy.deepcopy(self.body.norm)
-        self.pre_fc_norm_hidden = copy.deepcopy(self.body.norm)
-        self.fc = torch.nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
-        for parameter in self.requires_grad_(False).parameters():
-            parameter.normal_(0, 0.3 if parameter.ndim == 1 else 0.15)
-
-    def tensors(self):
-        named = self.state_dict().items()
-        return {f"mtp.{k.removeprefix('body.')}": v for k, v in named if "embed_tokens" not in k}
-
-    @torch.no_grad()
-    def guess(self, model, tokens, count):
-        text, following = model.model.language_model, list(tokens[1:])
-        hidden = text(torch.tensor([tokens[:-1]])).last_hidden_state
-        for _ in range(count):
-            embedded = self.pre_fc_norm_embedding(text.embed_tokens(torch.tensor([following])))
-            merged = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], -1))
-            last = self.body(inputs_embeds=merged).last_hidden_state[:, -1:]
-            hidden = torch.cat([hidden, last], 1)
-            following.append(int(model.lm_head(last).argmax()))
-        return following[-count:]
+from tests.checkpoints import write_checkpoint
+from tests.serve.families.checks import start
+from tests.serve.families.drafts import add_head, check_drafts
 
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), "qwen3_5_moe")
-    model = reference_model(folder)
-    head = Head(model)
-    edit_tensors(folder, lambda tensors: tensors.update(head.tensors()))
-    return folder, model, head
+    return folder, *add_head(folder)
 
 
-def check_drafts(engine, model, head):
-    """Replies are scripted to agree with most guesses, and each guess is held to the reference."""
-
-    def agreeable(prompt):
-        tokens = list(prompt)
-        for place in range(24):
-            tokens.append((head.guess(model, tokens, 1)[0] + (place % 5 == 0)) % TOKENIZER_SIZE)
-        sampling = SamplingParams(processors={"script": {"tokens": tokens[len(prompt) :]}})
-        return Request(prompt, sampling=sampling, max_tokens=24, ignore_eos=True, top_logprobs=5)
-
-    def drafted(generation, original=Generation.drafted):
-        if generation.draft:
-            drafts.append((list(generation.job.tokens), generation.draft))
-        return original(generation)
-
-    long, drafts = random_tokens(100, 1), []
-    rounds = [[agreeable(long), agreeable(random_tokens(5, 2))], [agreeable([*long, 8, 9])]]
-    with (
-        mock.patch.object(engine.ledger, "allows", return_value=True),
-        mock.patch.object(Generation, "drafted", drafted),
-    ):
-        pairs = [pair for one in rounds for pair in zip(one, engine.generate(one), strict=True)]
-    assert pairs[-1][1].cached_tokens == 96
-    for asked, output in pairs:
-        assert tokens_of(output) == asked.sampling.processors["script"]["tokens"]
-        assert largest_gap(model, asked, output) < 1e-3
-    assert engine.ledger.guessed > engine.ledger.accepted > 15
-    assert len(drafts) > 30
-    for tokens, draft in drafts:
-        on_its_page = min(DRAFT_LENGTH, 1 + -len(tokens) % engine.limits.page_size)
-        assert draft[:on_its_page] == head.guess(model, tokens, on_its_page)
-
-
+@pytest.mark.slow
 def test_guesses_match_the_reference_and_change_no_score(made):
     folder, *reference = made
     check_drafts(start(folder, speculate="mtp", cache_tokens=1024), *reference)
