@@ -18,12 +18,15 @@ spec:
         cloud.google.com/gke-accelerator: nvidia-h100-80gb
       serviceAccountName: callwright
       enableServiceLinks: false # Services would add CALLWRIGHT_* variables of their own
-      terminationGracePeriodSeconds: 90
+      terminationGracePeriodSeconds: 190 # the preStop hook, then the drain
       containers:
         - name: callwright
           image: callwright:cuda
-          args: [serve, "gs://BUCKET/CHECKPOINT", --host=0.0.0.0]
+          args: [serve, "gs://BUCKET/CHECKPOINT", --host=0.0.0.0, --drain-timeout=120]
           env:
+            - name: CALLWRIGHT_API_KEY
+              valueFrom:
+                secretKeyRef: {name: callwright, key: api-key}
             - name: LD_LIBRARY_PATH # where GKE mounts the driver
               value: /usr/local/nvidia/lib64
             - name: JAX_PLATFORMS # fail if there is no GPU, rather than fall back
@@ -40,7 +43,7 @@ spec:
           readinessProbe: {httpGet: *health, timeoutSeconds: 5}
           livenessProbe: {httpGet: *health, timeoutSeconds: 5, failureThreshold: 6}
           lifecycle:
-            # Time for the router to see the pod leave DNS, and for open replies to end.
+            # Time for the router to see the pod leave DNS, before new requests are refused.
             preStop:
               exec:
                 command: [sleep, "60"]

@@ -27,12 +27,15 @@ spec:
                 matchLabels: {app: callwright-tpu}
       serviceAccountName: callwright
       enableServiceLinks: false # Services would add CALLWRIGHT_* variables of their own
-      terminationGracePeriodSeconds: 45
+      terminationGracePeriodSeconds: 140
       containers:
         - name: callwright
           image: callwright:tpu
-          args: [serve, "gs://BUCKET/CHECKPOINT", --host=0.0.0.0]
+          args: [serve, "gs://BUCKET/CHECKPOINT", --host=0.0.0.0, --drain-timeout=120]
           env:
+            - name: CALLWRIGHT_API_KEY
+              valueFrom:
+                secretKeyRef: {name: callwright, key: api-key}
             - name: CALLWRIGHT_COORDINATOR
               value: callwright-tpu-0.callwright-hosts:8476
             - name: CALLWRIGHT_NUM_PROCESSES
@@ -69,7 +72,7 @@ spec:
             # The others must outlast process 0's drain, which ends by stopping them.
             preStop:
               exec:
-                command: [sh, -c, '[ "$CALLWRIGHT_PROCESS_ID" = 0 ] || sleep 30']
+                command: [sh, -c, '[ "$CALLWRIGHT_PROCESS_ID" = 0 ] || sleep 130']
           securityContext: {runAsNonRoot: true, allowPrivilegeEscalation: false}
           volumeMounts:
             - {name: cache, mountPath: /cache}

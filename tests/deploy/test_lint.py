@@ -1,5 +1,6 @@
 """The image and the manifests are linted, not run. Each linter must also refuse a broken file."""
 
+import re
 import subprocess
 import tomllib
 
@@ -75,3 +76,18 @@ def test_the_slice_is_described_alike_everywhere():
     assert settings["CALLWRIGHT_COORDINATOR"].startswith(f"{names[0]}:")
     assert settings["CALLWRIGHT_NUM_PROCESSES"] == str(count)
     assert list(front["spec"]["selector"].values()) == [pods[0]]
+
+
+@pytest.mark.parametrize(("name", "sleeps_first"), [("gpu", True), ("tpu", False)])
+def test_a_server_has_its_key_and_time_to_drain(name, sleeps_first):
+    """On a slice, it is the other hosts that sleep, while the first one drains."""
+    pod = resources(ROOT / f"deploy/{name}.yaml")[0]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    (key,) = (entry for entry in container["env"] if entry["name"] == "CALLWRIGHT_API_KEY")
+    drain = int(re.search(r"--drain-timeout=(\d+)", " ".join(container["args"]))[1])
+    hook = " ".join(container["lifecycle"]["preStop"]["exec"]["command"])
+    sleep = int(re.search(r"sleep (\d+)", hook)[1])
+
+    assert "secretKeyRef" in key["valueFrom"]
+    assert sleeps_first or sleep > drain
+    assert pod["terminationGracePeriodSeconds"] > sleep + drain * sleeps_first
