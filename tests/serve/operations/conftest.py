@@ -1,0 +1,45 @@
+"""Servers as `callwright serve` makes them, around the shared engine. A test may break its own."""
+
+import contextlib
+import logging
+
+import pytest
+
+from callwright.serve.api.service import Service
+from callwright.serve.engine.worker import Worker
+from callwright.serve.prompts import PromptBuilder
+from callwright.serve.server import HttpServer
+from callwright.serve.server_options import ServerOptions
+
+
+@pytest.fixture
+def engine(worker):
+    yield worker.engine
+    assert worker.engine.is_idle
+    assert worker.engine.scheduler.pool.free_count == worker.engine.limits.page_count
+
+
+@pytest.fixture(scope="session")
+def prompts(worker):
+    return PromptBuilder(worker.engine.checkpoint)
+
+
+@pytest.fixture
+def start(engine, prompts, caplog):
+    caplog.set_level(logging.INFO, "callwright")
+    with contextlib.ExitStack() as stack:
+
+        def started(stall_seconds=None, reader_seconds=60, **options):
+            worker = Worker(engine, stall_seconds)
+            stack.callback(worker.stop)
+            server = HttpServer(ServerOptions(port=0, **options))
+            stack.callback(server.close)
+            server.app.state.service = Service(worker, prompts, 0, reader_seconds=reader_seconds)
+            return server
+
+        yield started
+
+
+@pytest.fixture
+def url(start):
+    return start().url
