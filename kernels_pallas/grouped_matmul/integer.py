@@ -33,13 +33,12 @@ def to_levels(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.optimization_barrier(levels), steps
 
 
-def multiply(weight: Weight, levels: jax.Array, steps: jax.Array, groups: jax.Array) -> jax.Array:
-    chosen = weight.map(lambda part: part.at[groups].get(mode="promise_in_bounds"))
-    assert chosen.scales is not None
-    values, rows = chosen.values.astype(jnp.int32), levels.astype(jnp.int32)
+def multiply(weight: Weight, levels: jax.Array, groups: jax.Array) -> jax.Array:
+    """int32 [tiles, rows, out], before any scale."""
+    values = weight.values.at[groups].get(mode="promise_in_bounds").astype(jnp.int32)
+    rows = levels.astype(jnp.int32)
     products = tuple(values * rows[:, row, None] for row in range(rows.shape[1]))
-    sums = lax.reduce(products, (0,) * len(products), _add_each, (2,))
-    return jnp.stack(sums, axis=1) * steps * chosen.scales
+    return jnp.stack(lax.reduce(products, (0,) * len(products), _add_each, (2,)), axis=1)
 
 
 def _add_each(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -5,7 +5,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -48,12 +48,14 @@ def grouped_matmul(
     """A GPU gets many tiles at once. A TPU must not: there, a gather copies the whole stack."""
     is_batched, height = platform == "gpu", x.shape[1]
     if platform == "cpu" and height in integer.TILE_ROWS and integer.suits(weight, x.dtype):
+        assert weight.scales is not None
         multiply = functools.partial(integer.multiply, weight)
-        rows = min(height, integer.ROWS_AT_ONCE)
-        return _in_slices(multiply, integer.to_levels(x), groups, count, rows).astype(out_dtype)
+        levels, steps = integer.to_levels(x)
+        sums = _in_slices(multiply, levels, groups, count, min(height, integer.ROWS_AT_ONCE))
+        return (sums * steps * weight.scales[groups]).astype(out_dtype)
     if platform == "cpu" and height <= _FEW_ROWS:
         multiply = functools.partial(_multiply_vectors, weight)
-        return _in_slices(multiply, [x], groups, count, 1).astype(out_dtype)
+        return _in_slices(multiply, x, groups, count, 1).astype(out_dtype)
     if height == 1:
         multiply = functools.partial(_multiply_vectors, weight)
         at_once = len(x) if is_batched else 8
@@ -65,17 +67,12 @@ def grouped_matmul(
 
 
 def _in_slices(
-    multiply: Callable[..., jax.Array],
-    tiles: Sequence[jax.Array],
-    groups: jax.Array,
-    count: jax.Array,
-    rows: int,
+    multiply: Callable[..., jax.Array], x: jax.Array, groups: jax.Array, count: jax.Array, rows: int
 ) -> jax.Array:
     """Cut each tile into slices of so many rows. All but the first find its matrix in cache."""
-    slices = tiles[0].shape[1] // rows
-    cut = (part.reshape(-1, rows, part.shape[2]) for part in tiles)
-    products = map_tiles(multiply, (*cut, jnp.repeat(groups, slices)), count * slices, 8)
-    return products.reshape(len(groups), slices * rows, -1)
+    slices = x.shape[1] // rows
+    operands = x.reshape(-1, rows, x.shape[2]), jnp.repeat(groups, slices)
+    return map_tiles(multiply, operands, count * slices, 8).reshape(*x.shape[:2], -1)
 
 
 def _multiply_vectors(weight: Weight, x: jax.Array, groups: jax.Array) -> jax.Array:
