@@ -1,48 +1,94 @@
-"""Granite's prefill and decode speed at int8, as ratios to a peer that is timed in the same run.
+"""Granite's speed at int8, as ratios to a peer that does the same work in the same run.
 
-Usage: python -m benchmarks.against_peer PEER_COMMAND...
-The command must print {"prefill": ..., "decode": ...} in tokens a second, for a prompt of 512
-tokens and for 64 steps of one token. The two take turns, since a machine's speed drifts.
+Both get the same token ids and decode greedily. They take turns, since a machine's speed drifts.
 """
 
+import argparse
 import json
 import random
+import secrets
 import statistics
 import subprocess
-import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 
-from callwright.serve.cli import DEFAULT_MODEL
-from callwright.serve.engine.engine import Engine
-from callwright.serve.engine.request import Request
-from callwright.serve.options import EngineOptions
+from callwright.sampling import SamplingParams
+from callwright.serve.api.chat_request import ChatBody
+from callwright.serve.bench import agent
+from callwright.serve.engine import Engine, EngineOptions, Request
+from callwright.serve.prompts import PromptBuilder
+from callwright.serve.serve_command import DEFAULT_MODEL
+from tests.checkpoints import TEXT
 
-ROUNDS = 3
+Job = list[tuple[list[list[int]], int]]
+"""Batches in turn: the prompts that run together, and how many tokens each gets."""
 
 
-def tokens_per_second(engine: Engine, prompt_length: int, steps: int) -> float:
+def jobs(engine: Engine) -> dict[str, Callable[[], Job]]:
+    """Each call gives new prompts, so that only the agent's later turns hit a cache."""
+    text, prompts = engine.tokenizer.encode(TEXT), PromptBuilder(engine.checkpoint)
+
+    def passage(length: int) -> list[int]:
+        start = random.randrange(len(text) - length)
+        return [random.randrange(100, 49000), *text[start : start + length - 1]]
+
+    def turns() -> Job:
+        tools, salt = agent.tools(), secrets.token_hex(4)
+        tools[0]["function"]["description"] += f" ({salt})"
+        job: Job = []
+        for messages, length in agent.turns(salt):
+            conversation, _ = ChatBody(messages=messages, tools=tools).read()
+            job.append(([prompts.tokens(conversation)], length))
+        return job
+
+    return {
+        "prefill": lambda: [([passage(512)], 1)],
+        "decode": lambda: [([passage(1)], 64)],
+        "8-streams": lambda: [([passage(1) for _ in range(8)], 32)],
+        "agent": turns,
+    }
+
+
+def our_seconds(engine: Engine, job: Job) -> float:
     """The whole engine is timed, with its sampler and detokenizer."""
-    prompt = [random.randrange(100, 49000) for _ in range(prompt_length)]
-    start = time.perf_counter()
-    engine.generate([Request(prompt, max_tokens=steps, ignore_eos=True)])
-    return (prompt_length + steps - 1) / (time.perf_counter() - start)
+    greedy, start = SamplingParams(temperature=0), time.perf_counter()
+    for prompts, length in job:
+        engine.generate(
+            [Request(one, sampling=greedy, max_tokens=length, ignore_eos=True) for one in prompts]
+        )
+    return time.perf_counter() - start
 
 
-def main(peer_command: list[str]) -> None:
-    engine = Engine(DEFAULT_MODEL, EngineOptions(quantize="int8"))
-    shapes = {"prefill": (512, 1), "decode": (1, 64)}
-    ratios: dict[str, list[float]] = {name: [] for name in shapes}
-    for _ in range(ROUNDS):
-        peer = json.loads(subprocess.run(peer_command, check=True, capture_output=True).stdout)
-        for name, shape in shapes.items():
-            ours = statistics.median(tokens_per_second(engine, *shape) for _ in range(3))
-            ratios[name].append(ours / peer[name])
-            print(f"{name}: {ours:.1f} tokens/s against {peer[name]:.1f}", flush=True)
-    for name, values in ratios.items():
-        print(f"{name}: {statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})")
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", nargs="+", help="a command, such as one that runs llama_cpp_peer")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--agent-rounds", type=int, default=1)
+    parser.add_argument("--save", type=Path, help="write every timing here, for benchmarks.plot")
+    arguments = parser.parse_args()
+
+    engine = Engine(DEFAULT_MODEL, EngineOptions(quantize="int8", speculate="off"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    timings: dict[str, list[tuple[float, float]]] = {}
+    with subprocess.Popen(arguments.peer, text=True, **pipes) as peer:
+
+        def both(job: Job) -> tuple[float, float]:
+            print(json.dumps(job), file=peer.stdin, flush=True)
+            theirs = float(peer.stdout.readline())
+            return our_seconds(engine, job), theirs
+
+        both([([list(range(100, 228))], 4)])  # the first touch of the weights
+        for name, make in jobs(engine).items():
+            if rounds := arguments.agent_rounds if name == "agent" else arguments.rounds:
+                timings[name] = pairs = [both(make()) for _ in range(rounds)]
+                ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+                ratios = [theirs / ours for ours, theirs in pairs]
+                spread = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+                print(f"{name}: {ours:.2f} s against {theirs:.2f} s, speed {spread}", flush=True)
+    if arguments.save:
+        arguments.save.write_text(json.dumps(timings))
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    main(sys.argv[1:])
+    main()

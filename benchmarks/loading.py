@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from callwright.serve.cli import DEFAULT_MODEL
+from callwright.serve.serve_command import DEFAULT_MODEL
 
 
 def measure(model_name: str, quantize: str, output: str | None) -> dict[str, float]:
