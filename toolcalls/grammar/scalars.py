@@ -16,6 +16,7 @@ Limits = list[tuple[str, Any]]
 
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _WIDEST = 9 * 10**18  # llguidance's integers are 64-bit
+_LARGEST_STEP = 2**20  # its time grows with the step, and cannot be cut short
 _OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 
 
@@ -89,14 +90,16 @@ def _step(shapes: Shapes, shape: Shape) -> Fraction | None:
         if own > 0 and _is_enforceable(joint):
             step = joint
         else:
-            shapes.relax(part, "multipleOf", "it is not a whole number, or one over one")
+            shapes.relax(part, "multipleOf", "it is not a small whole number, or one over one")
     return step
 
 
 def _is_enforceable(step: Fraction) -> bool:
     if fractions_for(step):
         return True
-    return step.denominator == 1 and not fault_in(f"start: {_multiples(step, None, None)}")
+    if step.denominator != 1 or step > _LARGEST_STEP:
+        return False
+    return not fault_in(f"start: {_multiples(step, None, None)}")
 
 
 def _bound(shape: Shape, is_upper: bool, is_integer: bool) -> Decimal | None:

@@ -135,6 +135,7 @@ def test_forms_of_the_parameters(rig, parameters, arguments, expected):
         ({"type": "string", "not": {"const": "a"}}, "not"),
         ({"type": "string", "maxLength": "5"}, "maxLength"),
         ({"type": "number", "multipleOf": 0.3}, "multipleOf"),
+        ({"type": "integer", "multipleOf": 2**31}, "multipleOf"),
         ({"type": "text"}, "type"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
         ({"type": "object", "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
