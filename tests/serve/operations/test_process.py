@@ -101,7 +101,7 @@ def test_a_soak(server):
     assert after["cache_used_tokens"] == 0
     assert soak.mebibytes[-1] - soak.mebibytes[1] < 16
     # With every slot back, all of a batch's choices begin before any has its second token.
-    full = {"prompt": [5], "n": BATCH, "ignore_eos": True, "stream": True, "logit_bias": {99: 100}}
+    full = {"prompt": [5], "n": BATCH, "ignore_eos": True, "stream": True, "logit_bias": {50: 100}}
     events = events_in(ask(server.url, "/v1/completions", HEADERS, **full).text)
     firsts = [event["choices"][0] for event in events if event["choices"][0]["text"]][:BATCH]
     assert len({choice["index"] for choice in firsts}) == BATCH
