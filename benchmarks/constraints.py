@@ -84,7 +84,7 @@ def _print_times(dialect: str, name: str, times: list[float]) -> None:
 def time_decoding(model: str, rounds: int) -> None:
     """Each constraint against none, on one prompt. They take turns, as the machine drifts."""
     engine = Engine(
-        model, EngineOptions(quantize="int8", speculate="off", max_batch=1, max_context=512, step_tokens=16)
+        model, EngineOptions(quantize="int8", max_batch=1, max_context=512, step_tokens=16)
     )
     prompts, sampling = PromptBuilder(engine.checkpoint), SamplingParams(temperature=0)
     question = [Message("user", "Write a long poem about the sea, and save it as sea.txt.")]
