@@ -45,4 +45,5 @@ def end_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
         named = config.get("eos_token_id")
         tokens += named if isinstance(named, list) else [named]
     size = tokenizer_of(checkpoint).size
-    return tuple(dict.fromkeys(one for one in tokens if isinstance(one, int) and 0 <= one < size))
+    whole = (int(one) for one in tokens if isinstance(one, int | float) and one % 1 == 0)
+    return tuple(dict.fromkeys(one for one in whole if 0 <= one < size))

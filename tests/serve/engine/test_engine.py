@@ -64,7 +64,7 @@ class Spelling:
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), template="<tool_call>{")
-    edit_json(folder / "generation_config.json", eos_token_id=[0, 7], temperature=0.6, top_k=20)
+    edit_json(folder / "generation_config.json", eos_token_id=[0, 7.0], temperature=0.6, top_k=20)
     edit_tensors(folder, lambda tensors: tensors["model.embed_tokens.weight"][POISON].fill_(np.nan))
     return folder
 
