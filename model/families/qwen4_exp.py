@@ -44,9 +44,9 @@ def _read_text(settings: Settings) -> ModelConfig:
 
 
 def _read_ngrams(settings: Settings, config: ModelConfig) -> NgramConfig | None:
-    if not (numbers := settings.items("ple_layer_ids")):
+    if not (numbers := settings.counts("ple_layer_ids")):
         return None
-    if not all(isinstance(number, int) and number - 1 in config.delta_layers for number in numbers):
+    if not all(number - 1 in config.delta_layers for number in numbers):
         settings.refuse("ple_layer_ids", "linear_attention layers, counted from 1")
     layers = tuple(sorted({number - 1 for number in numbers}))
     longest, heads_per_length = (

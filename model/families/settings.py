@@ -64,14 +64,14 @@ class Settings:
 
     def counts(self, key: str) -> tuple[int, ...]:
         values = self.items(key)
-        is_counts = all(type(value) is int and value >= 0 for value in values)
-        return tuple(values) if is_counts else self.refuse(key, "a list of whole numbers")
+        is_counts = all(map(_is_whole, values))
+        return tuple(map(int, values)) if is_counts else self.refuse(key, "a list of whole numbers")
 
     def token(self, key: str) -> int:
         """Of a list of ids, the first."""
-        value = self._values.get(key)
+        value: Any = self._values.get(key)
         value = value[0] if isinstance(value, list) and value else value
-        return value if type(value) is int and value >= 0 else self.refuse(key, "a token id")
+        return int(value) if _is_whole(value) else self.refuse(key, "a token id")
 
     def with_default(self, key: str, value: Any) -> "Settings":
         return Settings({key: value} | self._values)
@@ -94,3 +94,7 @@ class Settings:
     def refuse(self, key: str, wanted: str) -> NoReturn:
         found = f"is {self._values[key]!r}" if key in self else "is missing"
         raise CheckpointError(f"config.json: {key} {found}, and must be {wanted}")
+
+
+def _is_whole(value: Any) -> bool:
+    return type(value) in (int, float) and value >= 0 and value % 1 == 0

@@ -72,6 +72,12 @@ def test_a_config_builds_with_the_parameters_that_transformers_gives_it(configs,
     print(f"{name}: {count:,}")
 
 
+@pytest.mark.parametrize("name", NOMINAL)
+def test_whole_numbers_may_be_written_with_a_point(configs, name):
+    with_points = json.loads(json.dumps(configs[name]), parse_int=float)
+    assert repr(read_config(with_points)) == repr(read_config(configs[name]))
+
+
 def test_every_tensor_of_the_real_35b_is_loaded_but_its_drafting_head(configs, real_shapes):
     values = configs["Qwen3.5-35B-A3B"]  # 3.6 has the same shape
     assert len(real_shapes) == 1045
