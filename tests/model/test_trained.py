@@ -43,7 +43,8 @@ def test_float32_matches_transformers(granite, tokens, reference):
     [("int8", "auto", 0.01), ("int4", "auto", 0.10), ("fp8", "auto", 0.02), ("int8", "fp8", 0.02)],
 )
 def test_quantizing_barely_raises_perplexity(granite, tokens, reference, quantize, cache, limit):
-    actual = our_logprobs(load(granite, "bfloat16", quantize, cache), tokens, chunk=256)
+    chunk = 32 if (quantize, cache) == ("int8", "auto") else 256  # 32 takes a CPU's integer sums
+    actual = our_logprobs(load(granite, "bfloat16", quantize, cache), tokens, chunk=chunk)
     baseline = perplexity(reference, tokens)
     rise = perplexity(actual, tokens) / baseline - 1
     print(f"{quantize}, cache {cache}: {rise:+.2%} on {baseline:.3f} over {len(tokens)} tokens")
