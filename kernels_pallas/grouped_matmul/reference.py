@@ -53,12 +53,12 @@ def grouped_matmul(
         levels, steps = integer.to_levels(x)
         sums = _in_slices(multiply, levels, groups, count, min(height, integer.ROWS_AT_ONCE))
         return (sums * steps * weight.scales[groups]).astype(out_dtype)
-    if platform == "cpu" and height <= _FEW_ROWS:
+    if not is_batched and height <= _FEW_ROWS:
         multiply = functools.partial(_multiply_vectors, weight)
         return _in_slices(multiply, x, groups, count, 1).astype(out_dtype)
     if height == 1:
         multiply = functools.partial(_multiply_vectors, weight)
-        at_once = len(x) if is_batched else 8
+        at_once = len(x)
     else:
         limit, dtype = _WEIGHTS_AT_ONCE[platform], jnp.float32 if platform == "cpu" else x.dtype
         multiply = functools.partial(_multiply_tiles, weight, limit, dtype)
