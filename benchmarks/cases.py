@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.shapes import CHOSEN_EXPERTS, Matrix
 from benchmarks.timing import TURNS, copies_to_stay_cold, seconds_per_turn
+from callwright.kernels_pallas.gated_delta.schedule import schedule_of
 from callwright.kernels_pallas.kernels import Kernels
 from callwright.kernels_pallas.samples import (
     random_attention,
@@ -120,11 +121,11 @@ class DeltaRule:
         inputs, states, _, layout = random_delta([self.length] * self.rows, *self.heads)
         layers = copies_to_stay_cold(self.size() / 2)
 
-        def run(states: Any, layout: Any, inputs: Any, layer: Any) -> Any:
-            return kernel.run(inputs, states, layer, layout)
+        def run(states: Any, schedule: Any, inputs: Any, layer: Any) -> Any:
+            return kernel.run(inputs, states, layer, schedule)
 
         turns = [(inputs, np.int32(turn % layers)) for turn in range(TURNS)]
-        return seconds_per_turn(run, layout, turns, states[:1].repeat(layers, 0))
+        return seconds_per_turn(run, schedule_of(layout), turns, states[:1].repeat(layers, 0))
 
 
 Case = Matmul | Attention | DeltaRule

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from benchmarks.shapes import FORMATS, MOST_CONTEXT, MOST_SEQUENCES, Matrix, Shapes
+from callwright.kernels_pallas.checks import scheduled
 from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
 from callwright.kernels_pallas.kernels import Kernels
 from callwright.kernels_pallas.paged_attention import FP8_BITS, KVPages, TokenLayout
@@ -60,7 +61,7 @@ def delta_rule(kernels: Kernels, tokens: int, delta_heads: tuple[int, int, int, 
     states = floats(8, MOST_SEQUENCES, heads, value_size, key_size)
     rows = min(tokens, MOST_SEQUENCES)
     layout = StateLayout(*map(integers, (tokens, rows, rows)))
-    return Program(kernels.gated_delta.run, (inputs, states, integers(), layout))
+    return Program(scheduled(kernels.gated_delta), (inputs, states, integers(), layout))
 
 
 def programs_of(kernels: Kernels, model: Shapes, tokens: int) -> Iterator[tuple[str, Program]]:

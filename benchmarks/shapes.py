@@ -1,8 +1,12 @@
 """The shapes that real models ask of the kernels."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from callwright.kernels_pallas.weight import WeightFormat
+from callwright.model.families import read_config
+from callwright.model.quantize import Precision
+from callwright.model.transformer import Transformer
 
 CHOSEN_EXPERTS = 8
 MOST_SEQUENCES = 64
@@ -93,3 +97,33 @@ TINY = Shapes("A tiny model", 4, 256, 128, 16, 128, (2, 1, 128), (1, 2, 128, 128
 
 FULL_LOAD = Load(streams=32, step_tokens=2048, context=8192)
 LIGHT_LOAD = Load(streams=2, step_tokens=128, context=256)
+
+
+def config_of(shapes: Shapes) -> dict[str, Any]:
+    """A config.json."""
+    head_keys = "num_attention_heads", "num_key_value_heads", "head_dim"
+    config = {
+        "model_type": "qwen3_moe",
+        "max_position_embeddings": MOST_CONTEXT,
+        "num_hidden_layers": shapes.layers,
+        "vocab_size": shapes.vocabulary,
+        "hidden_size": shapes.hidden,
+        "num_experts": shapes.experts,
+        "num_experts_per_tok": CHOSEN_EXPERTS,
+        "moe_intermediate_size": shapes.expert_width,
+        "norm_topk_prob": True,
+        **dict(zip(head_keys, shapes.heads, strict=True)),
+    }
+    if shapes.delta_heads:
+        delta_keys = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim"
+        config |= {
+            f"linear_{key}": n for key, n in zip(delta_keys, shapes.delta_heads, strict=True)
+        }
+        config["model_type"] = "qwen3_5_moe_text"
+        config["shared_expert_intermediate_size"] = shapes.expert_width
+    return config
+
+
+def model_of(shapes: Shapes) -> Transformer:
+    """At `--quantize fp8`, with no weights yet."""
+    return Transformer(read_config(config_of(shapes)), Precision.named("bfloat16", "fp8"))

@@ -18,6 +18,7 @@ from callwright.kernels_pallas.selection import select_kernels
 from callwright.model.parameters import bytes_per_device
 from callwright.model.random_weights import fill_randomly
 from callwright.model.transformer import Transformer
+from callwright.model.workload import workload_of
 
 MOST_DECODE_MS = 3.0
 LEAST_PREFILL_RATE = 30_000
@@ -91,7 +92,7 @@ def main() -> None:
             "Try --tiny, or benchmarks.kernels"
         )
     # At full size, a kernel that fails its check must not be timed as plain JAX.
-    chosen = select_kernels("auto" if is_tiny else "pallas", model.workload())
+    chosen = select_kernels("auto" if is_tiny else "pallas", workload_of(model))
     print(f"{shapes.name} on {describe_device()}.", *chosen.report().items(), sep="\n")
     fill_randomly(model, model.partition.mesh([device]))
 

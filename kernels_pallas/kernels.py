@@ -1,21 +1,37 @@
 """An implementation of each operation, with what its callers must know about it."""
 
+import dataclasses
 import functools
 import importlib
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from callwright.kernels_pallas.gated_delta import GatedDelta
-from callwright.kernels_pallas.grouped_matmul import GroupedMatmul
-from callwright.kernels_pallas.paged_attention import PagedAttention
-from callwright.kernels_pallas.weight import Weight
+from callwright.kernels_pallas.add_norm import Normalized
+from callwright.kernels_pallas.add_norm.reference import add_norm
+from callwright.kernels_pallas.delta_net import DeltaState
+from callwright.kernels_pallas.delta_net.reference import delta_net
+from callwright.kernels_pallas.gated_attention.reference import gated_attention
+from callwright.kernels_pallas.gated_delta.schedule import GatedDelta
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel
+from callwright.kernels_pallas.implementation import Implementation, Kernel
+from callwright.kernels_pallas.moe.reference import moe
+from callwright.kernels_pallas.operands import Matrices
+from callwright.kernels_pallas.paged_attention import KVPages, PagedAttention
+from callwright.kernels_pallas.projection.reference import projection
+from callwright.kernels_pallas.weight import Weight, round_up
 
-Implementation = Literal["xla", "pallas-tpu", "pallas-gpu", "interpret", "interpret-gpu"]
+FUSED_TOKENS = 64
+"""The largest step that takes the fused kernels."""
+PREFILL_TOKENS = 256
+"""The smallest step that takes `prefill_matmul`."""
 
+_FUSED_ROW_MULTIPLE = 8  # wgmma's narrowest operand
 _MOST_INTERPRETED_WEIGHTS = 1 << 23
+_MOSAIC_GPU = "jax.experimental.pallas.mosaic_gpu"
 _MODULES = {
     "xla": "reference",
     "pallas-tpu": "tpu",
@@ -26,22 +42,7 @@ _MODULES = {
 
 
 @dataclass(frozen=True)
-class MatmulKernel:
-    implementation: Implementation
-    reason: str
-    run: GroupedMatmul
-    tile_heights: tuple[int, ...]
-
-    def tile_rows(self, rows: int, groups: int) -> int:
-        """The tile height for this many rows, spread over this many groups."""
-        # A little above the mean, since a group that spills over reads its weights twice.
-        return min(self.tile_heights, key=lambda height: abs(height - 1.25 * rows / groups))
-
-
-@dataclass(frozen=True)
-class AttentionKernel:
-    implementation: Implementation
-    reason: str
+class AttentionKernel(Kernel):
     run: PagedAttention
     page_size: int
     head_alignment: int
@@ -49,11 +50,19 @@ class AttentionKernel:
 
 
 @dataclass(frozen=True)
-class DeltaKernel:
-    implementation: Implementation
-    reason: str
+class DeltaKernel(Kernel):
     run: GatedDelta
     head_alignment: int
+
+
+class Operations(NamedTuple):
+    """What a model calls. Each has a folder of the same name, which gives its signature."""
+
+    add_norm: Callable[..., Normalized]
+    projection: Callable[..., list[jax.Array]]
+    moe: Callable[..., jax.Array]
+    gated_attention: Callable[..., tuple[jax.Array, KVPages]]
+    delta_net: Callable[..., tuple[jax.Array, DeltaState]]
 
 
 @dataclass(frozen=True)
@@ -62,17 +71,44 @@ class Kernels:
     paged_attention: AttentionKernel
     gated_delta: DeltaKernel | None
     """None for a model that has no use for it."""
+    prefill_matmul: MatmulKernel | None = None
+    """The grouped matmul with 8-bit activations."""
+    fused: Mapping[str, Kernel] = field(default_factory=dict)
+    """Kernels for whole `Operations`. Any other is its reference, around the kernels above."""
+
+    def fuses(self, tokens: int) -> bool:
+        return bool(self.fused) and tokens <= FUSED_TOKENS
+
+    def rows_for(self, tokens: int) -> int:
+        """What the operations need a step's arrays to be padded to."""
+        return round_up(tokens, _FUSED_ROW_MULTIPLE) if self.fuses(tokens) else tokens
+
+    def operations(self, tokens: int) -> Operations:
+        """For a step of this size."""
+        matmul = (tokens >= PREFILL_TOKENS and self.prefill_matmul) or self.grouped_matmul
+        rule: Any = self.gated_delta and self.gated_delta.run
+        references = Operations(
+            add_norm,
+            functools.partial(projection, matmul=matmul),
+            functools.partial(moe, matmul=matmul),
+            functools.partial(gated_attention, attend=self.paged_attention.run),
+            functools.partial(delta_net, rule=rule),
+        )
+        fused = self.fused if self.fuses(tokens) else {}
+        return references._replace(**{name: kernel.run for name, kernel in fused.items()})
 
     def report(self) -> dict[str, dict[str, str]]:
         return {
             operation: {"implementation": kernel.implementation, "reason": kernel.reason}
-            for operation, kernel in vars(self).items()
-            if kernel
+            for operation, kernel in (vars(self) | dict(self.fused)).items()
+            if isinstance(kernel, Kernel)
         }
 
 
-def matmul_kernel(implementation: Implementation, platform: str, reason: str = "") -> MatmulKernel:
-    module, run = _load("grouped_matmul", implementation, platform)
+def matmul_kernel(
+    implementation: Implementation, platform: str, reason: str = "", **options: Any
+) -> MatmulKernel:
+    module, run = _load("grouped_matmul", implementation, platform, options)
     if implementation.startswith("interpret"):
         run = functools.partial(_run_on_chosen, run)
     heights = module.TILE_ROWS[platform] if implementation == "xla" else module.TILE_ROWS
@@ -82,22 +118,41 @@ def matmul_kernel(implementation: Implementation, platform: str, reason: str = "
 def attention_kernel(
     implementation: Implementation, platform: str, reason: str = ""
 ) -> AttentionKernel:
-    module, run = _load("paged_attention", implementation, platform)
+    module, run = _load("paged_attention", implementation, platform, {})
     return AttentionKernel(implementation, reason, run, module.PAGE_SIZE, module.HEAD_ALIGNMENT)
 
 
 def delta_kernel(implementation: Implementation, platform: str, reason: str = "") -> DeltaKernel:
-    module, run = _load("gated_delta", implementation, platform)
+    module, run = _load("gated_delta", implementation, platform, {})
     return DeltaKernel(implementation, reason, run, module.HEAD_ALIGNMENT)
+
+
+def has_fused_kernels(implementation: Implementation) -> bool:
+    return _MODULES[implementation] == "gpu"
+
+
+def fused_kernel(operation: str, implementation: Implementation, reason: str = "") -> Kernel:
+    if implementation == "pallas-gpu":
+        _, run = _load(operation, implementation, "gpu", {"dependent_launch": True})
+        return Kernel(implementation, reason, run)
+    _, run = _load(operation, implementation, "cpu", {})
+    return Kernel(implementation, reason, functools.partial(_run_on_own_layer, run))
 
 
 def kernels_for(implementation: Implementation, platform: str, reason: str = "") -> Kernels:
     """One implementation of every operation, unchecked. `selection` is the careful way in."""
+    fused = Operations._fields if has_fused_kernels(implementation) else ()
     return Kernels(
         matmul_kernel(implementation, platform, reason),
         attention_kernel(implementation, platform, reason),
         delta_kernel(implementation, platform, reason),
+        fused={name: fused_kernel(name, implementation, reason) for name in fused},
     )
+
+
+def with_options(kernel: Any, **options: Any) -> Any:
+    """The same kernel, always called with these."""
+    return dataclasses.replace(kernel, run=functools.partial(kernel.run, **options))
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -126,14 +181,25 @@ def _run_on_chosen(
     return run(x, weight, groups, *rest, **options)
 
 
-def _load(operation: str, implementation: Implementation, platform: str) -> tuple[Any, Any]:
+def _run_on_own_layer(run: Any, *operands: Any, **options: Any) -> Any:
+    """Likewise for a fused kernel."""
+
+    def spare(one: Any) -> Any:
+        is_large = isinstance(one, Matrices) and one.stack.values.size > _MOST_INTERPRETED_WEIGHTS
+        return one.alone() if is_large else one
+
+    return run(*jax.tree.map(spare, operands, is_leaf=lambda x: isinstance(x, Matrices)), **options)
+
+
+def _load(
+    operation: str, implementation: Implementation, platform: str, options: dict[str, Any]
+) -> tuple[Any, Any]:
     # Imported on demand: the plain path runs on a JAX too old for the Pallas kernels.
     module = importlib.import_module(f"{__package__}.{operation}.{_MODULES[implementation]}")
-    options: dict[str, Any] = {}
     if implementation == "xla":
         options["platform"] = platform
     elif implementation == "interpret":
         options["interpret"] = True
     elif implementation == "interpret-gpu":
-        options["interpret"] = module.plgpu.InterpretGPUParams()
+        options["interpret"] = importlib.import_module(_MOSAIC_GPU).InterpretGPUParams()
     return module, functools.partial(getattr(module, operation), **options)

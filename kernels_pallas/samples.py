@@ -92,9 +92,13 @@ def random_delta(
         jnp.asarray(generator.random((tokens, heads), np.float32)),
     )
     states = random_normal((2, len(lengths) + 1, heads, value_size, key_size), "float32", 4)
-    layout = StateLayout(
+    return inputs, states, jnp.int32(1), random_state_layout(lengths, padding)
+
+
+def random_state_layout(lengths: Sequence[int], padding: int) -> StateLayout:
+    """It leaves one slot spare, and commits every token."""
+    return StateLayout(
         jnp.asarray(np.repeat(np.arange(len(lengths) + 1), [*lengths, padding])),
-        jnp.asarray(generator.permutation(len(lengths) + 1)[:-1]),
+        jnp.asarray(np.random.default_rng(0).permutation(len(lengths) + 1)[:-1]),
         jnp.array(lengths),
     )
-    return inputs, states, jnp.int32(1), layout

@@ -1,18 +1,17 @@
 """Grouped-query attention over the paged cache."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from callwright.kernels_pallas.paged_attention import KVPages
-from callwright.kernels_pallas.weight import pad_axis
-from callwright.model.cache import Cache, write_tokens
+from callwright.kernels_pallas.gated_attention import Heads
+from callwright.kernels_pallas.gated_attention.reference import apply_gate, rotate_and_cache
+from callwright.model.cache import Cache
 from callwright.model.config import ModelConfig
 from callwright.model.indexer import Indexer
-from callwright.model.layers import Norm
-from callwright.model.linear import Linear
+from callwright.model.layers import Dense, Norm
+from callwright.model.linear import Linear, project
 from callwright.model.quantize import Precision
-from callwright.model.rotary import rotate
+from callwright.model.residual import Reading
 from callwright.model.sharding import Partition, Split
 from callwright.model.step import Step
 
@@ -41,37 +40,34 @@ class Attention(nnx.Module):
         self.key_norm = head_norm()
         self.indexer = Indexer(config, config.indexer, precision) if config.indexer else None
 
+    @property
+    def projections(self) -> list[Linear]:
+        return [self.query, self.key, self.value]
+
+    def small(self) -> list[Dense]:
+        return []
+
     def __call__(
-        self, x: jax.Array, cache: Cache, layer: jax.Array, step: Step
+        self, reading: Reading, cache: Cache, layer: jax.Array, step: Step
     ) -> tuple[jax.Array, Cache]:
-        """[tokens, hidden] -> its heads' share of the same. `layer` counts layers of this kind."""
-        config, pages = self.config, cache.attention
-        queries = self.query.of_step(x, layer, step).reshape(len(x), self.heads.local, -1)
-        queries, gates = jnp.split(queries, [config.head_size], axis=-1)
-        keys, values = (
-            linear.of_step(x, layer, step).reshape(len(x), -1, config.head_size)
-            for linear in (self.key, self.value)
+        """Its heads' share of the output, in parts. `layer` counts layers of this kind."""
+        config, operations = self.config, step.operations
+        queries, keys, values = project(self.projections, reading.x, layer, operations, step.tokens)
+        query_norm, key_norm = (norm and norm.weights for norm in (self.query_norm, self.key_norm))
+        heads = Heads(
+            *(queries, keys, values, query_norm, key_norm),
+            size=config.head_size,
+            has_gate=config.attention_gate,
+            scale=config.attention_scale,
+            dtype=self.query.dtype,
         )
-        if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = self.query_norm(queries, layer), self.key_norm(keys, layer)
-        queries, keys, values = (
-            pad_axis(heads.astype(self.query.dtype), 2, pages.keys.shape[-1] // self.kv_heads.local)
-            for heads in (rotate(queries, step.rotation), rotate(keys, step.rotation), values)
-        )
-        # A page's next holder weighs stale values by zero, which would not hide a NaN. The key
-        # keeps its own, so this sequence still fails.
-        values = jnp.where(jnp.isfinite(values), values, 0)
-        pages = KVPages(
-            write_tokens(pages.keys, layer, step.layout, keys),
-            write_tokens(pages.values, layer, step.layout, values),
-        )
-        cache = cache._replace(attention=pages)
+        operands = heads, step.rotation, cache.attention, layer, step.layout
         if self.indexer is None:
-            attend = step.kernels.paged_attention.run
-            mixed = attend(queries, pages, layer, step.layout, config.attention_scale)
+            mixed, pages = operations.gated_attention(*operands, step.tokens)
+            cache = cache._replace(attention=pages)
         else:
-            mixed, cache = self.indexer.attend(x, queries, cache, layer, step)
-        mixed = mixed[..., : config.head_size]
-        if config.attention_gate:
-            mixed = mixed * jax.nn.sigmoid(gates)
-        return self.output.of_step(mixed.reshape(len(x), -1), layer, step), cache
+            queries, pages = rotate_and_cache(*operands)
+            cache = cache._replace(attention=pages)
+            mixed, cache = self.indexer.attend(reading.x, queries, cache, layer, step)
+            mixed = apply_gate(heads, mixed)
+        return self.output.in_parts(mixed, layer, step), cache

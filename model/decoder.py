@@ -2,10 +2,11 @@
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 
@@ -16,16 +17,18 @@ from callwright.model.delta_net import DeltaNet
 from callwright.model.feed_forward import DenseMlp, Experts
 from callwright.model.ngram_layer import NgramLayer
 from callwright.model.quantize import Precision
-from callwright.model.residual import residual
+from callwright.model.residual import Streams, residual
 from callwright.model.sharding import Partition
 from callwright.model.step import Step
 
-_Carry = tuple[jax.Array, Cache]  # the streams [tokens, streams, hidden], and the cache
+_Carry = tuple[Streams, Cache]
+_Item = TypeVar("_Item")
 
 
 class _Kind(NamedTuple):
     is_delta: bool
     has_experts: bool
+    may_have_ngrams: bool
 
 
 class Decoder(nnx.Module):
@@ -47,66 +50,85 @@ class Decoder(nnx.Module):
         self.before_head = residual(config, precision, 1, writes=False)
 
     def decode(self, x: jax.Array, cache: Cache, step: Step) -> tuple[jax.Array, Cache]:
-        """[tokens, hidden] -> the last hidden states, and the cache with the tokens added."""
+        """[rows, hidden] -> the tokens' last hidden states, and the cache with them added."""
         config = self.config
-        streams = jnp.repeat(x[:, None], config.streams.count if config.streams else 1, axis=1)
+        if config.streams:
+            streams = Streams(jnp.repeat(x[:, None], config.streams.count, axis=1))
+        else:
+            streams = Streams(x[:, None], jnp.zeros((1, *x.shape)))
+        run = self._unrolled if step.kernels.fuses(step.tokens.most) else self._rolled
+        streams, cache = run(step, (streams, cache))
+        return self.before_head(streams, jnp.int32(0), step, []).x[: step.tokens.most], cache
 
-        layers = range(config.layer_count)
-        pattern = _shortest_period(
-            [_Kind(i in config.delta_layers, i in config.expert_layers) for i in layers]
-        )
+    def _unrolled(self, step: Step, carry: _Carry) -> _Carry:
+        """With no loop, a GPU runs the step as one CUDA graph, and indices are constants.
+
+        Each kind of layer is still traced once, and XLA merges what the layers compute alike.
+        """
+        layer = jax.jit(functools.partial(self._layer, step), static_argnums=0)
+        for kind, indices in zip(*_layers_of(self.config), strict=True):
+            carry = layer(kind, tuple(indices), carry)
+        return carry
+
+    def _rolled(self, step: Step, carry: _Carry) -> _Carry:
+        """Compiles one layer for each run of like layers in their shortest repeating pattern."""
+        kinds, indices = _layers_of(self.config)
+        pattern = _shortest_period(kinds)
+
+        def run_layer(kind: _Kind, first: jax.Array, turn: Any, carry: _Carry) -> _Carry:
+            return self._layer(step, kind, tuple(jnp.asarray(indices)[first + turn]), carry)
 
         def run_period(period: jax.Array, carry: _Carry) -> _Carry:
-            for _, run in itertools.groupby(range(len(pattern)), pattern.__getitem__):
-                offsets = list(run)
-                layer = functools.partial(self._layer, step, pattern, offsets, period)
-                is_one = len(offsets) == 1
-                carry = layer(0, carry) if is_one else lax.fori_loop(0, len(offsets), layer, carry)
+            first = period * len(pattern)
+            for kind, run in itertools.groupby(pattern):
+                layer, count = functools.partial(run_layer, kind, first), len(list(run))
+                carry = layer(0, carry) if count == 1 else lax.fori_loop(0, count, layer, carry)
+                first += count
             return carry
 
-        streams, cache = lax.fori_loop(0, len(layers) // len(pattern), run_period, (streams, cache))
-        return self.before_head(streams, 0, step)[0], cache
+        result: _Carry = lax.fori_loop(0, len(kinds) // len(pattern), run_period, carry)
+        return result
 
     def _layer(
-        self,
-        step: Step,
-        pattern: list[_Kind],
-        offsets: list[int],
-        period: jax.Array,
-        turn: jax.Array | int,
-        carry: _Carry,
+        self, step: Step, kind: _Kind, indices: tuple[jax.Array, ...], carry: _Carry
     ) -> _Carry:
-        """`offsets` are adjacent layers of one kind in the pattern. `turn` counts among them."""
-        (streams, cache), first = carry, offsets[0]
-        kind, layer = pattern[first], period * len(pattern) + first + turn
-
-        def index_among(flags: list[bool]) -> jax.Array:
-            """How many earlier layers are of the same kind as this one."""
-            return period * flags.count(flags[first]) + flags[:first].count(flags[first]) + turn
-
-        if self.ngrams is not None and any(
-            i % len(pattern) in offsets for i in self.ngrams.config.layers
-        ):
-            streams, cache = self.ngrams(streams, cache, layer, step)
+        (streams, cache), (layer, mixer_index, mlp_index) = carry, indices
+        if self.ngrams is not None and kind.may_have_ngrams:
+            values, cache = self.ngrams(streams.values, cache, layer, step)
+            streams = streams._replace(values=values)
         mixer = self.delta if kind.is_delta else self.attention
         mlp = self.experts if kind.has_experts else self.dense
         assert mixer is not None
         assert mlp is not None
 
-        x, shares = self.before_mixer(streams, layer, step)
-        x, cache = mixer(x, cache, index_among([one.is_delta for one in pattern]), step)
-        streams += shares * self.partition.total(x, "heads")[:, None]
-        x, shares = self.before_mlp(streams, layer, step)
-        x = mlp(x, index_among([one.has_experts for one in pattern]), step)
-        streams += shares * self.partition.total(x, "width")[:, None]
+        with jax.named_scope("delta_net" if kind.is_delta else "attention"):
+            small = [(one, mixer_index) for one in mixer.small()]
+            reading = self.before_mixer(streams, layer, step, small)
+            update, cache = mixer(reading, cache, mixer_index, step)
+            streams = reading.write(self.partition.total_of_parts(update, "heads"))
+        with jax.named_scope("mlp"):
+            small = [(one, mlp_index) for one in mlp.small()]
+            reading = self.before_mlp(streams, layer, step, small)
+            update = mlp(reading, mlp_index, step)
+            streams = reading.write(self.partition.total_of_parts(update, "width"))
         if (images := step.batch.images) is not None and len(images.features) > 1:
-            streams += (
-                jnp.asarray(images.features).at[layer + 1].get(mode="fill", fill_value=0)[:, None]
-            )
+            features = jnp.asarray(images.features).at[layer + 1].get(mode="fill", fill_value=0)
+            streams = streams._replace(values=streams.values + features[:, None])
         return streams, cache
 
 
-def _shortest_period(kinds: list[_Kind]) -> list[_Kind]:
-    """The shortest run of layers that, repeated, gives them all. It is compiled once."""
+def _layers_of(config: ModelConfig) -> tuple[list[_Kind], np.ndarray]:
+    """Each layer's kind, and its index among all, among its kind of mixer, and of MLP."""
+    layers = range(config.layer_count)
+    plain = [(i in config.delta_layers, i in config.expert_layers) for i in layers]
+    indices = [[i, *(np.equal(plain[:i], plain[i]).sum(0) if i else (0, 0))] for i in layers]
+    # N-gram layers are few. Marking their whole place in the pattern keeps it short.
+    period = len(_shortest_period(plain))
+    places = {layer % period for layer in config.ngrams.layers} if config.ngrams else set()
+    return [_Kind(*plain[i], i % period in places) for i in layers], np.array(indices, np.int32)
+
+
+def _shortest_period(kinds: list[_Item]) -> list[_Item]:
+    """The shortest run of layers that, repeated, gives them all."""
     runs = (kinds[:length] for length in range(1, len(kinds) + 1))
     return next(run for run in runs if run * (len(kinds) // len(run)) == kinds)

@@ -1,19 +1,17 @@
 """Gated DeltaNet: a layer whose memory of the past is a matrix of fixed size for each head."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
-from callwright.kernels_pallas.gated_delta import DeltaInputs
-from callwright.kernels_pallas.weight import pad_axis
+from callwright.kernels_pallas.delta_net import DeltaState, DeltaWeights, Projected
 from callwright.model.cache import Cache
 from callwright.model.config import DeltaConfig, ModelConfig
 from callwright.model.convolution import Convolution
 from callwright.model.layers import Dense, Norm
-from callwright.model.linear import Linear
+from callwright.model.linear import Linear, project
 from callwright.model.parameters import parameter
 from callwright.model.quantize import Precision
+from callwright.model.residual import Reading
 from callwright.model.sharding import Partition
 from callwright.model.step import Step
 
@@ -38,34 +36,33 @@ class DeltaNet(nnx.Module):
         self.log_forgetting = parameter(layers, self.heads)
         self.norm = Norm(layers, delta.value_size, config.norm_epsilon)
 
+    @property
+    def projections(self) -> list[Linear]:
+        return [self.mixed, self.gate]
+
+    def small(self) -> list[Dense]:
+        return [self.time_step, self.rate]
+
     def __call__(
-        self, x: jax.Array, cache: Cache, layer: jax.Array, step: Step
+        self, reading: Reading, cache: Cache, layer: jax.Array, step: Step
     ) -> tuple[jax.Array, Cache]:
-        """[tokens, hidden] -> its heads' share of the same. `layer` counts layers of this kind."""
-        config, state, kernel = self.config, cache.recurrent, step.kernels.gated_delta
-        assert state is not None
-        assert kernel is not None
-        mixed = self.mixed.of_step(x, layer, step)
-        mixed, delta_inputs = self.convolution(mixed, state.delta_inputs, layer, step.states)
-        key_width = self.key_heads.local * config.key_size
-        queries, keys, values = jnp.split(mixed, [key_width, 2 * key_width], axis=-1)
-        *_, value_size, key_size = state.delta.shape
-
-        def unit(heads: jax.Array) -> jax.Array:
-            heads = pad_axis(heads.reshape(len(x), self.key_heads.local, -1), 2, key_size)
-            return heads * lax.rsqrt(jnp.square(heads).sum(-1, keepdims=True) + 1e-6)
-
-        time_step = jax.nn.softplus(self.time_step(x, layer) + self.time_step_bias[...][layer])
-        inputs = DeltaInputs(
-            queries=unit(queries) * config.key_size**-0.5,
-            keys=unit(keys),
-            values=pad_axis(values.reshape(len(x), self.heads.local, -1), 2, value_size),
-            log_decays=-jnp.exp(self.log_forgetting[...][layer]) * time_step,
-            rates=jax.nn.sigmoid(self.rate(x, layer)),
+        """Its heads' share of the output, in parts. `layer` counts layers of this kind."""
+        recurrent, operations = cache.recurrent, step.operations
+        assert recurrent is not None
+        wide = project(self.projections, reading.x, layer, operations, step.tokens)
+        weights = DeltaWeights(
+            self.convolution.taps[...],
+            self.time_step_bias[...],
+            self.log_forgetting[...],
+            self.norm.weights,
+            key_heads=self.key_heads.local,
+            key_size=self.config.key_size,
+            gate=self.config.gate,
+            dtype=self.output.dtype,
         )
-        recalled, delta = kernel.run(inputs, state.delta, layer, step.states)
-        recalled = self.norm(recalled[..., : config.value_size], layer).reshape(len(x), -1)
-        activation = jax.nn.silu if config.gate == "silu" else jax.nn.sigmoid
-        recalled *= activation(self.gate.of_step(x, layer, step))
-        state = state._replace(delta=delta, delta_inputs=delta_inputs)
-        return self.output.of_step(recalled, layer, step), cache._replace(recurrent=state)
+        state = DeltaState(recurrent.delta, recurrent.delta_inputs)
+        recalled, state = operations.delta_net(
+            Projected(*wide, *reading.products), weights, state, layer, step.delta_schedule
+        )
+        recurrent = recurrent._replace(delta=state.matrices, delta_inputs=state.recent)
+        return self.output.in_parts(recalled, layer, step), cache._replace(recurrent=recurrent)

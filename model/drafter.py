@@ -7,6 +7,8 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
+from callwright.kernels_pallas.paged_attention import KVPages
+from callwright.kernels_pallas.weight import pad_axis
 from callwright.model.cache import Cache
 from callwright.model.config import ModelConfig
 from callwright.model.decoder import Decoder
@@ -31,13 +33,13 @@ class Drafter(Decoder):
         self.merge = Linear(1, hidden, 2 * hidden, precision.other_format, precision.dtype)
 
     def __call__(
-        self, hidden: jax.Array, following: jax.Array, cache: Cache, step: Step
-    ) -> tuple[jax.Array, Cache]:
+        self, hidden: jax.Array, following: jax.Array, pages: KVPages, step: Step
+    ) -> tuple[jax.Array, KVPages]:
         """From a position's hidden state and the next token's embedding, guess the next state."""
-        assert cache.drafter is not None
+        hidden = pad_axis(hidden, 0, len(following))
         both = jnp.concatenate([self.token_norm(following, 0), self.hidden_norm(hidden, 0)], -1)
-        hidden, own = self.decode(self.merge.of_step(both, 0, step), Cache(cache.drafter), step)
-        return hidden, cache._replace(drafter=own.attention)
+        hidden, own = self.decode(self.merge(both, 0, step), Cache(pages), step)
+        return hidden, own.attention
 
 
 def without_drafter(by_path: Mapping[str, _Part]) -> dict[str, _Part]:

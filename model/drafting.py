@@ -1,20 +1,18 @@
 """Runs the drafter after a step, and lets it guess on from its own guesses."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from callwright.kernels_pallas.kernels import Kernels
+from callwright.kernels_pallas.paged_attention import KVPages
 from callwright.model.cache import Cache
-from callwright.model.rotary import rotation
 from callwright.model.step import Batch, Step
 from callwright.model.transformer import Transformer
 
 DRAFT_LENGTH = 3
-
-_Carry = tuple[jax.Array, jax.Array, Cache]  # the guesses, each row's hidden state, and the cache
 
 
 class DraftInputs(NamedTuple):
@@ -22,7 +20,7 @@ class DraftInputs(NamedTuple):
     """The step's, with the token that followed each one. Guessing starts at `logit_tokens`."""
     places: jax.Array  # [tokens] positions, or for a model that reads images [3, tokens]
     room: jax.Array  # [rows] how many positions a row's pages hold; 0 for padding
-    length: jax.Array  # [] how many guesses are wanted; 0 only keeps the drafter's cache whole
+    is_wanted: jax.Array  # [] if not, it only keeps the drafter's cache whole
 
 
 def draft(
@@ -32,24 +30,28 @@ def draft(
     batch, rows = inputs.batch, len(inputs.room)
     last = batch.logit_tokens
 
-    def advance(
-        hidden: jax.Array, cache: Cache, batch: Batch, places: jax.Array
-    ) -> tuple[jax.Array, Cache]:
+    @jax.jit  # the later depths share one trace
+    def advance(hidden: jax.Array, pages: KVPages, batch: Batch, places: jax.Array) -> Any:
         assert model.drafter is not None
-        step = Step(kernels, batch, rotation(model.config.rotary, places))
-        return model.drafter(hidden, model.embed(batch.tokens), cache, step)
+        step = Step.of(batch, places, model.config.rotary, kernels)
+        return model.drafter(hidden, model.embed(step.batch.tokens), pages, step)
 
-    def guess(depth: jax.Array, carry: _Carry) -> _Carry:
-        guesses, hidden, cache = carry
-        tokens = model.logits(hidden, kernels).argmax(-1)
-        positions = jnp.minimum(batch.layout.positions[last] + depth + 1, inputs.room - 1)
+    def guess_on(hidden: jax.Array, pages: Any) -> tuple[jax.Array, Any]:
+        guesses = [model.likeliest(hidden, kernels)]
         sequences = jnp.where(inputs.room > 0, jnp.arange(rows), rows)
-        layout = batch.layout._replace(sequences=sequences, positions=positions.clip(0))
-        places = inputs.places[..., last] + depth + 1
-        onward = advance(hidden, cache, Batch(tokens, layout, last), places)
-        return guesses.at[:, depth].set(tokens), *onward
+        for depth in range(1, DRAFT_LENGTH):
+            positions = batch.layout.positions[last] + depth
+            # A row has room for at least one draft, whose place the later ones may take.
+            positions = jnp.minimum(positions, inputs.room - 1).clip(0)
+            layout = batch.layout._replace(sequences=sequences, positions=positions)
+            onward = Batch(guesses[-1], layout, last), inputs.places[..., last] + depth
+            hidden, pages = advance(hidden, pages, *onward)
+            guesses.append(model.likeliest(hidden, kernels))
+        return jnp.stack(guesses, 1), pages
 
-    hidden, cache = advance(hidden, cache, batch, inputs.places)
-    start = jnp.zeros((rows, DRAFT_LENGTH), jnp.int32), hidden[last], cache
-    guesses, _, cache = lax.fori_loop(0, inputs.length, guess, start)
-    return guesses, cache
+    def rest(_: jax.Array, pages: Any) -> tuple[jax.Array, Any]:
+        return jnp.zeros((rows, DRAFT_LENGTH), jnp.int32), pages
+
+    hidden, pages = advance(hidden, cache.drafter, batch, inputs.places)
+    guesses, pages = lax.cond(inputs.is_wanted, guess_on, rest, hidden[last], pages)
+    return guesses, cache._replace(drafter=pages)

@@ -1,17 +1,23 @@
 """The gated MLP, dense or as a mixture of experts."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 
-from callwright.kernels_pallas.tiling import tile_by_group
+from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
+from callwright.kernels_pallas.operands import Matrices
 from callwright.model.config import ExpertsConfig
 from callwright.model.layers import Dense
-from callwright.model.linear import Linear
+from callwright.model.linear import Linear, with_matrices
 from callwright.model.quantize import Precision
+from callwright.model.residual import Reading
 from callwright.model.sharding import Partition, Split
 from callwright.model.step import Step
+
+_Build = Callable[..., tuple[RoutedExperts | None, SharedExpert | None]]
 
 
 class GatedWeights(nnx.Module):
@@ -31,9 +37,16 @@ class GatedWeights(nnx.Module):
         self.gate_up = Linear(layers, padded.then(padded), hidden_size, *storage, experts=experts)
         self.down = Linear(layers, hidden_size, padded, *storage, experts=experts)
 
-    def activate(self, gate_up: jax.Array) -> jax.Array:
-        gate, up = jnp.split(gate_up.astype(jnp.float32), 2, axis=-1)
-        return jax.nn.silu(gate) * up
+    @property
+    def linears(self) -> list[Linear]:
+        return [self.gate_up, self.down]
+
+    def _run(self, x: jax.Array, index: jax.Array, step: Step, build: _Build) -> jax.Array:
+        def run(*matrices: Matrices) -> jax.Array:
+            parts = step.operations.moe(self.gate_up.as_stored(x), *build(*matrices), step.tokens)
+            return self.down.outputs.out_of_bands(parts)
+
+        return with_matrices(self.linears, index, run)
 
 
 class DenseMlp(GatedWeights):
@@ -42,9 +55,16 @@ class DenseMlp(GatedWeights):
     ) -> None:
         super().__init__(layers, hidden_size, width, partition.bands("width", width), precision)
 
-    def __call__(self, x: jax.Array, index: jax.Array, step: Step) -> jax.Array:
-        """[tokens, hidden] -> this device's share of the same. `index` counts dense layers."""
-        return self.down.of_step(self.activate(self.gate_up.of_step(x, index, step)), index, step)
+    def small(self) -> list[Dense]:
+        return []
+
+    def __call__(self, reading: Reading, index: jax.Array, step: Step) -> jax.Array:
+        """This device's share of the output, in parts. `index` counts dense layers."""
+
+        def build(gate_up: Matrices, down: Matrices) -> tuple[None, SharedExpert]:
+            return None, SharedExpert(gate_up, down, None)
+
+        return self._run(reading.x, index, step, build)
 
 
 class Experts(GatedWeights):
@@ -61,29 +81,22 @@ class Experts(GatedWeights):
         self.shared = DenseMlp(layers, hidden_size, width, precision, partition) if width else None
         self.shared_gate = Dense(layers, 1, hidden_size) if width else None
 
-    def __call__(self, x: jax.Array, index: jax.Array, step: Step) -> jax.Array:
-        """[tokens, hidden] -> this device's share of the same. `index` counts expert layers."""
-        config, matmul, count = self.config, step.kernels.grouped_matmul, self.held.local
-        probabilities = jax.nn.softmax(self.router(x, index))
-        shares, experts = lax.top_k(probabilities, config.chosen)
-        if config.normalize:
-            shares /= shares.sum(-1, keepdims=True)
+    @property
+    def linears(self) -> list[Linear]:
+        return super().linears + (self.shared.linears if self.shared else [])
 
-        # Padding, and a choice of another device's expert, make the kernel read nothing.
-        experts -= self.held.own_part() * count
-        is_own = step.layout.is_real[:, None] & (experts >= 0) & (experts < count)
-        tiling = tile_by_group(
-            jnp.where(is_own, experts, count).ravel(),
-            count,
-            matmul.tile_rows(experts.size, config.count),
-            has_gaps=count < config.count,
-        )
-        tiles = x.astype(self.gate_up.dtype)[tiling.sources // config.chosen]
-        hidden = self.activate(self.gate_up.grouped(tiles, index, tiling, matmul))
-        results = tiling.untile(self.down.grouped(hidden, index, tiling, matmul))
-        weighted = results.reshape(len(x), config.chosen, -1) * shares[..., None]
-        # Not a product with zero: another request's NaN would come through that.
-        total = jnp.where(is_own[..., None], weighted, 0).sum(1)
-        if self.shared is not None and self.shared_gate is not None:
-            total += jax.nn.sigmoid(self.shared_gate(x, index)) * self.shared(x, index, step)
-        return total
+    def small(self) -> list[Dense]:
+        return [self.router, *([self.shared_gate] if self.shared_gate else [])]
+
+    def __call__(self, reading: Reading, index: jax.Array, step: Step) -> jax.Array:
+        """This device's share of the output, in parts. `index` counts expert layers."""
+        config, (logits, *shared_logits) = self.config, reading.products
+        first_held = jnp.array([self.held.own_part() * self.held.local])
+
+        def build(gate_up: Matrices, down: Matrices, *shared: Any) -> tuple[Any, Any]:
+            routed = RoutedExperts(
+                gate_up, down, logits, first_held, config.chosen, config.normalize
+            )
+            return routed, SharedExpert(*shared, *shared_logits) if shared else None
+
+        return self._run(reading.x, index, step, build)

@@ -8,16 +8,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from callwright.kernels_pallas.gated_attention.reference import rotate
 from callwright.kernels_pallas.paged_attention import KVPages, from_cache
+from callwright.kernels_pallas.paged_attention.writing import page_of, write_tokens
 from callwright.kernels_pallas.precision import precision_for
 from callwright.kernels_pallas.tile_loop import map_tiles
 from callwright.kernels_pallas.tiling import tile_by_group
-from callwright.model.cache import Cache, IndexPages, page_of, write_tokens
+from callwright.model.cache import Cache, IndexPages
 from callwright.model.config import IndexerConfig, ModelConfig
 from callwright.model.layers import Norm
 from callwright.model.linear import Linear
 from callwright.model.quantize import Precision
-from callwright.model.rotary import rotate, rotation
+from callwright.model.rotary import rotation
 from callwright.model.step import Step
 
 _TOKENS_AT_ONCE = 16  # each gathers a whole budget of keys and values
@@ -39,7 +41,7 @@ class Indexer(nnx.Module):
         """Like the attention kernel, for a step whose keys and values are in the cache."""
         assert cache.indexer is not None
         config, layout = self.config, step.layout
-        heads = self.query_key.of_step(x, layer, step).reshape(len(x), -1, config.head_size)
+        heads = self.query_key(x, layer, step).reshape(len(x), -1, config.head_size)
         index = self._remember(heads[:, -1], cache.indexer, layer, step)
         probes = rotate(self.query_norm(heads[:, :-1], layer), step.rotation)
 

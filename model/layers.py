@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import lax
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.operands import NormWeights
 from callwright.kernels_pallas.precision import dot_transposed
 from callwright.model.parameters import parameter
 from callwright.model.sharding import Split
@@ -26,10 +26,12 @@ class Norm(nnx.Module):
         self.scale = parameter(layers, *np.atleast_1d(shape).tolist())
         self.epsilon, self.offset = epsilon, offset
 
+    @property
+    def weights(self) -> NormWeights:
+        return NormWeights(self.scale[...], self.epsilon, self.offset)
+
     def __call__(self, x: jax.Array, layer: jax.Array | int) -> jax.Array:
-        x = x.astype(jnp.float32)
-        normalized = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
-        return normalized * (self.scale[...][layer] + self.offset)
+        return self.weights.apply(x, layer)
 
 
 class Dense(nnx.Module):

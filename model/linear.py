@@ -1,27 +1,29 @@
 """The large matrices, which the grouped matmul reads packed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.kernels import MatmulKernel
-from callwright.kernels_pallas.tiling import Tiling
+from callwright.kernels_pallas.kernels import Operations
+from callwright.kernels_pallas.operands import Matrices, TokenCount
 from callwright.kernels_pallas.weight import (
     ALIGNMENT,
     Weight,
     WeightFormat,
     dequantize_rows,
-    pad_axis,
-    round_up,
 )
 from callwright.model.parameters import Parameter, local_part, parameter
 from callwright.model.sharding import Split
 from callwright.model.step import Step
+
+_Result = TypeVar("_Result")
 
 
 class Stack(nnx.Module):
@@ -102,33 +104,23 @@ class Linear(nnx.Module):
         stacks = enumerate(self.stacks)
         return next((n, one.layers.index(layer)) for n, one in stacks if layer in one.layers)
 
-    def __call__(
-        self,
-        x: jax.Array,
-        layer: jax.Array | int,
-        kernel: MatmulKernel,
-        row_count: jax.Array | int,
-    ) -> jax.Array:
-        """[rows, in] times one matrix -> float32 [rows, out]. Rows past `row_count` give zeros."""
-        rows = len(x)
-        height = kernel.tile_rows(rows, 1)
-        tiles = pad_axis(x, 0, round_up(rows, height)).reshape(-1, height, x.shape[1])
-        groups, count = jnp.zeros(len(tiles), int), jnp.asarray(-(-row_count // height))
-        product = self._multiply(tiles, layer, groups, count, kernel, jnp.float32)
-        product = product.reshape(-1, self.outputs.local)[:rows]
-        if self.bias is not None:
-            product += self.bias[...][layer] * (self.inputs.own_part() == 0)
-        return jnp.where(jnp.arange(rows)[:, None] < row_count, product, 0)
+    def __call__(self, x: jax.Array, layer: jax.Array | int, step: Step) -> jax.Array:
+        """[rows, in] -> float32 [rows, out]."""
+        return project([self], x, layer, step.operations, step.tokens)[0]
 
-    def of_step(self, x: jax.Array, layer: jax.Array | int, step: Step) -> jax.Array:
-        """The product for a step's tokens, with zeros for its padding."""
-        return self(x, layer, step.kernels.grouped_matmul, step.token_count)
+    def in_parts(self, x: jax.Array, layer: jax.Array | int, step: Step) -> jax.Array:
+        """Likewise, but as parts [parts, rows, out] that the residual stream will add up."""
+        return _project([self], x, layer, step.operations, step.tokens, self.bias is None)[0]
 
-    def grouped(
-        self, tiles: jax.Array, layer: jax.Array, tiling: Tiling, kernel: MatmulKernel
-    ) -> jax.Array:
-        """[tiles, rows, in] times the matrix of each tile's expert."""
-        return self._multiply(tiles, layer, tiling.groups, tiling.count, kernel, self.dtype)
+    def as_stored(self, x: jax.Array) -> jax.Array:
+        """[rows, in], in the dtype and the bands that its matrices take."""
+        return self.inputs.into_bands(x.astype(self.dtype))
+
+    def matrices(self, stack: int, place: jax.Array | int) -> Matrices:
+        count = self.experts.local if self.experts else 1
+        return Matrices(
+            self.stacks[stack].weight.flatten_stack(), jnp.array([place * count]), count
+        )
 
     def rows(self, indices: jax.Array) -> jax.Array:
         """Look up rows of the only layer: float32 [indices, in], zero for another device's."""
@@ -137,26 +129,57 @@ class Linear(nnx.Module):
         rows = dequantize_rows(self.stacks[0].weight, own.clip(0, count - 1))
         return jnp.where(((own >= 0) & (own < count))[:, None], rows[:, : self.inputs.size], 0)
 
-    def _multiply(
-        self,
-        tiles: jax.Array,
-        layer: jax.Array | int,
-        groups: jax.Array,
-        count: jax.Array,
-        kernel: MatmulKernel,
-        out_dtype: DTypeLike,
-    ) -> jax.Array:
-        tiles = self.inputs.into_bands(tiles.astype(self.dtype))
 
-        def multiply(stack: Stack, place: jax.Array | int) -> jax.Array:
-            matrices = place * (self.experts.local if self.experts else 1) + groups
-            return kernel.run(tiles, stack.weight.flatten_stack(), matrices, count, out_dtype)
+def project(
+    linears: Sequence[Linear],
+    x: jax.Array,
+    layer: jax.Array | int,
+    operations: Operations,
+    tokens: TokenCount,
+) -> list[jax.Array]:
+    """[rows, in] -> float32 [rows, out] for each, in one operation."""
+    return [one[0] for one in _project(linears, x, layer, operations, tokens, False)]
 
-        if len(self.stacks) == 1:
-            return self.outputs.out_of_bands(multiply(self.stacks[0], layer))
-        which, place = jnp.array([self.place_of(n) for n in range(self.layer_count)])[layer]
-        branches = [functools.partial(multiply, stack) for stack in self.stacks]
-        return self.outputs.out_of_bands(lax.switch(which, branches, place))
+
+def with_matrices(
+    linears: Sequence[Linear], layer: jax.Array | int, run: Callable[..., _Result]
+) -> _Result:
+    """Call `run` with each one's `Matrices` for the layer.
+
+    Where formats differ between layers, each mix of them is a branch of its own.
+    """
+    table = np.array([[one.place_of(n) for one in linears] for n in range(linears[0].layer_count)])
+    mixes, mix_of_layer = np.unique(table[..., 0], axis=0, return_inverse=True)
+
+    def branch(mix: np.ndarray) -> _Result:
+        places = [layer] * len(linears) if len(mixes) == 1 else jnp.asarray(table[..., 1])[layer]
+        return run(*(one.matrices(*own) for one, *own in zip(linears, mix.tolist(), places, strict=True)))
+
+    if len(mixes) == 1:
+        return branch(mixes[0])
+    branches = [functools.partial(branch, mix) for mix in mixes]
+    result: _Result = lax.switch(jnp.asarray(mix_of_layer.ravel())[layer], branches)
+    return result
+
+
+def _project(
+    linears: Sequence[Linear],
+    x: jax.Array,
+    layer: jax.Array | int,
+    operations: Operations,
+    tokens: TokenCount,
+    in_parts: bool,
+) -> list[jax.Array]:
+    def run(*matrices: Matrices) -> list[jax.Array]:
+        return operations.projection(linears[0].as_stored(x), matrices, tokens, in_parts=in_parts)
+
+    def finish(linear: Linear, product: jax.Array) -> jax.Array:
+        product = linear.outputs.out_of_bands(product)
+        if linear.bias is None:
+            return product
+        return product + linear.bias[...][layer] * (linear.inputs.own_part() == 0)
+
+    return list(map(finish, linears, with_matrices(linears, layer, run)))
 
 
 def linears_of(model: nnx.Module) -> dict[str, Linear]:

@@ -39,13 +39,13 @@ class NgramLayer(nnx.Module):
 
         def add(streams: jax.Array, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
             embedding = jnp.asarray(embeddings)[index]
-            keys = self.key.of_step(embedding, index, step).reshape(streams.shape)
+            keys = self.key(embedding, index, step).reshape(streams.shape)
             agreement = (self.key_norm(keys, index) * self.query_norm(streams, index)).sum(-1)
             agreement /= streams.shape[-1] ** 0.5
             gates = jax.nn.sigmoid(jnp.sign(agreement) * jnp.sqrt(jnp.abs(agreement).clip(1e-6)))
-            values = gates[..., None] * self.value.of_step(embedding, index, step)[:, None]
+            values = gates[..., None] * self.value(embedding, index, step)[:, None]
             flat = self.convolution_norm(values, index).reshape(len(streams), -1)
-            smoothed, memory = self.convolution(flat, memory, index, step.states)
+            smoothed, memory = self.convolution(flat, memory, index, step)
             return streams + values + smoothed.reshape(streams.shape), memory
 
         streams, memory = lax.cond(

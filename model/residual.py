@@ -1,8 +1,13 @@
 """How a layer reads from the residual stream and adds to it. The stream is float32 throughout."""
 
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from callwright.model.config import ModelConfig, StreamsConfig
 from callwright.model.layers import Dense, Norm
@@ -10,20 +15,40 @@ from callwright.model.linear import Linear
 from callwright.model.quantize import Precision
 from callwright.model.step import Step
 
-Reading = tuple[jax.Array, jax.Array | float]
-"""A layer's input [tokens, hidden], and the share of its output that each stream takes."""
+
+class Streams(NamedTuple):
+    values: jax.Array  # [tokens, streams, hidden]
+    update: jax.Array | None = None
+    """[parts, tokens, hidden]: the last layer's output, which the next norm adds as it reads."""
+
+
+class Reading(NamedTuple):
+    x: jax.Array  # [tokens, hidden]
+    products: list[jax.Array]
+    """Of x and each of the small matrices that were asked for."""
+    write: Callable[[jax.Array], Streams]
+    """Takes the layer's output, in parts."""
+
+
+Small = Sequence[tuple[Dense, jax.Array]]
+"""Small matrices that read a layer's input, each with the index of its layer."""
 
 
 class PreNorm(nnx.Module):
     """One stream."""
 
-    def __init__(self, config: ModelConfig, layers: int) -> None:
+    def __init__(self, config: ModelConfig, layers: int, dtype: DTypeLike) -> None:
         self.norm = Norm(layers, config.hidden_size, config.norm_epsilon, config.norm_offset)
-        self.share = config.residual_scale
+        self.share, self.dtype = config.residual_scale, dtype
 
-    def __call__(self, streams: jax.Array, layer: jax.Array | int, step: Step) -> Reading:
-        """`streams` is [tokens, streams, hidden]."""
-        return self.norm(streams[:, 0], layer), self.share
+    def __call__(self, streams: Streams, layer: jax.Array, step: Step, small: Small) -> Reading:
+        dense = [(one.matrices[...], index) for one, index in small]
+        values, x, products = step.operations.add_norm(
+            *(streams.values[:, 0], streams.update, self.norm.weights, dense, layer, step.tokens),
+            update_scale=self.share,
+            dtype=self.dtype,
+        )
+        return Reading(x, products, functools.partial(Streams, values[:, None]))
 
 
 class HyperConnection(nnx.Module):
@@ -43,16 +68,18 @@ class HyperConnection(nnx.Module):
         self.up = Linear(layers, width, config.rank, *storage)
         self.shares = Dense(layers, config.count, width) if writes else None
 
-    def __call__(self, streams: jax.Array, layer: jax.Array | int, step: Step) -> Reading:
-        streams = self.norm(streams, layer)
-        count, flat = streams.shape[1], streams.reshape(len(streams), -1)
-        gates = self.up.of_step(
-            jax.nn.silu(self.down.of_step(flat, layer, step) / count), layer, step
-        )
-        mixed = (jax.nn.sigmoid(gates).reshape(streams.shape) * streams).mean(1)
-        if self.shares is None:
-            return mixed, 0.0
-        return mixed, 2 * jax.nn.sigmoid(self.shares(flat, layer) / count)[..., jnp.newaxis]
+    def __call__(self, streams: Streams, layer: jax.Array, step: Step, small: Small) -> Reading:
+        normalized = self.norm(streams.values, layer)
+        count, flat = normalized.shape[1], normalized.reshape(len(normalized), -1)
+        gates = self.up(jax.nn.silu(self.down(flat, layer, step) / count), layer, step)
+        x = (jax.nn.sigmoid(gates).reshape(normalized.shape) * normalized).mean(1)
+
+        def write(update: jax.Array) -> Streams:
+            assert self.shares is not None
+            shares = 2 * jax.nn.sigmoid(self.shares(flat, layer) / count)
+            return Streams(streams.values + shares[..., jnp.newaxis] * update.sum(0)[:, None])
+
+        return Reading(x, [one(x, index) for one, index in small], write)
 
 
 Residual = PreNorm | HyperConnection
@@ -62,7 +89,7 @@ def residual(
     config: ModelConfig, precision: Precision, layers: int, *, writes: bool = True
 ) -> Residual:
     if config.streams is None:
-        return PreNorm(config, layers)
+        return PreNorm(config, layers, precision.dtype if writes else jnp.float32)
     return HyperConnection(config, config.streams, precision, layers, writes)
 
 

@@ -36,13 +36,6 @@ def rotation(config: RotaryConfig, places: jax.Array) -> jax.Array:
     return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * amplitude
 
 
-def rotate(heads: jax.Array, rotation: jax.Array) -> jax.Array:
-    """Turn float32 [tokens, heads, head size]. Entry i of the turned part's halves is one plane."""
-    cos, sin = rotation
-    first, second, rest = jnp.split(heads, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
-
-
 def _axis_of_plane(config: RotaryConfig) -> np.ndarray:
     """The axes take turns, until rows and columns have had their share."""
     turn, axis = np.divmod(np.arange(config.size // 2), 3)

@@ -152,6 +152,10 @@ class Partition:
         names = self.mesh_axes(axis)
         return lax.psum(partial, names) if names else partial
 
+    def total_of_parts(self, parts: jax.Array, axis: LogicalAxis) -> jax.Array:
+        """Likewise for [parts, ...], which are added up first if they must leave the device."""
+        return self.total(parts.sum(0, keepdims=True), axis) if self.mesh_axes(axis) else parts
+
     def _dealt(self, count: int, names: tuple[str, ...]) -> Split:
         parts = self._parts(names)
         firsts = np.arange(parts)[:, None] * count // parts

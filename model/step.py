@@ -4,10 +4,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from callwright.kernels_pallas.gated_delta import StateLayout
-from callwright.kernels_pallas.kernels import Kernels
+from callwright.kernels_pallas.gated_delta.schedule import Schedule, schedule_of
+from callwright.kernels_pallas.kernels import Kernels, Operations
+from callwright.kernels_pallas.operands import TokenCount
 from callwright.kernels_pallas.paged_attention import TokenLayout
+from callwright.kernels_pallas.weight import pad_axis
+from callwright.model.rotary import RotaryConfig, rotation
 
 
 class ImageInputs(NamedTuple):
@@ -32,22 +37,44 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    """What every layer of a pass shares."""
+    """What every layer of a pass shares, worked out once."""
 
     kernels: Kernels
     batch: Batch
+    tokens: TokenCount
     rotation: jax.Array
+    delta_schedule: Schedule | None
+
+    @classmethod
+    def of(cls, batch: Batch, places: jax.Array, rotary: RotaryConfig, kernels: Kernels) -> "Step":
+        """Its batch is padded to the rows that the kernels need. `places` is as for `rotation`."""
+        most = len(batch.tokens)
+        tokens = TokenCount(batch.layout.is_real.sum(keepdims=True), most)
+        batch = _padded(batch, rows := kernels.rows_for(most))
+        turns = rotation(rotary, pad_axis(places, -1, rows))
+        return cls(kernels, batch, tokens, turns, batch.states and schedule_of(batch.states))
+
+    @property
+    def operations(self) -> Operations:
+        return self.kernels.operations(self.tokens.most)
 
     @property
     def layout(self) -> TokenLayout:
         return self.batch.layout
 
-    @property
-    def states(self) -> StateLayout:
-        assert self.batch.states is not None
-        return self.batch.states
 
-    @property
-    def token_count(self) -> jax.Array:
-        """Not counting padding."""
-        return self.layout.is_real.sum()
+def _padded(batch: Batch, rows: int) -> Batch:
+    layout, images = batch.layout, batch.images
+    spare = 0, rows - len(batch.tokens)
+    sequences = jnp.pad(layout.sequences, spare, constant_values=len(layout.page_table))
+    if images:
+        images = images._replace(
+            is_image=jnp.pad(images.is_image, spare), features=pad_axis(images.features, 1, rows)
+        )
+    return batch._replace(
+        tokens=jnp.pad(batch.tokens, spare),
+        layout=layout._replace(sequences=sequences, positions=jnp.pad(layout.positions, spare)),
+        states=batch.states and batch.states._replace(sequences=sequences),
+        images=images,
+        ngrams=None if batch.ngrams is None else pad_axis(batch.ngrams, 1, rows),
+    )

@@ -1,18 +1,20 @@
 """A whole model: tokens and images in, logits out."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from callwright.kernels_pallas.kernels import Kernels
-from callwright.kernels_pallas.selection import Workload
+from callwright.kernels_pallas.operands import TokenCount
+from callwright.kernels_pallas.weight import pad_axis
 from callwright.model.cache import Cache
 from callwright.model.config import ModelConfig
 from callwright.model.decoder import Decoder
 from callwright.model.drafter import Drafter
-from callwright.model.linear import Linear, linears_of
+from callwright.model.linear import Linear, project
 from callwright.model.quantize import Precision
-from callwright.model.rotary import rotation
 from callwright.model.sharding import ONE_DEVICE, Partition
 from callwright.model.step import Batch, Step
 from callwright.model.vision import VisionTower
@@ -36,36 +38,38 @@ class Transformer(Decoder):
 
     def __call__(self, batch: Batch, cache: Cache, kernels: Kernels) -> tuple[jax.Array, Cache]:
         """The last hidden state of every token [tokens, hidden], and the cache with them added."""
-        x, places = self.embed(batch.tokens), batch.layout.positions
-        if (images := batch.images) is not None:
+        places = batch.images.coordinates if batch.images else batch.layout.positions
+        step = Step.of(batch, places, self.config.rotary, kernels)
+        x = self.embed(step.batch.tokens)
+        if images := step.batch.images:
             x = jnp.where(images.is_image[:, None], images.features[0], x)
-            places = images.coordinates
-        return self.decode(x, cache, Step(kernels, batch, rotation(self.config.rotary, places)))
+        return self.decode(x, cache, step)
 
     def embed(self, tokens: jax.Array) -> jax.Array:
         rows = self.partition.total(self.embedding.rows(tokens), "vocabulary")
         return rows * self.config.embedding_scale
 
-    def logits(self, hidden: jax.Array, kernels: Kernels) -> jax.Array:
-        """[rows, hidden] -> float32 [rows, vocabulary]."""
-        head = self.embedding if self.head is None else self.head
-        logits = head(hidden, 0, kernels.grouped_matmul, len(hidden))
-        if names := head.outputs.mesh_axes:
-            logits = lax.all_gather(logits, names, axis=1, tiled=True)
-        return logits[:, : self.config.vocabulary_size] * self.config.logit_scale
+    @property
+    def output_head(self) -> Linear:
+        return self.embedding if self.head is None else self.head
 
-    def workload(self) -> Workload:
-        attention, delta = self.attention, self.delta
-        delta_heads = None
-        if delta is not None:
-            sizes = delta.config.key_size, delta.config.value_size
-            delta_heads = delta.key_heads.local, delta.heads.local, *sizes
-        return Workload(
-            [stack.local_weight for one in linears_of(self).values() for stack in one.stacks],
-            attention.heads.local,
-            attention.kv_heads.local,
-            self.config.head_size,
-            self.precision.dtype,
-            delta_heads,
-            self.precision.has_fp8_cache,
+    def own_logits(self, hidden: jax.Array, kernels: Kernels) -> jax.Array:
+        """[rows, hidden] -> float32 [rows, this device's words], with -inf for their padding."""
+        rows, words = len(hidden), self.output_head.outputs
+        # Scores keep their precision, however many there are.
+        operations = dataclasses.replace(kernels, prefill_matmul=None).operations(rows)
+        x, tokens = pad_axis(hidden, 0, kernels.rows_for(rows)), TokenCount.exactly(rows)
+        (logits,) = project([self.output_head], x, 0, operations, tokens)
+        is_word = (
+            words.own_part() * words.local + jnp.arange(words.local) < self.config.vocabulary_size
         )
+        return jnp.where(is_word, logits[:rows] * self.config.logit_scale, -jnp.inf)
+
+    def likeliest(self, hidden: jax.Array, kernels: Kernels) -> jax.Array:
+        """[rows, hidden] -> [rows]. Devices exchange only their own best words."""
+        logits, words = self.own_logits(hidden, kernels), self.output_head.outputs
+        best = logits.argmax(-1) + words.own_part() * words.local
+        if not words.mesh_axes:
+            return best
+        peaks, tokens = lax.all_gather((logits.max(-1), best), words.mesh_axes)
+        return jnp.take_along_axis(tokens, peaks.argmax(0)[None], 0)[0]

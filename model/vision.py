@@ -10,11 +10,12 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.gated_attention.reference import rotate
 from callwright.kernels_pallas.precision import precision_for
 from callwright.model.config import VisionConfig
 from callwright.model.layers import Dense
 from callwright.model.parameters import parameter
-from callwright.model.rotary import RotaryConfig, rotate, rotation
+from callwright.model.rotary import RotaryConfig, rotation
 
 _COLOURS = 3
 _QUERIES_AT_ONCE = 256

@@ -4,8 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from callwright.sampling.largest import largest
 from callwright.sampling.spans import Array
 from callwright.sampling.state import Settings, State
+
+_FEW = 64  # above the usual top-k of 20, 40 or 50
+_PATTERN_BITS = 30  # 1.0 is 0x3F800000
+_BITS_A_PASS = 6
 
 
 def penalize(logits: jax.Array, state: State, settings: Settings) -> jax.Array:
@@ -19,26 +24,54 @@ def penalize(logits: jax.Array, state: State, settings: Settings) -> jax.Array:
 
 def truncate(logits: jax.Array, settings: Settings) -> jax.Array:
     """Apply top-k, top-p and min-p to logits whose largest is 0. Tokens tied at a cut all stay."""
-    odds = jnp.exp(logits)
-    odds = _keep_heaviest(odds, jnp.ones_like(odds), settings.top_k, settings.top_k > 0)
-    odds = _keep_heaviest(odds, odds, settings.top_p * odds.sum(-1), settings.top_p < 1)
-    return jnp.where((odds > 0) & (odds >= settings.min_p[:, None]), logits, -jnp.inf)
+    odds, few = jnp.exp(logits), min(_FEW, logits.shape[1])
+    is_cut = (settings.temperature > 0) & ((settings.top_k > 0) | (settings.top_p < 1))
+    is_short = (settings.top_k > 0) & (settings.top_k <= few)
+    cuts = lax.cond(
+        (is_short | ~is_cut).all(),
+        lambda: _cut_among_largest(odds, few, settings),
+        lambda: _cut_by_search(odds, settings),
+    )
+    least = jnp.maximum(jnp.where(is_cut, cuts, 0), settings.min_p)
+    return jnp.where((odds > 0) & (odds >= least[:, None]), logits, -jnp.inf)
 
 
-def _keep_heaviest(odds: jax.Array, weights: jax.Array, quota: Array, active: Array) -> jax.Array:
-    """In active rows, zero all but the fewest top odds whose weights add up to the quota.
+def _cut_among_largest(odds: jax.Array, count: int, settings: Settings) -> jax.Array:
+    """The least odds to keep, for rows whose top-k is at most `count`."""
+    top, _ = largest(odds, count)
+    kth = jnp.where(jnp.arange(count) < settings.top_k[:, None], top, 1).min(-1)
+    # Summed over the whole row, since tokens that tie with the k-th may lie beyond `top`.
+    quota = settings.top_p * jnp.where(odds >= kth[:, None], odds, 0).sum(-1)
+    kept = jnp.where(top[:, None] >= top[:, :, None], top[:, None], 0).sum(-1)
+    suffices = (kept >= quota[:, None]) & (settings.top_p < 1)[:, None]
+    return jnp.maximum(kth, jnp.where(suffices, top, 0).max(-1))
 
-    Floats in [0, 1] order like their bit patterns, so the cut is found exactly, a bit at a time,
-    without sorting the vocabulary.
+
+def _cut_by_search(odds: jax.Array, settings: Settings) -> jax.Array:
+    kth = jnp.where(settings.top_k > 0, _highest_cut(odds, jnp.ones_like(odds), settings.top_k), 0)
+    kept = jnp.where(odds >= kth[:, None], odds, 0)
+    by_mass = _highest_cut(odds, kept, settings.top_p * kept.sum(-1))
+    return jnp.maximum(kth, jnp.where(settings.top_p < 1, by_mass, 0))
+
+
+def _highest_cut(odds: jax.Array, weights: jax.Array, quota: Array) -> jax.Array:
+    """The highest odds at and above which the weights add up to the quota.
+
+    Floats in [0, 1] order like their bit patterns, so the cut is found exactly, some bits at a
+    time. A pass costs a CPU its comparisons, and an accelerator its launch.
     """
     patterns = lax.bitcast_convert_type(odds, jnp.int32)
-    bits = 30  # 1.0 is 0x3F800000
 
-    def try_bit(index: jax.Array, cut: jax.Array) -> jax.Array:
-        higher = cut | (1 << (bits - 1 - index))
-        kept = jnp.where(patterns >= higher[:, None], weights, 0).sum(-1)
-        return jnp.where(active & (kept >= quota) & (kept > 0), higher, cut)
+    def search(bits: int, *, unroll: bool) -> jax.Array:
+        def narrow(index: jax.Array, cut: jax.Array) -> jax.Array:
+            trials = cut[:, None] | jnp.arange(1, 1 << bits) << _PATTERN_BITS - bits * (index + 1)
+            kept = jnp.where(patterns[:, None] >= trials[..., None], weights[:, None], 0).sum(-1)
+            return jnp.where((kept >= quota[:, None]) & (kept > 0), trials, cut[:, None]).max(-1)
 
-    steps = jnp.where(active.any(), bits, 0)
-    cut = lax.fori_loop(0, steps, try_bit, jnp.zeros(len(odds), jnp.int32))
-    return jnp.where(patterns >= cut[:, None], odds, 0)
+        start = jnp.zeros(len(odds), jnp.int32)
+        return jnp.asarray(lax.fori_loop(0, _PATTERN_BITS // bits, narrow, start, unroll=unroll))
+
+    cut = lax.platform_dependent(
+        cpu=lambda: search(1, unroll=False), default=lambda: search(_BITS_A_PASS, unroll=True)
+    )
+    return lax.bitcast_convert_type(cut, jnp.float32)

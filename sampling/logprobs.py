@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from callwright.sampling.largest import largest
+
 MAX_TOP_LOGPROBS = 20
 
 
@@ -16,12 +18,14 @@ class Logprobs(NamedTuple):
 
 
 def logprobs_of(logits: jax.Array, tokens: jax.Array, with_top: jax.Array | bool) -> Logprobs:
-    """Score tokens [rows]. The top lists are zeros unless the scalar `with_top` is true."""
-    logprobs = jax.nn.log_softmax(logits)
+    """Score tokens [rows]. The top lists mean nothing unless the scalar `with_top` is true."""
+    peaks = logits.max(-1, keepdims=True)
+    log_mass = jnp.log(jnp.exp(logits - peaks).sum(-1, keepdims=True))
     shape = (len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1]))
     top_values, top_tokens = lax.cond(
         with_top,
-        lambda: tuple(lax.top_k(logprobs, shape[1])),
-        lambda: (jnp.zeros(shape, logprobs.dtype), jnp.zeros(shape, jnp.int32)),
+        lambda: largest(logits, shape[1]),
+        lambda: (jnp.broadcast_to(peaks, shape), jnp.zeros(shape, jnp.int32)),
     )
-    return Logprobs(logprobs[jnp.arange(len(logits)), tokens], top_tokens, top_values)
+    chosen = jnp.take_along_axis(logits, tokens[:, None], 1) - peaks - log_mass
+    return Logprobs(chosen[:, 0], top_tokens, top_values - peaks - log_mass)

@@ -1,7 +1,7 @@
 """One sampling step. A row's tokens depend on that row's inputs alone."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,20 +33,41 @@ def sample(
     The new state includes a drawn token. It does not include a span: as with any injected text,
     `observe` adds that once the constraint has read it.
     """
-    logits = penalize(logits, state, settings)
-    logits = jnp.where(unpack_mask(mask.tokens, logits.shape[1]), logits, -jnp.inf)
-    processed = dict(state.processors)
-    for one in processors:
-        logits, processed[one.name] = apply_processor(
-            one, logits, processed[one.name], settings.processors[one.name]
-        )
+    logits = constrain(logits, state, settings, mask)
+    logits, processed = process(logits, state.processors, settings, processors)
+    return choose(logits, state._replace(processors=processed), settings, mask, processors)
 
-    greedy = jnp.argmax(logits, axis=-1)
-    is_random = settings.temperature > 0
+
+def constrain(logits: jax.Array, state: State, settings: Settings, mask: Mask) -> jax.Array:
+    logits = penalize(logits, state, settings)
+    return jnp.where(unpack_mask(mask.tokens, logits.shape[1]), logits, -jnp.inf)
+
+
+def process(
+    logits: jax.Array,
+    states: dict[str, Any],
+    settings: Settings,
+    processors: Sequence[Processor],
+    rows: jax.Array | bool = True,
+) -> tuple[jax.Array, dict[str, Any]]:
+    """Run the processors, in these rows."""
+    states = dict(states)
+    for one in processors:
+        own = settings.processors[one.name]
+        own = own._replace(is_on=own.is_on & rows)
+        logits, states[one.name] = apply_processor(one, logits, states[one.name], own)
+    return logits, states
+
+
+def choose(
+    logits: jax.Array, state: State, settings: Settings, mask: Mask, processors: Sequence[Processor]
+) -> tuple[Choice, State]:
+    """Draw from the final logits, and let a span take the token's place."""
+    peaks = logits.max(-1)
     drawn = lax.cond(
-        is_random.any(),
-        lambda: jnp.where(is_random, _draw(logits, state, settings), greedy),
-        lambda: greedy,
+        (settings.temperature > 0).any(),
+        lambda: _draw(logits - peaks[:, None], state, settings),
+        lambda: jnp.argmax(logits, axis=-1),
     )
 
     is_end = (drawn[:, None] == settings.end_tokens).any(-1)
@@ -56,9 +77,9 @@ def sample(
         jnp.where(is_span[:, None], jnp.asarray(settings.spans.tokens)[entry], drawn[:, None]),
         jnp.where(is_span, jnp.asarray(settings.spans.length)[entry], 1),
         is_span,
-        ~is_span & ~(jnp.take_along_axis(logits, greedy[:, None], -1)[:, 0] > -jnp.inf),
+        ~is_span & ~jnp.isfinite(peaks),
     )
-    state = state._replace(spans=spans, processors=processed)
+    state = state._replace(spans=spans)
     return choice, _add_token(state, settings, drawn, ~is_span, processors)
 
 
@@ -102,8 +123,11 @@ def _add_token(
 
 
 def _draw(logits: jax.Array, state: State, settings: Settings) -> jax.Array:
-    # With the maximum at 0, a tiny temperature sends the rest to -inf and nothing to +inf.
-    temperature = jnp.maximum(settings.temperature, 1e-20)[:, None]
-    logits = truncate((logits - logits.max(-1, keepdims=True)) / temperature, settings)
+    """The Gumbel-max draw of `jax.random.categorical`, from logits whose largest is 0."""
+    # A tiny temperature sends the rest to -inf, and nothing to +inf.
+    temperature, is_random = settings.temperature[:, None], settings.temperature[:, None] > 0
+    scaled = logits / jnp.where(is_random, jnp.maximum(temperature, 1e-20), 1)
     keys = jax.random.wrap_key_data(jnp.asarray(settings.key), impl="threefry2x32")
-    return jax.vmap(jax.random.categorical)(jax.vmap(jax.random.fold_in)(keys, state.step), logits)
+    keys = jax.vmap(jax.random.fold_in)(keys, state.step)
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], logits.dtype))(keys)
+    return jnp.argmax(jnp.where(is_random, noise + truncate(scaled, settings), scaled), axis=-1)

@@ -1,12 +1,11 @@
 """The implementations that the kernel and model tests run: interpreted, or on an accelerator."""
 
-import dataclasses
 import functools
 
 import jax
 import pytest
 
-from callwright.kernels_pallas.kernels import Kernels, kernels_for
+from callwright.kernels_pallas.kernels import Kernels, kernels_for, with_options
 from tests.conftest import unavailable
 
 BACKENDS = ("xla", "xla-batched", "tpu", "gpu")
@@ -36,11 +35,6 @@ def kernels_under_test(backend, config, *, strict=False):
     from jax.experimental.pallas import mosaic_gpu, tpu
 
     params = tpu.InterpretParams if backend == "tpu" else mosaic_gpu.InterpretGPUParams
-    return Kernels(
-        *(
-            dataclasses.replace(
-                k, run=functools.partial(k.run, interpret=params(detect_races=True))
-            )
-            for k in vars(kernels).values()
-        )
-    )
+    strictly = functools.partial(with_options, interpret=params(detect_races=True))
+    basic = kernels.grouped_matmul, kernels.paged_attention, kernels.gated_delta
+    return Kernels(*map(strictly, basic), fused={k: strictly(v) for k, v in kernels.fused.items()})

@@ -68,6 +68,11 @@ class Parser:
         """How many of the last characters may be a call, begun at a line's start in the answer."""
         return 0 if self._marker_offset is None else self._length - self._marker_offset
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether all the text so far has been read, with none of it held for what may follow."""
+        return self._settled == self._length
+
     def feed(self, text: str) -> list[Event]:
         self._length += len(text)
         self._cursor.append(text)

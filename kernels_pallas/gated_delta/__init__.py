@@ -1,6 +1,6 @@
 """The gated delta rule (Yang et al., 2025), for any mix of prefill and decode.
 
-    gated_delta(inputs, states, layer, layout) -> [tokens, heads, value size], states
+    gated_delta(inputs, states, layer, schedule) -> [tokens, heads, value size], states
 
 `states` is float32 [layers, slots, heads, value size, key size], and is updated in place. For each
 token of a sequence, in each head:
@@ -10,7 +10,6 @@ token of a sequence, in each head:
     output = S @ query
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -52,6 +51,3 @@ class StateLayout(NamedTuple):
     def of_token(self, per_row: jax.Array) -> jax.Array:
         """[rows] -> [tokens]. Padding gets 0."""
         return jnp.asarray(per_row).at[self.sequences].get(mode="fill", fill_value=0)
-
-
-GatedDelta = Callable[[DeltaInputs, jax.Array, jax.Array, StateLayout], tuple[jax.Array, jax.Array]]

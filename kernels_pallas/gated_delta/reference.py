@@ -1,13 +1,15 @@
 """The gated delta rule in plain JAX."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
-from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Chunks, Visits, run_both
+from callwright.kernels_pallas.gated_delta import DeltaInputs
+from callwright.kernels_pallas.gated_delta.chunks import Chunks, scan_prepared
+from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Schedule, Visits, run_both
 
 HEAD_ALIGNMENT = 1
 
@@ -15,10 +17,12 @@ _Pair = tuple[jax.Array, jax.Array]
 
 
 def gated_delta(
-    inputs: DeltaInputs, states: jax.Array, layer: jax.Array, layout: StateLayout, *, platform: str
+    inputs: DeltaInputs, states: jax.Array, layer: jax.Array, schedule: Schedule, *, platform: str
 ) -> _Pair:
     del platform
-    return run_both(_recur, _scan, inputs, states, layer, layout)
+    return run_both(
+        _recur, functools.partial(scan_prepared, _scan), inputs, states, layer, schedule
+    )
 
 
 def _recur(inputs: DeltaInputs, visits: Visits, states: jax.Array, layer: jax.Array) -> _Pair:

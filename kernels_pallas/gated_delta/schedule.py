@@ -1,7 +1,7 @@
-"""Divides a step's tokens between the two forms of the rule, and prepares each form's operands.
+"""Divides a step's tokens between the two forms of the rule, once for all layers.
 
 The recurrent form takes one token at a time, and suits decoding. The chunked form takes 64, as
-matrix products. All of it that does not need the state is done here, for every chunk at once.
+matrix products.
 """
 
 from collections.abc import Callable
@@ -28,25 +28,43 @@ class Visits(NamedTuple):
     ends: jax.Array
 
 
-class Chunks(NamedTuple):
-    """[chunks, heads, ...]. With the state S [value, key] that a visit starts from:
-
-    updates = values - S @ erasers.T        (only the visit's own columns)
-    outputs = S @ queries.T + updates @ mixing.T
-    S = decay * S + updates @ keys
-    """
-
-    values: jax.Array  # [value size, CHUNK]
-    erasers: jax.Array  # [CHUNK, key size]
-    queries: jax.Array  # [CHUNK, key size]
-    mixing: jax.Array  # [CHUNK, CHUNK]
-    keys: jax.Array  # [CHUNK, key size]
+class Chunked(NamedTuple):
+    visits: Visits
+    is_taken: jax.Array  # [tokens]
+    visit_of_token: jax.Array  # [tokens] equal for the tokens of one visit, and for no others
 
 
-Recur = Callable[[DeltaInputs, Visits, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+class Schedule(NamedTuple):
+    layout: StateLayout
+    starts: jax.Array  # [rows] the index of each row's first token
+    offsets: jax.Array  # [tokens] each token's place within its row
+    recurrent: Visits
+    recurrent_visit: jax.Array  # [tokens] or -1
+    chunked: Chunked | None
+
+
+_Pair = tuple[jax.Array, jax.Array]
+GatedDelta = Callable[[DeltaInputs, jax.Array, jax.Array, Schedule], _Pair]
+Recur = Callable[[DeltaInputs, Visits, jax.Array, jax.Array], _Pair]
 """(a token for each visit, visits, states, layer) -> [visits, heads, value size], states."""
-Scan = Callable[[Chunks, jax.Array, Visits, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
-"""(chunks, decays [visits, heads], visits, states, layer) -> outputs like `values`, states."""
+Scan = Callable[[DeltaInputs, Chunked, jax.Array, jax.Array], _Pair]
+"""(whole chunks of tokens, chunked, states, layer) -> [tokens, heads, value size], states."""
+
+
+def schedule_of(layout: StateLayout) -> Schedule:
+    tokens, rows = len(layout.sequences), len(layout.slots)
+    lengths, offsets = layout.of_token(layout.lengths), layout.offsets
+    is_small = tokens <= CHUNK
+    is_short = lengths > 0 if is_small else lengths == 1
+    recurrent = _visits(layout, is_short, is_short, tokens if is_small else min(rows, tokens))
+    chunked = None
+    if not is_small:
+        is_long, at_commit = lengths > 1, offsets == layout.of_token(layout.committed)
+        begins = (offsets == 0) | at_commit | (jnp.arange(tokens) % CHUNK == 0) | ~is_long
+        visits = _visits(layout, is_long, begins, min(tokens, -(-tokens // CHUNK) + 2 * rows))
+        chunked = Chunked(visits, is_long, _whole_chunks(jnp.cumsum(begins)))
+    recurrent_visit = jnp.where(is_short, jnp.cumsum(is_short) - 1, -1)
+    return Schedule(layout, layout.starts, offsets, recurrent, recurrent_visit, chunked)
 
 
 def run_both(
@@ -55,29 +73,29 @@ def run_both(
     inputs: DeltaInputs,
     states: jax.Array,
     layer: jax.Array,
-    layout: StateLayout,
+    schedule: Schedule,
     **options: Any,
-) -> tuple[jax.Array, jax.Array]:
+) -> _Pair:
     """`gated_delta`, from its two forms. Each is given the `options`."""
-    tokens, rows = len(inputs.values), len(layout.slots)
-    lengths = layout.of_token(layout.lengths)
-    is_small = tokens <= CHUNK
-    is_short = lengths > 0 if is_small else lengths == 1
-    visits = _visits(layout, is_short, is_short, tokens if is_small else min(rows, tokens))
-    chosen = _with_all_heads(jax.tree.map(lambda part: part[visits.starts], inputs))
+    visits, own = schedule.recurrent, schedule.recurrent_visit
+    chosen = with_all_heads(jax.tree.map(lambda part: part[visits.starts], inputs))
     stepped, states = recur(chosen, visits, states, layer, **options)
-    outputs = jnp.where(is_short[:, None, None], stepped[jnp.cumsum(is_short) - 1], 0)
-    if is_small:
-        return outputs, states
+    outputs = jnp.where(own[:, None, None] >= 0, stepped[own], 0)
+    if chunked := schedule.chunked:
+        padded = jax.tree.map(_whole_chunks, inputs)
+        scanned, states = scan(padded, chunked, states, layer, **options)
+        outputs = jnp.where(chunked.is_taken[:, None, None], scanned[: len(own)], outputs)
+    return outputs, states
 
-    offsets, is_long = layout.offsets, lengths > 1
-    at_commit = offsets == layout.of_token(layout.committed)
-    begins = (offsets == 0) | at_commit | (jnp.arange(tokens) % CHUNK == 0) | ~is_long
-    visits = _visits(layout, is_long, begins, min(tokens, -(-tokens // CHUNK) + 2 * rows))
-    chunks, decayed = _prepare(_with_all_heads(inputs), jnp.cumsum(begins))
-    scanned, states = scan(chunks, decayed[visits.ends - 1], visits, states, layer, **options)
-    scanned = scanned.transpose(0, 3, 1, 2).reshape(-1, *outputs.shape[1:])[:tokens]
-    return jnp.where(is_long[:, None, None], scanned, outputs), states
+
+def with_all_heads(inputs: DeltaInputs) -> DeltaInputs:
+    sharing = inputs.values.shape[1] // inputs.keys.shape[1]
+    queries, keys = (jnp.repeat(part, sharing, axis=1) for part in inputs[:2])
+    return inputs._replace(queries=queries, keys=keys)
+
+
+def _whole_chunks(part: jax.Array) -> jax.Array:
+    return pad_axis(part, 0, round_up(len(part), CHUNK))
 
 
 def _visits(layout: StateLayout, is_taken: jax.Array, begins: jax.Array, most: int) -> Visits:
@@ -99,51 +117,3 @@ def _visits(layout: StateLayout, is_taken: jax.Array, begins: jax.Array, most: i
         ends,
     )
     return Visits(*(field.astype(jnp.int32) for field in fields))
-
-
-def _with_all_heads(inputs: DeltaInputs) -> DeltaInputs:
-    sharing = inputs.values.shape[1] // inputs.keys.shape[1]
-    queries, keys = (jnp.repeat(part, sharing, axis=1) for part in inputs[:2])
-    return inputs._replace(queries=queries, keys=keys)
-
-
-def _prepare(inputs: DeltaInputs, visit_of_token: jax.Array) -> tuple[Chunks, jax.Array]:
-    """Also returns [tokens, heads]: the decay since each token's visit began."""
-
-    def chunked(part: jax.Array) -> jax.Array:
-        part = pad_axis(part, 0, round_up(len(part), CHUNK))
-        return part.reshape(-1, CHUNK, *part.shape[1:]).swapaxes(1, 2)
-
-    def product(left: jax.Array, right: jax.Array) -> jax.Array:
-        return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
-
-    queries, keys, values, log_decays, rates = map(chunked, inputs)
-    visit, index = chunked(visit_of_token[:, None]), jnp.arange(CHUNK)
-    is_together = visit[..., :, None] == visit[..., None, :]
-    is_earlier, is_not_later = index[:, None] > index, index[:, None] >= index
-    # Summed for each pair: a difference of two running sums would lose the small ones.
-    steps = jnp.where(is_together & is_earlier, log_decays[..., :, None], 0)
-    between = jnp.where(is_together & is_not_later, jnp.exp(product(is_not_later * 1.0, steps)), 0)
-    since_start = jnp.exp(
-        jnp.where(is_together & is_not_later, log_decays[..., None, :], 0).sum(-1)
-    )
-    until_end = jnp.exp(steps.sum(-2))
-
-    overlaps = rates[..., None] * product(keys, keys.mT) * between * is_earlier
-
-    def doubled(level: jax.Array, inverse: jax.Array) -> jax.Array:
-        joins = (index[:, None] ^ index) >> level == 1
-        return inverse - product(product(inverse, overlaps * joins), inverse)
-
-    # (I + overlaps)^-1, doubling the blocks on its diagonal. A power series would overflow.
-    inverse = jnp.eye(CHUNK) - overlaps * (index[:, None] // 2 == index // 2)
-    inverse = lax.fori_loop(1, CHUNK.bit_length() - 1, doubled, inverse)
-    inverse *= rates[..., None, :]
-    chunks = Chunks(
-        values=product(inverse, values).mT,
-        erasers=product(inverse, keys * since_start[..., None]),
-        queries=queries * since_start[..., None],
-        mixing=product(queries, keys.mT) * between,
-        keys=keys * until_end[..., None],
-    )
-    return chunks, since_start.swapaxes(1, 2).reshape(-1, values.shape[1])

@@ -12,7 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from callwright.kernels_pallas.gated_delta import DeltaInputs
-from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Chunks, Visits, run_both
+from callwright.kernels_pallas.gated_delta.chunks import Chunks, scan_prepared
+from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Visits, run_both
 from callwright.kernels_pallas.precision import dot_transposed
 
 HEAD_ALIGNMENT = 128
@@ -147,4 +148,4 @@ def _walk(
     return outputs, states
 
 
-gated_delta = functools.partial(run_both, _recur, _scan)
+gated_delta = functools.partial(run_both, _recur, functools.partial(scan_prepared, _scan))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.grouped_matmul import integer
+from callwright.kernels_pallas.grouped_matmul import activations, integer
 from callwright.kernels_pallas.precision import precision_for
 from callwright.kernels_pallas.tile_loop import map_tiles
 from callwright.kernels_pallas.weight import (
@@ -44,8 +44,11 @@ def grouped_matmul(
     out_dtype: DTypeLike,
     *,
     platform: str,
+    quantize_x: bool = False,
 ) -> jax.Array:
     """A GPU gets many tiles at once. A TPU must not: there, a gather copies the whole stack."""
+    if quantize_x and activations.suits(weight, x.dtype, platform):
+        x = activations.rounded(x, weight.encoding)
     is_batched, height = platform == "gpu", x.shape[1]
     if platform == "cpu" and height in integer.TILE_ROWS and integer.suits(weight, x.dtype):
         assert weight.scales is not None

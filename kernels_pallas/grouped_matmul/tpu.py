@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.grouped_matmul import activations
 from callwright.kernels_pallas.grouped_matmul.scales import row_scales
 from callwright.kernels_pallas.precision import dot_transposed
 from callwright.kernels_pallas.weight import ALIGNMENT, Weight, decode
@@ -20,6 +21,7 @@ TILE_ROWS = (16, 32, 64, 128, 256)
 # Widened to float32 and double-buffered, a block of this many weights fits v5e's 16 MiB of VMEM.
 _BLOCK_WEIGHTS = 1 << 20
 _MOST_BLOCK_SIDE = 2048
+_BOTH_LAST = ((1,), (1,)), ((), ())
 
 
 def grouped_matmul(
@@ -29,15 +31,24 @@ def grouped_matmul(
     count: jax.Array,
     out_dtype: DTypeLike,
     *,
+    quantize_x: bool = False,
     interpret: Any = False,
 ) -> jax.Array:
     tiles, rows, inputs = x.shape
     outputs = weight.out_features
     scales, scale_entries = row_scales(weight, groups)
     block_in, block_out = _block_sides(weight)
+    x_scales = []
+    if quantize_x and activations.suits(weight, x.dtype, "tpu"):
+        x, per_span = activations.quantize(x, "int8")
+        x_scales.append(per_span.reshape(tiles, rows, inputs // block_in, -1).swapaxes(1, 2))
 
     in_specs = [
         pl.BlockSpec((None, rows, block_in), lambda j, tile, k, *_: (tile, 0, k)),
+        [
+            pl.BlockSpec((None, None, *part.shape[2:]), lambda j, tile, k, *_: (tile, k, 0, 0))
+            for part in x_scales
+        ],
         pl.BlockSpec(
             (None, block_out // weight.rows_per_byte, block_in),
             lambda j, tile, k, groups, _: (groups[tile], j, k),
@@ -69,7 +80,7 @@ def grouped_matmul(
         ),
         interpret=interpret,
         name="grouped_matmul",
-    )(groups, scale_entries, x, weight.values, scales)
+    )(groups, scale_entries, x, x_scales, weight.values, scales)
     return result
 
 
@@ -93,6 +104,7 @@ def _kernel(
     _groups: Any,
     _scale_entries: Any,
     x_ref: Any,
+    x_scale_refs: list[Any],
     values_ref: Any,
     stored_scale_refs: list[Any],
     out_ref: Any,
@@ -115,6 +127,12 @@ def _kernel(
     total = total_ref[...]
     if not scale_refs:
         total += dot_transposed(x_ref[...], values_ref[...].astype(x_ref.dtype))
+    elif x_scale_refs:
+        for index, start in enumerate(range(0, block_in, activations.SPAN)):
+            x, values = (ref[:, start : start + activations.SPAN] for ref in (x_ref, values_ref))
+            sums = lax.dot_general(x, values, _BOTH_LAST, preferred_element_type=jnp.int32)
+            scales = scale_refs[0][pl.ds(lax.div(step * block_in + start, span), 1)]
+            total += sums.astype(jnp.float32) * x_scale_refs[0][:, index : index + 1] * scales
     else:
         # Quantized values are exact in bfloat16, so they enter the MXU unscaled. Scaling each
         # block's product afterwards touches `rows` numbers for each output, not `span`.

@@ -4,7 +4,8 @@ A block serves 64 query rows of one KV head, over one split of their sequence's 
 """
 
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,20 +14,29 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from callwright.kernels_pallas.hopper import (
-    PER_ENTRY,
     PER_ROW,
     WANTED_BLOCKS,
     WGMMA_ROWS,
     across,
     add_product,
+    full,
+    iota,
+    launch,
     pipeline_stages,
     product,
     stage,
     swizzled,
     term_buffers,
+    transposed,
+    unravel,
 )
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
-from callwright.kernels_pallas.paged_attention.query_tiles import MASKED, QueryTiles, tile_queries
+from callwright.kernels_pallas.paged_attention.query_tiles import (
+    MASKED,
+    QueryTiles,
+    heads_per_kv_head,
+    plan_tiles,
+)
 from callwright.kernels_pallas.precision import bfloat16_terms, term_count
 from callwright.kernels_pallas.weight import round_up
 
@@ -41,18 +51,44 @@ _SWIZZLE_ROWS = 8
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # each row's peak score, mass and weighted sum
 
 
+class Splits(NamedTuple):
+    """The softmax of each split: [tiles, splits, KV heads, parts of 64 rows, rows, ...]."""
+
+    peaks: jax.Array
+    masses: jax.Array
+    totals: jax.Array
+    bounds: jax.Array  # [tiles, splits + 1]: the pages at which they meet
+
+
 def paged_attention(
     queries: jax.Array,
     cache: KVPages,
     layer: jax.Array,
     layout: TokenLayout,
     scale: float,
-    *,
-    interpret: Any = None,
+    **options: Any,
 ) -> jax.Array:
-    tiled = tile_queries(queries, cache, layout, most_rows=WGMMA_ROWS, row_multiple=WGMMA_ROWS)
-    tiles, kv_heads, rows, head_size = tiled.queries.shape
-    terms = term_count(queries.dtype)
+    tiled = query_tiles(layout, heads_per_kv_head(queries, cache))
+    tiles = tiled.tile(queries)
+    result = _merge(attend_splits(tiles, tiled, cache, layer, layout, scale, **options))
+    return tiled.untile(result.reshape(*tiles.shape[:2], -1, tiles.shape[3])).astype(queries.dtype)
+
+
+def query_tiles(layout: TokenLayout, sharing: int) -> QueryTiles:
+    return plan_tiles(layout, sharing, most_rows=WGMMA_ROWS, row_multiple=WGMMA_ROWS)
+
+
+def attend_splits(
+    queries: jax.Array,
+    tiled: QueryTiles,
+    cache: KVPages,
+    layer: jax.Array,
+    layout: TokenLayout,
+    scale: float,
+    **options: Any,
+) -> Splits:
+    """For queries that are in their tiles."""
+    tiles, kv_heads, rows, head_size = queries.shape
     # The tensor cores read a bfloat16 page where it lands. Any other is first rewritten.
     page_terms = 0 if cache.keys.dtype == jnp.bfloat16 else term_count(cache.keys.dtype)
     page_buffers = term_buffers(cache.keys.shape[2], head_size, page_terms)
@@ -63,26 +99,16 @@ def paged_attention(
     stored_rows = min(WGMMA_ROWS, round_up(tiled.rows_in_use, _SWIZZLE_ROWS))
     blocks = tiles, splits, kv_heads, parts
     per_row = jax.ShapeDtypeStruct((*blocks, WGMMA_ROWS), jnp.float32)
-    totals = jax.ShapeDtypeStruct((*blocks, stored_rows, head_size), jnp.float32)
-    softmaxes = plgpu.kernel(
-        functools.partial(_kernel, scale=scale),
-        out_type=(per_row, per_row, totals),
-        scratch_types=[term_buffers(WGMMA_ROWS, head_size, terms), page_buffers],
-        grid=(tiles, splits, kv_heads * parts),
-        grid_names=("tile", "split", "rows"),
-        interpret=interpret,
-        kernel_name="paged_attention",
-    )(
-        layer[None],
-        tiled.tiling.groups,
-        bounds,
-        layout.page_table,
-        tiled.positions,
-        tiled.queries,
-        *cache,
+    plan = layer[None], tiled.tiling.groups, bounds, layout.page_table, tiled.positions
+    peaks, masses, totals = launch(
+        "paged_attention",
+        [(math.prod(blocks), functools.partial(_attend, scale=scale))],
+        (*plan, queries, cache),
+        (per_row, per_row, jax.ShapeDtypeStruct((*blocks, stored_rows, head_size), jnp.float32)),
+        [term_buffers(WGMMA_ROWS, head_size, term_count(queries.dtype)), page_buffers],
+        **options,
     )
-    result = _merge(softmaxes, bounds).reshape(tiles, kv_heads, -1, head_size)
-    return tiled.untile(result).astype(queries.dtype)
+    return Splits(peaks, masses, totals, bounds)
 
 
 def split_count(blocks: int, most_pages: int) -> int:
@@ -92,40 +118,32 @@ def split_count(blocks: int, most_pages: int) -> int:
 
 def _split_bounds(tiled: QueryTiles, page_size: int, splits: int) -> jax.Array:
     """[tiles, splits + 1]: even shares of the pages in use. A spare tile's are all empty."""
-    is_in_use = jnp.arange(len(tiled.queries)) < tiled.tiling.count
+    is_in_use = jnp.arange(len(tiled.positions)) < tiled.tiling.count
     pages = jnp.where(is_in_use, -(-tiled.lengths // page_size), 0)
     return pages[:, None] * jnp.arange(splits + 1) // splits
 
 
-def _merge(softmaxes: _Softmax, bounds: jax.Array) -> jax.Array:
+def _merge(splits: Splits) -> jax.Array:
     """Combine the splits, along axis 1. An empty one stored nothing, so it may hold NaN."""
-    peaks, masses, totals = softmaxes
+    peaks, masses, totals, bounds = splits
     peaks, masses = (part[..., : totals.shape[-2], None] for part in (peaks, masses))
     has_pages = jnp.expand_dims(jnp.diff(bounds) > 0, range(2, totals.ndim))
     shares = jnp.exp(peaks - peaks.max(1, keepdims=True, where=has_pages, initial=MASKED))
     return (shares * totals).sum(1, where=has_pages) / (shares * masses).sum(1, where=has_pages)
 
 
-def _kernel(
-    layer_ref: Any,
-    sequences_ref: Any,
-    bounds_ref: Any,
-    page_table_ref: Any,
-    positions_ref: Any,
-    queries_ref: Any,
-    keys_ref: Any,
-    values_ref: Any,
-    peaks_ref: Any,
-    masses_ref: Any,
-    totals_ref: Any,
+def _attend(
+    block: jax.Array,
+    refs: Any,
+    out_refs: Any,
     query_buffers: list[Any],
     page_buffers: list[Any],
     *,
     scale: float,
 ) -> None:
-    tile, split, rows = map(lax.axis_index, ("tile", "split", "rows"))
-    parts = queries_ref.shape[2] // WGMMA_ROWS
-    head, part = lax.div(rows, parts), lax.rem(rows, parts)
+    layer_ref, sequences_ref, bounds_ref, page_table_ref, positions_ref, queries_ref, cache = refs
+    (keys_ref, values_ref), (peaks_ref, masses_ref, totals_ref) = cache, out_refs
+    tile, split, head, part = unravel(block, *peaks_ref.shape[1:4])
     own_rows = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)
     page_size, head_size = keys_ref.shape[2], queries_ref.shape[3]
     first, end = bounds_ref[tile, split], bounds_ref[tile, split + 1]
@@ -141,9 +159,8 @@ def _kernel(
                 return stage(ref, page_buffers, from_cache) if page_buffers else [ref]
 
             last_peak, mass, total = softmax
-            scores = product(queries, [ref.transpose((1, 0)) for ref in terms_of(key_page)])
-            offsets = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=PER_ENTRY)
-            visible = page * page_size + offsets <= across(positions, scores)
+            scores = product(queries, transposed(terms_of(key_page)))
+            visible = page * page_size + iota(scores.shape, 1) <= across(positions, scores)
             scores = jnp.where(visible, scores * scale, MASKED)
             peak = jnp.maximum(last_peak, scores.max(axis=1))
             odds, decay = jnp.exp(scores - across(peak, scores)), jnp.exp(last_peak - peak)
@@ -155,11 +172,8 @@ def _kernel(
             place = layer, page_table_ref[sequence, page], ..., pl.ds(head * head_size, head_size)
             return attend(page, keys_ref.at[place], values_ref.at[place], softmax)
 
-        start = (
-            plgpu.layout_cast(jnp.full(WGMMA_ROWS, MASKED, jnp.float32), PER_ROW),
-            plgpu.layout_cast(jnp.zeros(WGMMA_ROWS, jnp.float32), PER_ROW),
-            plgpu.layout_cast(jnp.zeros((WGMMA_ROWS, head_size), jnp.float32), PER_ENTRY),
-        )
+        per_row = (full((WGMMA_ROWS,), value, PER_ROW) for value in (MASKED, 0))
+        start = *per_row, full((WGMMA_ROWS, head_size), 0)
         if keys_ref.dtype == jnp.float32:
             # float32 pages pass through registers to be split, and leave no room for a pipeline.
             peak, mass, total = lax.fori_loop(first, end, attend_from_memory, start)
@@ -176,9 +190,9 @@ def _kernel(
                 max_concurrent_steps=pipeline_stages(2 * page_size * head_size * 2),
                 init_carry=start,
             )(keys_ref, values_ref)
-        block = tile, split, head, part
-        peaks_ref[block], masses_ref[block] = peak, mass
-        _store_first_rows(total, totals_ref.at[block])
+        own = tile, split, head, part
+        peaks_ref[own], masses_ref[own] = peak, mass
+        _store_first_rows(total, totals_ref.at[own])
 
 
 def _store_first_rows(total: jax.Array, out_ref: Any) -> None:

@@ -15,7 +15,8 @@ MASKED = -1e30
 
 @dataclasses.dataclass(frozen=True)
 class QueryTiles:
-    queries: jax.Array  # [tiles, KV heads, rows, head size]; a row is one head of one token
+    """A tile is [KV heads, rows, head size], and a row is one head of one token."""
+
     positions: jax.Array  # [tiles, rows]
     tiling: Tiling
     heads_per_kv_head: int
@@ -30,8 +31,14 @@ class QueryTiles:
         """A tile's other rows are padding."""
         return self.tiling.sources.shape[1] * self.heads_per_kv_head
 
+    def tile(self, queries: jax.Array) -> jax.Array:
+        """[tokens, heads, head size] -> [tiles, KV heads, rows, head size]."""
+        sources, head_size = self.tiling.sources, queries.shape[-1]
+        tiled = queries[sources].reshape(*sources.shape, -1, self.heads_per_kv_head, head_size)
+        tiled = tiled.swapaxes(1, 2).reshape(len(sources), -1, self.rows_in_use, head_size)
+        return pad_axis(tiled, 2, self.positions.shape[1])
+
     def untile(self, result: jax.Array) -> jax.Array:
-        """From the shape of `queries` back to [tokens, heads, head size]."""
         tiles, kv_heads, _, head_size = result.shape
         tokens = self.tiling.sources.shape[1]
         result = result[:, :, : self.rows_in_use]
@@ -39,19 +46,18 @@ class QueryTiles:
         return self.tiling.untile(result.reshape(tiles, tokens, -1, head_size))
 
 
-def tile_queries(
-    queries: jax.Array, cache: KVPages, layout: TokenLayout, *, most_rows: int, row_multiple: int
+def heads_per_kv_head(queries: jax.Array, cache: KVPages) -> int:
+    return queries.shape[1] * queries.shape[2] // cache.keys.shape[-1]
+
+
+def plan_tiles(
+    layout: TokenLayout, sharing: int, *, most_rows: int, row_multiple: int
 ) -> QueryTiles:
-    token_count, heads, head_size = queries.shape
-    kv_heads = cache.keys.shape[-1] // head_size
-    sharing = heads // kv_heads
-    sequence_count = len(layout.page_table)
+    """`sharing` is how many heads a KV head has."""
+    token_count, sequence_count = len(layout.sequences), len(layout.page_table)
     # A step with a sequence for every token is almost always pure decoding.
     tokens = 1 if token_count <= sequence_count else min(token_count, max(1, most_rows // sharing))
     tiling = tile_by_group(layout.sequences, sequence_count, tokens)
-
-    tiled = queries[tiling.sources].reshape(-1, tokens, kv_heads, sharing, head_size)
-    tiled = tiled.swapaxes(1, 2).reshape(-1, kv_heads, tokens * sharing, head_size)
     positions = jnp.repeat(layout.positions[tiling.sources], sharing, axis=1)
     rows = round_up(tokens * sharing, row_multiple)
-    return QueryTiles(pad_axis(tiled, 2, rows), pad_axis(positions, 1, rows), tiling, sharing)
+    return QueryTiles(pad_axis(positions, 1, rows), tiling, sharing)

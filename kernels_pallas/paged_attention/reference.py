@@ -8,7 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
-from callwright.kernels_pallas.paged_attention.query_tiles import MASKED, tile_queries
+from callwright.kernels_pallas.paged_attention.query_tiles import (
+    MASKED,
+    heads_per_kv_head,
+    plan_tiles,
+)
 from callwright.kernels_pallas.precision import precision_for
 from callwright.kernels_pallas.tile_loop import map_tiles
 
@@ -31,8 +35,10 @@ def paged_attention(
     on_cpu = platform == "cpu"
     most_rows, block_keys, at_once = (128, 256, 1) if on_cpu else (256, 1024, 64)
     dtype = jnp.float32 if on_cpu else queries.dtype
-    tiled = tile_queries(queries, cache, layout, most_rows=most_rows, row_multiple=1)
-    _, kv_heads, rows, head_size = tiled.queries.shape
+    sharing = heads_per_kv_head(queries, cache)
+    tiled = plan_tiles(layout, sharing, most_rows=most_rows, row_multiple=1)
+    tiled_queries = tiled.tile(queries)
+    _, kv_heads, rows, head_size = tiled_queries.shape
     page_size = cache.keys.shape[2]
     score, mix = _score, _mix
     if on_cpu and rows <= _FEW_ROWS:
@@ -63,7 +69,7 @@ def paged_attention(
         _, mass, total = lax.fori_loop(0, last_pages.max() // block_pages + 1, add_block, start)
         return jnp.asarray(total / mass)
 
-    operands = (tiled.queries, tiled.positions, tiled.tiling.groups)
+    operands = (tiled_queries, tiled.positions, tiled.tiling.groups)
     return tiled.untile(map_tiles(attend, operands, tiled.tiling.count, at_once)).astype(
         queries.dtype
     )

@@ -10,7 +10,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
-from callwright.kernels_pallas.paged_attention.query_tiles import MASKED, tile_queries
+from callwright.kernels_pallas.paged_attention.query_tiles import (
+    MASKED,
+    heads_per_kv_head,
+    plan_tiles,
+)
 from callwright.kernels_pallas.precision import dot_transposed, precision_for
 
 PAGE_SIZE = 64
@@ -32,8 +36,10 @@ def paged_attention(
 ) -> jax.Array:
     _, _, page_size, width = cache.keys.shape
     most_rows = min(256, _TILE_ENTRIES // width)
-    tiled = tile_queries(queries, cache, layout, most_rows=most_rows, row_multiple=16)
-    _, kv_heads, rows, head_size = tiled.queries.shape
+    sharing = heads_per_kv_head(queries, cache)
+    tiled = plan_tiles(layout, sharing, most_rows=most_rows, row_multiple=16)
+    tiles = tiled.tile(queries)
+    _, kv_heads, rows, head_size = tiles.shape
 
     tile_spec = pl.BlockSpec((None, kv_heads, rows, head_size), lambda tile, *_: (tile, 0, 0, 0))
     # Scalar memory is too small for the whole page table, so a tile brings in its own row.
@@ -45,7 +51,7 @@ def paged_attention(
     block_buffers = pltpu.VMEM((2, max(_BLOCK_KEYS, page_size), width), cache.keys.dtype)
     result = pl.pallas_call(
         functools.partial(_kernel, scale=scale),
-        out_shape=jax.ShapeDtypeStruct(tiled.queries.shape, queries.dtype),
+        out_shape=jax.ShapeDtypeStruct(tiles.shape, queries.dtype),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(tiled.tiling.count,),
@@ -71,7 +77,7 @@ def paged_attention(
         tiled.lengths,
         layer[None],
         layout.page_table[:, None],
-        tiled.queries,
+        tiles,
         tiled.positions[..., None],
         list(cache),
     )

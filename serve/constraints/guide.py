@@ -6,6 +6,7 @@ over. The sampler's mask, its spans and the text to inject all come from the cur
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 from typing import TypeVar
 
@@ -65,14 +66,22 @@ class TurnGuide:
         # A twin of the reply's parser, so that the two agree on what is quoted or reasoned.
         self._parser = None if plan.is_governed else plan.new_parser()
         self._free = Free(vocabulary, self._opener if plan.must_not_call else [], plan.begun)
+        self._marks = {*b"<>", *(head.encode()[0] for head in self._layout.heads)}
         self._has_called = self._seemed_whole = False
         self._course = self._free_turn(self._parser) if self._parser else self._governed_turn()
         self._stage = next(self._course)
 
     @_blaming_request()
     def allowed(self) -> Allowed:
-        mask, enabled = self._stage.offer()
-        return Allowed(mask, [any(span is one for one in enabled) for span in self.spans])
+        return self._allowed_in(self._stage)
+
+    def preview(self, tokens: Sequence[int]) -> list[Allowed]:
+        """The course cannot be copied, so this goes only as far as the stage is sure to last."""
+        if isinstance(self._stage, Following):
+            return self._preview_in(self._stage.copy(), tokens)
+        if self._stage is self._free:
+            return [self.allowed()] * self._plain_prose(tokens)
+        return []
 
     @_blaming_request()
     def allows(self, tokens: Sequence[int]) -> bool:
@@ -92,6 +101,35 @@ class TurnGuide:
             self._stage = next(self._course)
         elif self._stage.advance(token):
             self._stage = next(self._course)
+
+    def _allowed_in(self, stage: Stage) -> Allowed:
+        mask, enabled = stage.offer()
+        return Allowed(mask, [any(span is one for one in enabled) for span in self.spans])
+
+    def _preview_in(self, stage: Following, tokens: Sequence[int]) -> list[Allowed]:
+        offers, seemed_whole = [], self._seemed_whole
+        # A grammar may fail on a draft that the model would not have written.
+        with contextlib.suppress(GrammarError):
+            for token in tokens:
+                is_end = token in self._vocabulary.end_tokens
+                if (
+                    is_end
+                    or not stage.allows([token])
+                    or stage.advance(token)
+                    or stage.fixed_tokens()
+                ):
+                    break
+                offers.append(self._allowed_in(stage))
+        self._seemed_whole = seemed_whole
+        return offers
+
+    def _plain_prose(self, tokens: Sequence[int]) -> int:
+        """How many of the tokens can neither open a call, nor end the reasoning or the turn."""
+        if self._plan.is_single_call or not (self._parser and self._parser.is_settled):
+            return 0
+        marks, pieces = self._marks, self._vocabulary.tokens
+        is_plain = (token < len(pieces) and marks.isdisjoint(pieces[token]) for token in tokens)
+        return sum(itertools.takewhile(bool, is_plain))
 
     def _governed_turn(self) -> _Course[None]:
         plan, heads = self._plan, self._plan.heads

@@ -1,6 +1,7 @@
 """The three ways that a part of a reply is produced: fixed, free, or within grammars."""
 
 import codecs
+import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -156,6 +157,12 @@ class Following:
         if self.is_ruled_out:
             raise GrammarError(f"the grammar refused the token {token}, which its mask allowed")
         return is_over
+
+    def copy(self) -> "Following":
+        twin = copy.copy(self)
+        twin.data = self.data.copy()
+        twin._places = {grammar: place.copy() for grammar, place in self._places.items()}
+        return twin
 
     def _advance(self, tokens: Sequence[int]) -> bool:
         self.data += b"".join(self._vocabulary.tokens[token] for token in tokens)

@@ -19,6 +19,7 @@ from callwright.model.parameters import bytes_per_device
 from callwright.model.quantize import Precision
 from callwright.model.random_weights import fill_randomly
 from callwright.model.transformer import Transformer
+from callwright.model.workload import workload_of
 from callwright.serve.engine.hosts import Hosts
 from callwright.serve.engine.image_encoder import ImageEncoder
 from callwright.serve.engine.images import ImageFormat
@@ -110,7 +111,9 @@ def deploy(
         fill_randomly(model, mesh)
     else:
         load_weights(checkpoint, model, mesh)
-    kernels = select_kernels(options.kernels, model.workload())
+    kernels = select_kernels(
+        options.kernels, workload_of(model), quantize_activations=options.quantize_activations
+    )
     for operation, entry in kernels.report().items():
         logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])
     hosts.agree(kernels=[entry["implementation"] for entry in kernels.report().values()])

@@ -16,6 +16,7 @@ from callwright.serve.engine.images import image_format
 from callwright.serve.engine.loop import StepLoop
 from callwright.serve.engine.request import Output, Request, fold
 from callwright.serve.engine.runner import Runner
+from callwright.serve.engine.sampler_programs import SamplerPrograms
 from callwright.serve.engine.scheduler import Scheduler
 from callwright.serve.engine.slot_sampler import SlotSampler
 from callwright.serve.engine.snapshots import Snapshots
@@ -55,7 +56,10 @@ class Engine:
         self.limits = limits = self.deployment.limits
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
         runner = Runner(self.deployment, tables)
-        sampler = SlotSampler(limits.max_batch, known_tokens, self.end_tokens, processors)
+        shard, encoder = self.deployment.shard, self.deployment.encoder
+        words = config.vocabulary_size, shard.programs.logits_width, shard.logits_placement
+        programs = SamplerPrograms(limits.max_batch, *words, self.end_tokens, processors)
+        sampler = SlotSampler(programs, known_tokens)
         # All are started before any is sampled, so the device runs one while the next is traced.
         for logits in {len(one): one for one in runner.warm_up()}.values():
             sampler.warm_up(logits)
@@ -68,6 +72,7 @@ class Engine:
             snapshots=Snapshots(limits.max_batch, range(limits.max_batch + 1, limits.state_slots))
             if limits.state_slots
             else None,
+            is_ready=lambda job, start: encoder is None or encoder.has_encoded(job, start),
         )
         self._checker = RequestChecker(
             limits.max_context,
@@ -115,8 +120,10 @@ class Engine:
             request_id, request, self.limits.max_context, self.tokenizer, self.end_tokens
         )
         generation.job.images = self._checker.place_images(request)
-        with generation.failing_alone():
+        try:
             generation.begin(spans)
+        except Exception as error:  # a constraint is the caller's code, and can fail in any way
+            generation.fail(error)
         self._loop.add(generation)
         return request_id
 

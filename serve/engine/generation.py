@@ -1,12 +1,12 @@
 """One request's progress: what it has produced, and whether it is done."""
 
-import contextlib
 import dataclasses
 import hashlib
+import itertools
 import logging
 import math
 import secrets
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from callwright.sampling.spans import Span
 from callwright.serve.engine.lookup import Lookup
@@ -49,6 +49,8 @@ class Generation:
         self._lookup = Lookup()
         room = max_context - len(request.prompt)
         self._max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
+        self.most_tokens = len(request.prompt) + self._max_tokens
+        """With the prompt."""
         self._end_tokens = () if request.ignore_eos else end_tokens
         self._tokenizer = tokenizer
         self._text = TextStream(request.stop)
@@ -61,14 +63,11 @@ class Generation:
         has_ended = bool(self._output) and self._output[-1].token in self._end_tokens
         return len(self._output) < self._max_tokens and not has_ended and not self.error
 
-    @contextlib.contextmanager
-    def failing_alone(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # a constraint is the caller's code, and can fail in any way
-            logger.warning("A request failed: %r", error)
-            self.error = str(error) or repr(error)
-            self._refusal = error if isinstance(error, RequestError) else None
+    def fail(self, error: Exception) -> None:
+        """End this request alone."""
+        logger.warning("A request failed: %r", error)
+        self.error = str(error) or repr(error)
+        self._refusal = error if isinstance(error, RequestError) else None
 
     def begin(self, spans: Sequence[Span]) -> None:
         """Start the constraint. The text that it opens with is read along with the prompt."""
@@ -84,27 +83,28 @@ class Generation:
         if len(first.top) > self.request.top_logprobs:
             first = dataclasses.replace(first, top=first.top[: self.request.top_logprobs])
         self._append(first)
-        self._inject(rest_of_span)
+        if rest_of_span:
+            self._inject(rest_of_span)
         self._inject_fixed()
-
-    @property
-    def can_draw_again(self) -> bool:
-        """Within this step: nothing was injected, and no mask would hold the others up."""
-        return self.wants_more and not self.unobserved and not self.steering.is_slow
 
     @property
     def room_to_guess(self) -> int:
         """How many tokens could follow the next one without a step of the host's in between."""
-        if not self.can_draw_again or self.job.reuse_limit is not None:
+        if not self.wants_more or self.job.reuse_limit is not None:
             return 0
         return self._max_tokens - len(self._output) - 1
 
-    def looked_up(self) -> list[int]:
-        return self._lookup.guess(self.job.tokens)[: self.room_to_guess]
+    def verifiable(self, guess: Sequence[int]) -> list[int]:
+        """The start of a guess, as far as the reply would go on after each token."""
+        tokens = guess[: self.room_to_guess]
+        return list(itertools.takewhile(lambda token: token not in self._end_tokens, tokens))
+
+    def looked_up(self, unverified: Sequence[int] | None) -> list[int]:
+        return self._lookup.guess(self.job.tokens, unverified)
 
     def drafted(self) -> list[int]:
         draft, self.draft = self.draft, []
-        return draft[: self.room_to_guess]
+        return draft
 
     def add_scores(self, scores: Iterable[ScoredToken]) -> None:
         """Take the scores of the tokens that follow position `job.reuse_limit`."""

@@ -1,6 +1,7 @@
-"""Runs the vision tower, and keeps its last few results: an image may span several steps."""
+"""Runs the vision tower on a thread of its own, and keeps its last few results."""
 
 from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from tqdm import tqdm
 from callwright.kernels_pallas.kernels import compiler_options
 from callwright.model.vision import Patches, VisionTower, cut_patches
 from callwright.serve.engine.images import Image, ImageFormat
+from callwright.serve.engine.scheduler import Job
 
 _KEPT = 4
 
@@ -17,7 +19,8 @@ class ImageEncoder:
     def __init__(self, tower: VisionTower, form: ImageFormat) -> None:
         """It compiles without running: on a CPU, the largest image takes minutes."""
         self._tower, self._form = tower, form
-        self._kept: OrderedDict[bytes, np.ndarray] = OrderedDict()
+        self._kept: OrderedDict[bytes, Future[np.ndarray]] = OrderedDict()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="vision")
         run = jax.jit(
             VisionTower.__call__, compiler_options=compiler_options(jax.default_backend())
         )
@@ -33,18 +36,29 @@ class ImageEncoder:
         memory = self._compiled[self._form.most_tokens].memory_analysis()
         return int(memory.temp_size_in_bytes + memory.output_size_in_bytes) if memory else 0
 
-    def encode(self, image: Image) -> np.ndarray:
-        """[1 + deep layers, tokens and then padding, hidden]."""
-        if (features := self._kept.pop(image.digest, None)) is None:
-            tokens = self._form.tokens_in(image)
-            size = next(size for size in self._compiled if size >= tokens)
-            features = np.asarray(
-                self._compiled[size](self._tower, self._patches(image.pixels, size))
-            )
+    def has_encoded(self, job: Job, start: int) -> bool:
+        """Whether the job has the features of its images from there on. If not, they are begun."""
+        wanted = [placed for placed in job.images if placed.end > start]
+        for placed in wanted:
+            if placed.start not in job.features:
+                job.features[placed.start] = self._begin(placed.image)
+        return all(job.features[placed.start].done() for placed in wanted)
+
+    def waits(self) -> list[Future[np.ndarray]]:
+        return list(self._kept.values())
+
+    def _begin(self, image: Image) -> Future[np.ndarray]:
+        features = self._kept.pop(image.digest, None) or self._thread.submit(self._encode, image)
         self._kept[image.digest] = features
         if len(self._kept) > _KEPT:
             self._kept.popitem(last=False)
         return features
+
+    def _encode(self, image: Image) -> np.ndarray:
+        """[1 + deep layers, tokens and then padding, hidden]."""
+        tokens = self._form.tokens_in(image)
+        size = next(size for size in self._compiled if size >= tokens)
+        return np.asarray(self._compiled[size](self._tower, self._patches(image.pixels, size)))
 
     def _patches(self, pixels: np.ndarray, size: int) -> Patches:
         form = self._form

@@ -114,7 +114,7 @@ def plan_limits(
     max_context, cache_tokens = options.max_context, options.cache_tokens
     context = max_context or model.config.max_context
     bytes_per_page, bytes_per_slot = page_and_slot_bytes(model, kernels)
-    reserve = max(step_reserve(model.config), tower_bytes)  # the tower runs between steps
+    reserve = step_reserve(model.config) + tower_bytes  # the tower runs beside the steps
     max_batch, snapshot_count = options.max_batch or (8 if on_cpu else 64), None
     if bytes_per_slot:
         fifth = max(free - reserve, 0) // 5 // bytes_per_slot

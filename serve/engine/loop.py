@@ -2,41 +2,43 @@
 
 import concurrent.futures
 import dataclasses
-import functools
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax
 import numpy as np
 
-from callwright.serve.engine.drawing import draw
+from callwright.serve.engine.drawing import Drawer
 from callwright.serve.engine.generation import Generation
 from callwright.serve.engine.request import Output
 from callwright.serve.engine.runner import Runner
+from callwright.serve.engine.sampler_steps import Slots
 from callwright.serve.engine.scheduler import Chunk, Scheduler
 from callwright.serve.engine.slot_sampler import SlotSampler
 from callwright.serve.engine.speculation import Speculator
-from callwright.serve.engine.steering import Allowed
-from callwright.serve.engine.steps import Slots
 
-_IDLE_SECONDS = 0.01  # the longest that a step waits when every request is waiting for its mask
+_IDLE_SECONDS = 0.01  # the longest that a step waits when no request can go on
 
 
-class _Pass(NamedTuple):
+@dataclass
+class _Pass:
     """A forward pass that the device has been given. Row i is chunk i, of generation i."""
 
     chunks: Sequence[Chunk]
     generations: Sequence[Generation]
     is_decoding: bool
+    started: float
     logits: jax.Array
     hidden: jax.Array
 
 
 class StepLoop:
-    """While requests only decode, it can give the device the next pass before this one's tokens
-    reach the host. That pass is right whatever they are: if text is injected it has read the first
-    token, and if a request ends its row is dropped.
+    """With asynchronous scheduling while requests only decode.
+
+    The device gets the next forward pass before this one's tokens reach the host, and takes them
+    from the sampler itself. No result can make that pass wrong. If text is injected, the pass has
+    read the first token of it; if a request ends, its row is ignored.
     """
 
     def __init__(
@@ -44,12 +46,11 @@ class StepLoop:
     ) -> None:
         self.generations: dict[int, Generation] = {}
         # A CPU would run the pass on the host's own cores, and only add the rows that are dropped.
-        self.runs_ahead = runner.takes_device_tokens and jax.default_backend() != "cpu"
+        self.runs_ahead = jax.default_backend() != "cpu"
         self._scheduler, self._speculator = scheduler, speculator
-        self._runner, self._sampler = runner, sampler
+        self._runner, self._sampler, self._drawer = runner, sampler, Drawer(sampler)
         self._ahead: _Pass | None = None
         self._parked: dict[int, Slots] = {}  # the sampler rows of preempted requests
-        self._slow_masks = concurrent.futures.ThreadPoolExecutor(thread_name_prefix="mask")
 
     def add(self, generation: Generation) -> None:
         self.generations[generation.job.id] = generation
@@ -59,38 +60,37 @@ class StepLoop:
         if generation := self.generations.pop(request_id, None):
             self._scheduler.remove(generation.job)
             self._parked.pop(request_id, None)
+            self._drawer.forget(generation)
         if not self._scheduler.running:
             self._ahead = None
 
     def step(self) -> list[Output]:
-        started = time.perf_counter()
+        outputs = self._report(self._drawer.draw_held())
         current, self._ahead = self._ahead or self._start(), None
         if current is None:
-            return []
-        chunks, generations, is_decoding, logits, _ = current
+            if not outputs and self.generations:
+                self._wait_for_work()
+            return outputs
+        chunks, generations = current.chunks, current.generations
         rows = [row for row, chunk in enumerate(chunks) if chunk.job.id in self.generations]
-        reporting = [generations[row] for row in rows if chunks[row].is_last]
 
-        # The device is busy with the forward pass until its results are asked for.
-        masks = self._masks(current, rows)
+        # All this overlaps the forward pass. Nothing waits for the device until `accept`.
+        for row in rows:
+            self._update_slot(chunks[row], generations[row])
         self._commit(current, rows)
-        meanwhile = None
-        if len(masks) == len(chunks) and (following := self._following(current)):
-            meanwhile = functools.partial(self._run_ahead, following, generations)
-        right = draw(self._sampler, logits, chunks, generations, masks, meanwhile)
+        wanted = {row: self._verifiable(current, row) for row in rows if chunks[row].is_last}
+        draw = self._drawer.start(current.logits, chunks, generations, wanted)
+        drafts = self._speculator.draft(chunks, draw)
+        if following := self._following(current, draw.drafts, is_drafted=drafts is not None):
+            feed = draw.feed if drafts is None else drafts
+            self._ahead = self._forward(following, generations, feed, is_decoding=True)
 
-        for row, count in right.items():
-            generations[row].rerun = self._scheduler.confirm(chunks[row].job, count)
-            generations[row].steering.work_ahead(self._slow_masks)
-        if is_decoding:
-            seconds = time.perf_counter() - started
-            self._speculator.ledger.record(chunks, sum(right.values()), seconds)
-        self._speculator.draft(chunks, generations, right)
-        outputs = [generation.report() for generation in reporting]
-        for output in outputs:
-            if output.finish_reason:
-                self.remove(output.request_id)
-        return outputs
+        self._settle(current, draw.accept())
+        if drafts is not None:
+            self._speculator.take_drafts(drafts, generations, is_overlapped=bool(following))
+        if self._ahead:
+            self._ahead.chunks = self._speculator.as_fed(following, generations, draw.accepted)
+        return outputs + self._report(draw.finished)
 
     def _start(self) -> _Pass | None:
         if not (chunks := self._schedule()):
@@ -99,49 +99,75 @@ class StepLoop:
         pairs = zip(chunks, generations, strict=True)
         if is_decoding := all(one.is_last and one.size == 1 + own.rerun for one, own in pairs):
             chunks = self._speculator.with_guesses(chunks, generations)
-        return _Pass(chunks, generations, is_decoding, *self._runner.forward(chunks))
+        return self._forward(chunks, generations, None, is_decoding=is_decoding)
+
+    def _forward(
+        self,
+        chunks: Sequence[Chunk],
+        generations: Sequence[Generation],
+        feed: jax.Array | None,
+        *,
+        is_decoding: bool,
+    ) -> _Pass:
+        started = time.perf_counter()
+        self._speculator.reserve_for_drafts(chunks, generations)
+        return _Pass(chunks, generations, is_decoding, started, *self._runner.forward(chunks, feed))
 
     def _schedule(self) -> list[Chunk]:
-        waits = {
-            job: self.generations[job.id].steering.unfinished for job in self._scheduler.running
-        }
-        slots = {job: job.slot for job in waits}
-        chunks = self._scheduler.schedule(paused=[job for job, wait in waits.items() if wait])
-        # A processor's state may come from logits, so tokens alone could not restore it.
-        readmitted = [chunk.job for chunk in chunks if chunk.admitted]
-        for job, slot in slots.items():
-            if job.slot != slot or job in readmitted:
-                self._parked[job.id] = self._sampler.read(slot)
-        if not chunks:
-            concurrent.futures.wait(filter(None, waits.values()), _IDLE_SECONDS, "FIRST_COMPLETED")
+        scheduler = self._scheduler
+        slots, preemptions = {job: job.slot for job in scheduler.running}, scheduler.preemptions
+        chunks = scheduler.schedule(paused=self._drawer.held_jobs)
+        if scheduler.preemptions > preemptions:
+            # A processor's state may come from logits, so tokens alone could not restore it.
+            readmitted = [chunk.job for chunk in chunks if chunk.admitted]
+            for job, slot in slots.items():
+                if job.slot != slot or job in readmitted:
+                    self._parked[job.id] = self._sampler.read(slot)
+                    self._drawer.forget(self.generations[job.id])
         return chunks
 
-    def _following(self, current: _Pass) -> list[Chunk]:
-        """The next step's chunks, if they do not depend on this step's tokens."""
-        chunks, generations = current.chunks, current.generations
+    def _wait_for_work(self) -> None:
+        """For a slow mask, or an image."""
+        if waits := [one for one in self._drawer.waits() + self._runner.waits() if not one.done()]:
+            concurrent.futures.wait(waits, _IDLE_SECONDS, "FIRST_COMPLETED")
+
+    def _verifiable(self, current: _Pass, row: int) -> Sequence[int]:
+        chunk = current.chunks[row]
+        if not chunk.guess:
+            return ()
+        guess = chunk.guess[: self._scheduler.most_accepted(chunk.job)]
+        return current.generations[row].verifiable(guess)
+
+    def _following(
+        self, current: _Pass, unverified: dict[int, Sequence[int]], *, is_drafted: bool
+    ) -> list[Chunk]:
+        """The next step's chunks, if this one gives every request a token and leaves it going."""
+        generations = current.generations
         if (
-            self.runs_ahead
-            and all(chunk.size == 1 for chunk in chunks)
-            and all(one.room_to_guess > 0 for one in generations)
-            and not self._speculator.needs_tokens(generations)
+            not self.runs_ahead
+            or len(unverified) < len(generations)
+            or not all(one.room_to_guess > 0 for one in generations)
         ):
-            return self._scheduler.continued(chunks)
-        return []
+            return []
+        chunks = self._scheduler.continued(current.chunks, unverified, self._drawer.late_jobs)
+        return chunks and self._speculator.with_guesses(chunks, generations, is_drafted=is_drafted)
 
-    def _run_ahead(
-        self, chunks: Sequence[Chunk], generations: Sequence[Generation], tokens: jax.Array
-    ) -> None:
-        self._ahead = _Pass(chunks, generations, True, *self._runner.forward(chunks, tokens))
+    def _settle(self, current: _Pass, accepted: dict[int, int]) -> None:
+        for row, count in accepted.items():
+            current.generations[row].rerun = self._scheduler.confirm(current.chunks[row].job, count)
+        now = time.perf_counter()
+        if current.is_decoding:
+            ledger = self._speculator.ledger
+            ledger.record(current.chunks, sum(accepted.values()), now - current.started)
+        if self._ahead:
+            self._ahead.started = now
 
-    def _masks(self, current: _Pass, rows: Sequence[int]) -> dict[int, Allowed]:
-        masks = {}
-        for row in rows:
-            chunk, generation = current.chunks[row], current.generations[row]
-            self._update_slot(chunk, generation)
-            if chunk.is_last:
-                with generation.failing_alone():
-                    masks[row] = generation.steering.allowed()
-        return masks
+    def _report(self, generations: Sequence[Generation]) -> list[Output]:
+        outputs = [generation.report() for generation in generations]
+        for output in outputs:
+            if output.finish_reason:
+                self.remove(output.request_id)
+        return outputs
 
     def _commit(self, current: _Pass, rows: Sequence[int]) -> None:
         for row in rows:
@@ -162,8 +188,9 @@ class StepLoop:
             self._sampler.fill(
                 job.slot, row or self._sampler.new_row(params, generation.seed, request.prompt)
             )
-        self._sampler.observe(job.slot, generation.unobserved)
-        generation.unobserved.clear()
+        if generation.unobserved:
+            self._sampler.observe(job.slot, generation.unobserved)
+            generation.unobserved.clear()
 
     def _score(self, chunk: Chunk, generation: Generation, hidden: np.ndarray) -> None:
         # After a preemption, the chunk may start among tokens that are scored already.

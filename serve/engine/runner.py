@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -9,9 +10,9 @@ import numpy as np
 from tqdm import tqdm
 
 from callwright.model.ngram_table import NgramTable
-from callwright.model.step import Batch
-from callwright.serve.engine.batches import pack_batch, pack_draft, pack_images, pack_ngrams
 from callwright.serve.engine.deployment import Deployment
+from callwright.serve.engine.extra_inputs import pack_features, pack_ngrams
+from callwright.serve.engine.packing import FEED_WIDTH, NEWEST_PAGES, Packed
 from callwright.serve.engine.request import ScoredToken, scored_tokens
 from callwright.serve.engine.scheduler import Chunk, Job
 
@@ -21,55 +22,48 @@ _SCORED_AT_ONCE = 64  # prompt tokens; each needs a row of logits
 class Runner:
     def __init__(self, deployment: Deployment, ngram_tables: Sequence[NgramTable]) -> None:
         self._deployment, self._ngram_tables = deployment, ngram_tables
-
-    @property
-    def takes_device_tokens(self) -> bool:
-        """Other hosts, and n-gram tables, need a step's tokens on the host."""
-        return self._deployment.hosts.count == 1 and not self._ngram_tables
+        self._packer = deployment.shard.programs.packer
+        self._page_counts = [0] * deployment.limits.max_batch  # in each slot's table on the device
 
     def warm_up(self) -> Iterator[jax.Array]:
         """Compile every shape that a request can reach, yielding its logits. Page 0 is spoiled."""
         limits = self._deployment.limits
-        chunks = [Chunk(Job(0, [0], pages=array("i", [0]), slot=0), 0, 1)]
+        chunks = [Chunk(Job(0, [0], pages=array("i", [0]), slot=0), 0, 1, admitted=True)]
         for bucket in tqdm(limits.buckets[::-1], desc="Compiling", unit="shape"):
             logits, hidden = self.forward(chunks, bucket=bucket)
             if self._deployment.model.drafter is not None:
-                self.draft(chunks, [0], 0, bucket=bucket)
+                self.draft(np.zeros((limits.max_batch, FEED_WIDTH), np.int32), is_wanted=False)
             yield logits
         self.score(np.asarray(hidden), [0], 0)
         if limits.state_slots:
             self.copy_state(0, 0)
 
     def forward(
-        self, chunks: Sequence[Chunk], tokens: jax.Array | None = None, *, bucket: int | None = None
+        self, chunks: Sequence[Chunk], feed: Any = None, *, bucket: int | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """Logits, a row for each chunk, and the hidden states of the chunks' tokens, end to end.
+        """Logits, a row for each chunk and guess, and the hidden states of their tokens.
 
-        `tokens`, on the device, are for chunks whose own have not reached the host yet.
+        `feed`, from the sampler, is for chunks whose tokens have not reached the host yet.
         """
         for chunk in chunks:
-            if chunk.restore_from is not None:
-                self.copy_state(chunk.restore_from, chunk.job.slot)
-        batch = self._pack(chunks, bucket)
-        logits, hidden = self._call(
-            "forward", batch if tokens is None else batch._replace(tokens=tokens)
-        )
+            self._prepare_slot(chunk)
+        bucket = bucket or self._packer.bucket_for(chunks)
+        features = pack_features(chunks, bucket) if self._packer.reads_images else None
+        packed = Packed(self._packer.pack(chunks, bucket), features)
+        if tables := self._ngram_tables:
+            # The table is in host memory, so this much of a step cannot overlap the last.
+            on_host = None if feed is None else np.asarray(feed)
+            packed = packed._replace(ngrams=pack_ngrams(chunks, tables, bucket, on_host))
+        logits, hidden = self._call("forward", packed, self._for_all_hosts(feed))
         return logits, hidden
 
-    def draft(
-        self,
-        chunks: Sequence[Chunk],
-        accepted: Sequence[int],
-        length: int,
-        *,
-        bucket: int | None = None,
-    ) -> jax.Array:
-        """The drafter's guesses, a row for each chunk of the last forward pass."""
-        batch, page_size = self._pack(chunks, bucket), self._deployment.limits.page_size
-        guesses: jax.Array = self._call(
-            "draft", pack_draft(chunks, batch, accepted, page_size, length)
-        )
-        return guesses
+    def draft(self, feed: Any, *, is_wanted: bool) -> jax.Array:
+        """Let the drafter read the last forward pass, and perhaps add its drafts to the feed."""
+        drafted: jax.Array = self._call("draft", self._for_all_hosts(feed), is_wanted)
+        return drafted
+
+    def waits(self) -> list[Future[Any]]:
+        return self._deployment.encoder.waits() if self._deployment.encoder else []
 
     def copy_state(self, source: int, target: int) -> None:
         self._call("copy_state", source, target)
@@ -86,14 +80,16 @@ class Runner:
             scored += scored_tokens(targets[span], logprobs, top, np.zeros(_SCORED_AT_ONCE, bool))
         return scored[: len(tokens)]
 
-    def _pack(self, chunks: Sequence[Chunk], bucket: int | None) -> Batch:
-        batch = pack_batch(chunks, self._deployment.limits, bucket)
-        size = len(batch.tokens)
-        if encoder := self._deployment.encoder:
-            batch = batch._replace(images=pack_images(chunks, size, encoder.encode))
-        if self._ngram_tables:
-            batch = batch._replace(ngrams=pack_ngrams(chunks, self._ngram_tables, size))
-        return batch
+    def _prepare_slot(self, chunk: Chunk) -> None:
+        slot, pages = chunk.job.slot, chunk.job.pages
+        if chunk.restore_from is not None:
+            self.copy_state(chunk.restore_from, slot)
+        if chunk.admitted or len(pages) > self._page_counts[slot] + NEWEST_PAGES:
+            self._call("set_page_table", slot, np.array(pages, np.int32))
+        self._page_counts[slot] = len(pages)
+
+    def _for_all_hosts(self, feed: Any) -> Any:
+        return feed if feed is None or self._deployment.hosts.count == 1 else np.asarray(feed)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         self._deployment.hosts.send((method, arguments))

@@ -3,12 +3,17 @@
 import itertools
 from array import array
 from collections import deque
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from callwright.serve.engine.images import PlacedImage
 from callwright.serve.engine.pages import PagePool, page_digest
 from callwright.serve.engine.snapshots import Snapshots, Worth
+
+ON_DEVICE = -1
+"""Stands for a guessed token that only the device knows."""
 
 _MILESTONE_TOKENS = 1024
 _SHORT = 64  # tokens; more than most injected text
@@ -26,6 +31,8 @@ class Job:
     boundaries: set[int] = field(default_factory=set)
     """Where later prompts are likely to part from this one, so recurrent state is kept there."""
     images: Sequence[PlacedImage] = ()
+    features: dict[int, Future[Any]] = field(default_factory=dict)
+    """Of the images that it has yet to read, by their starts."""
     salt: bytes = b""
     """A digest. Jobs share pages only if theirs are equal."""
     computed: int = 0
@@ -33,7 +40,6 @@ class Job:
     slot: int = -1
     """While running, its row in the per-request state on the device."""
     pages: "array[int]" = field(default_factory=lambda: array("i"))
-    """Not a list, since every step copies them all into its page table."""
     digests: list[bytes] = field(default_factory=list)
     passing: dict[bool, bytes] = field(default_factory=dict)
     """Its last snapshot at no boundary; under True, the last such at a milestone."""
@@ -44,8 +50,7 @@ class Job:
         return Worth.LAST_BOUNDARY if place == max(self.boundaries) else Worth.BOUNDARY
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """The tokens `job.tokens[start:end]`, for one step. Decoding is a chunk of one."""
 
     job: Job
@@ -57,10 +62,14 @@ class Chunk:
     """For a job that was just admitted, the slot that has its recurrent state."""
     guess: Sequence[int] = ()
     """Tokens that may follow. They run through the model too, and are not committed."""
+    unverified: Sequence[int] | None = None
+    """Given if it follows a step that is still running: that step's guess. The device will move the
+    chunk past as much of it as is accepted."""
 
     @property
     def size(self) -> int:
-        return self.end - self.start + len(self.guess)
+        """At most, while it is unverified."""
+        return self.end - self.start + len(self.guess) + len(self.unverified or ())
 
     @property
     def is_last(self) -> bool:
@@ -78,9 +87,13 @@ class Scheduler:
         max_batch: int,
         step_tokens: int,
         snapshots: Snapshots | None = None,
+        is_ready: Callable[[Job, int], bool] = lambda job, start: True,
     ) -> None:
-        """`snapshots` is for a model with recurrent state."""
-        self._snapshots = snapshots
+        """`snapshots` is for a model with recurrent state.
+
+        `is_ready` says whether a job can run from a position on. Others overtake one that cannot.
+        """
+        self._snapshots, self._is_ready = snapshots, is_ready
         self.pool = PagePool(page_count)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # oldest first
@@ -120,13 +133,27 @@ class Scheduler:
             budget -= end - job.computed
         return chunks
 
-    def continued(self, chunks: Sequence[Chunk]) -> list[Chunk]:
-        """The step after one that only decodes, before its tokens are known; or else nothing."""
-        if len(chunks) < len(self.running) or (self.waiting and self._free_slots):
+    def continued(
+        self, chunks: Sequence[Chunk], unverified: Mapping[int, Sequence[int]], paused: Sized
+    ) -> list[Chunk]:
+        """The step after these chunks, before its tokens are known, if it will only decode."""
+        if len(chunks) + len(paused) < len(self.running) or self._next_to_admit():
             return []
-        if not all(self.reserve(chunk.job, chunk.end + 1) for chunk in chunks):
-            return []
-        return [Chunk(chunk.job, chunk.end, chunk.end + 1) for chunk in chunks]
+        following = [
+            Chunk(chunk.job, chunk.end, chunk.end + 1, unverified=unverified[row])
+            for row, chunk in enumerate(chunks)
+        ]
+        has_room = all(self.reserve(one.job, one.start + one.size) for one in following)
+        return following if has_room else []
+
+    def as_fed(self, chunk: Chunk, accepted: int, guess: Sequence[int]) -> Chunk:
+        """An unverified chunk, as the device runs it."""
+        start = chunk.start if self._snapshots else chunk.start + accepted
+        return Chunk(chunk.job, start, chunk.end + accepted, guess=guess)
+
+    def most_accepted(self, job: Job) -> int:
+        """Accepted tokens join the next chunk. Over a page's edge, they would cost a snapshot."""
+        return -(len(job.tokens) + 1) % self._page_size if self._snapshots else self._step_tokens
 
     def reserve(self, job: Job, length: int) -> bool:
         """Give a job pages for so many tokens, if that preempts no one."""
@@ -145,8 +172,8 @@ class Scheduler:
         spare, extended = min(self.spare_rows(len(chunks)), self._step_tokens - tokens), []
         for chunk, guesser in zip(chunks, guessers, strict=True):
             guess = guesser()[:spare] if spare else ()
-            guess = guess[: self._room_to_guess(chunk.job, len(guess))]
-            extended.append(replace(chunk, guess=guess))
+            guess = guess[: self._room_to_guess(chunk, len(guess))]
+            extended.append(chunk._replace(guess=guess))
             spare -= len(guess)
         return extended
 
@@ -165,6 +192,8 @@ class Scheduler:
         """
         job = chunk.job
         job.computed = chunk.end
+        if chunk.start // self._page_size == chunk.end // self._page_size:
+            return None
         self._extend_digests(job)
         for index in range(chunk.start // self._page_size, chunk.end // self._page_size):
             self.pool.publish(job.pages[index], job.digests[index])
@@ -185,13 +214,13 @@ class Scheduler:
         edge = end - end % self._page_size
         return edge if self._snapshots and end < len(job.tokens) and edge > job.computed else end
 
-    def _room_to_guess(self, job: Job, wanted: int) -> int:
-        """How many tokens past its end a job may run. It preempts no one for them."""
-        if self._snapshots:
-            # Accepted tokens join the next chunk. Over a page's edge, they would cost a snapshot.
-            wanted = min(wanted, -(len(job.tokens) + 1) % self._page_size)
-        self.reserve(job, len(job.tokens) + wanted)
-        return min(wanted, len(job.pages) * self._page_size - len(job.tokens))
+    def _room_to_guess(self, chunk: Chunk, wanted: int) -> int:
+        """How many tokens past its end a chunk may run. It preempts no one for them."""
+        job, end = chunk.job, chunk.start + chunk.size
+        if chunk.unverified is None:
+            wanted = min(wanted, self.most_accepted(job))
+        self.reserve(job, end + wanted)
+        return min(wanted, len(job.pages) * self._page_size - end)
 
     def _grow_running(self) -> None:
         index = 0
@@ -205,24 +234,32 @@ class Scheduler:
                 self.waiting.appendleft(youngest)
                 self.preemptions += 1
 
+    def _next_to_admit(self) -> tuple[Job, list[int], int, int | None] | None:
+        """The job, its cached pages, how many of those it can reuse, and its state's slot."""
+        for job in itertools.islice(self.waiting, len(self._free_slots)):
+            self._extend_digests(job)
+            # The last token is always computed: its logits are not cached.
+            reusable = len(job.tokens) - 1 if job.reuse_limit is None else job.reuse_limit
+            known = self.pool.longest_prefix(job.digests[: reusable // self._page_size])
+            count, source = len(known), None
+            if self._snapshots:
+                count, source = self._snapshots.latest(job.digests[:count])
+            if self._is_ready(job, count * self._page_size):
+                return job, known, count, source
+        return None
+
     def _admit(self) -> tuple[Job | None, int | None]:
-        if not self.waiting or not self._free_slots:
+        if (found := self._next_to_admit()) is None:
             return None, None
-        job, size = self.waiting[0], self._page_size
-        self._extend_digests(job)
-        # The last token is always computed: its logits are not cached.
-        reusable = len(job.tokens) - 1 if job.reuse_limit is None else job.reuse_limit
-        known = self.pool.longest_prefix(job.digests[: reusable // size])
-        count, source = len(known), None
-        if self._snapshots:
-            count, source = self._snapshots.latest(job.digests[:count])
+        (job, known, count, source), size = found, self._page_size
         # Room for the whole prompt is taken at once, so that prefills never preempt each other.
         pages = self.pool.acquire(self._pages_for(len(job.tokens)) - count, known[:count])
         if pages is None:
             return None, None
         job.pages, job.computed = array("i", pages), count * size
         job.slot = self._free_slots.pop()
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(job)
+        self.running.append(job)
         if self._snapshots:
             if len(known) > count:  # where it parts from an earlier prompt, others may too
                 job.boundaries.add(len(known) * size)
@@ -236,6 +273,7 @@ class Scheduler:
         self.pool.release(job.pages)
         self._free_slots.append(job.slot)
         job.pages, job.computed, job.slot = array("i"), 0, -1
+        job.features.clear()
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self._page_size)

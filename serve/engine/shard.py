@@ -9,59 +9,80 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from callwright.kernels_pallas.kernels import Kernels
-from callwright.model.drafting import DraftInputs
-from callwright.model.step import Batch
 from callwright.model.transformer import Transformer
 from callwright.sampling.logprobs import Logprobs
-from callwright.serve.engine.batches import feature_shape, with_full_page_table
+from callwright.serve.engine.extra_inputs import feature_shape
 from callwright.serve.engine.limits import Limits
+from callwright.serve.engine.packing import Packed
 from callwright.serve.engine.programs import WHOLE, Programs
 
 
 class Shard:
-    """Results are whole, and lie on this host's first device."""
+    """With several hosts, results lie on this host's first device, and a feed is NumPy's."""
 
     def __init__(self, model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh) -> None:
-        self._programs = programs = Programs(model, kernels, limits, mesh)
-        self._limits, self._weights = limits, jax.tree.leaves(model)
-        self._cache, self._everywhere = programs.empty_cache(), NamedSharding(mesh, WHOLE)
-        self._hidden: jax.Array | None = None  # of the last step
+        self.programs = programs = Programs(model, kernels, limits, mesh)
+        self._weights, self._everywhere = jax.tree.leaves(model), NamedSharding(mesh, WHOLE)
+        self._cache, self._page_tables, self._no_feed = programs.empty_state()
+        self._is_alone = self._everywhere.is_fully_addressable
+        self._last: tuple[Any, ...] = ()  # what the last step took, and its hidden states
         self._no_images = {
-            size: programs.jit(
+            programs.packer.size(size): programs.on_each(
                 functools.partial(jnp.zeros, shape, model.precision.dtype), (), WHOLE
             )()
             for size in limits.buckets
             if (shape := feature_shape(model.config, size))
         }
 
-    def forward(self, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        batch = with_full_page_table(batch, self._limits)
-        if self._everywhere.num_devices > 1 and self._everywhere.is_fully_addressable:
-            # The sampler's tokens must be spread; the host's go the same way, to share a program.
-            batch = batch._replace(tokens=jax.device_put(batch.tokens, self._everywhere))
-        if batch.images is not None and batch.images.features is None:
-            blank = self._no_images[len(batch.tokens)]
-            batch = batch._replace(images=batch.images._replace(features=blank))
-        logits, hidden, self._cache = self._programs.forward(self._weights, self._cache, batch)
-        self._hidden = hidden
-        return logits.addressable_data(0), hidden.addressable_data(0)
+    @property
+    def logits_placement(self) -> NamedSharding:
+        placement = self.programs.logits_placement
+        if self._is_alone:
+            return placement
+        return NamedSharding(Mesh(self.programs.mesh.local_devices[:1], ("device",)), WHOLE)
 
-    def draft(self, inputs: DraftInputs) -> jax.Array:
-        inputs = inputs._replace(batch=with_full_page_table(inputs.batch, self._limits))
-        guesses, self._cache = self._programs.draft(
-            self._weights, self._cache, self._hidden, inputs
+    def forward(self, packed: Packed, feed: Any) -> tuple[jax.Array, jax.Array]:
+        if self._no_images:
+            blank = self._no_images[len(packed.integers)]
+            features = blank if packed.features is None else self._placed(packed.features)
+            packed = packed._replace(features=features)
+        feed = self._no_feed if feed is None else self._placed(feed)
+        logits, hidden, self._cache, self._page_tables = self.programs.forward(
+            self._weights, self._cache, self._page_tables, packed, feed
         )
-        own: jax.Array = own_copy(guesses)
+        self._last = packed, feed, hidden
+        if self._is_alone:
+            return logits, hidden
+        return jax.device_put(own_copy(logits), self.logits_placement), own_copy(hidden)
+
+    def draft(self, feed: Any, is_wanted: bool) -> jax.Array:
+        packed, last_feed, hidden = self._last
+        state, feeds = (self._cache, self._page_tables), (last_feed, self._placed(feed))
+        feed, self._cache = self.programs.draft(
+            self._weights, *state, packed, feeds, hidden, np.bool_(is_wanted)
+        )
+        own: jax.Array = feed if self._is_alone else own_copy(feed)
+        own.copy_to_host_async()
         return own
 
     def score(self, hidden: np.ndarray, tokens: np.ndarray) -> Logprobs:
-        logprobs: Logprobs = own_copy(self._programs.score(self._weights, hidden, tokens))
+        logprobs: Logprobs = own_copy(self.programs.score(self._weights, hidden, tokens))
         return logprobs
 
     def copy_state(self, source: int, target: int) -> None:
         slots = np.int32(source), np.int32(target)
-        recurrent = self._programs.copy_slot(self._cache.recurrent, *slots)
+        recurrent = self.programs.copy_slot(self._cache.recurrent, *slots)
         self._cache = self._cache._replace(recurrent=recurrent)
+
+    def set_page_table(self, slot: int, pages: np.ndarray) -> None:
+        row = np.pad(pages, (0, self._page_tables.shape[1] - len(pages)))
+        self._page_tables = self.programs.set_page_table(self._page_tables, np.int32(slot), row)
+
+    def _placed(self, array: Any) -> jax.Array:
+        """A program that took it from the host in one step, and not in another, is traced twice."""
+        if isinstance(array, jax.Array):
+            return array
+        return jax.make_array_from_callback(array.shape, self._everywhere, array.__getitem__)
 
 
 def own_copy(replicated: Any) -> Any:

@@ -4,112 +4,119 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from callwright.sampling.mask import Mask, pack_mask
+from callwright.sampling.mask import pack_mask
 from callwright.sampling.params import SamplingParams
-from callwright.sampling.processors import Processor
-from callwright.sampling.spans import MAX_SPAN_TOKENS, MAX_SPANS
-from callwright.sampling.state import make_settings, make_state
-from callwright.serve.engine import steps
+from callwright.sampling.spans import MAX_SPAN_TOKENS
+from callwright.serve.engine import sampler_steps
 from callwright.serve.engine.request import ScoredToken, scored_tokens
+from callwright.serve.engine.sampler_programs import SamplerPrograms
+from callwright.serve.engine.sampler_steps import Slots
 from callwright.serve.engine.steering import Allowed
 
-_fill_slot = jax.jit(steps.fill_slot, donate_argnums=0)
-_read_slot = jax.jit(steps.read_slot)
-_observe_slot = jax.jit(steps.observe_slot, donate_argnums=0, static_argnames="processors")
-_sample_slots = jax.jit(steps.sample_slots, donate_argnums=0, static_argnames="processors")
+_ALL_SPANS = -1
 
 
-class Sampled(NamedTuple):
-    first: ScoredToken
-    rest_of_span: list[int]
+class Order(NamedTuple):
+    """How to sample one row of logits."""
+
+    slot: int
+    allowed: Allowed
+    depth: int = 0
+    draft_token: int = 0
+
+
+Sampled = tuple[ScoredToken, list[int]]
+"""A token, and the rest of the span that it begins."""
 
 
 class SlotSampler:
-    def __init__(
-        self,
-        slot_count: int,
-        known_tokens: np.ndarray,
-        end_tokens: Sequence[int],
-        processors: Sequence[Processor],
-    ) -> None:
-        self._slot_count, self._vocabulary_size = slot_count, len(known_tokens)
-        self._end_tokens, self._processors = end_tokens, tuple(processors)
-        self._known = pack_mask(known_tokens[None])
+    def __init__(self, programs: SamplerPrograms, known_tokens: np.ndarray) -> None:
+        self.slot_count, self.new_row = programs.slot_count, programs.new_row
+        self._programs = programs
+        self._known = pack_mask(np.pad(known_tokens, (0, programs.width - len(known_tokens)))[None])
         self._open_masks: dict[int, jax.Array] = {}
-        self._slots = jax.tree.map(
-            lambda row: jnp.zeros((slot_count, *row.shape[1:]), row.dtype),
-            self.new_row(SamplingParams(), 0, []),
-        )
+        self._last_orders: tuple[list[int], Any] = [], None
+        zeros = jax.tree.map(lambda one: np.zeros(one.shape, one.dtype), programs.shapes)
+        self._slots: Slots = jax.device_put(zeros, programs.placements, may_alias=False)
 
     def warm_up(self, logits: jax.Array) -> None:
         """Compile all that these logits' shape needs. It leaves slot 0 scribbled."""
-        self._slots = jax.device_put(self._slots, logits.sharding)  # where sampling will leave them
         self.fill(0, self.new_row(SamplingParams(), 0, [0]))
         self.fill(0, self.read(0))
         self.observe(0, [0])
         for tokens in (None, self._known[0]):
-            self.sample(logits, {0: (0, Allowed(tokens, []))}, 0)
+            self.sample(logits, {0: Order(0, Allowed(tokens, []))}, 0)
 
-    def new_row(self, params: SamplingParams, seed: int, prompt: Sequence[int]) -> steps.Slots:
-        size, processors = self._vocabulary_size, self._processors
-        return steps.Slots(
-            make_settings(params, seed, size, end_tokens=self._end_tokens, processors=processors),
-            make_state(prompt, size, processors=processors),
-        )
+    def fill(self, slot: int, row: Slots) -> None:
+        self._slots = self._programs.fill(self._slots, np.int32(slot), row)
 
-    def fill(self, slot: int, row: steps.Slots) -> None:
-        self._slots = _fill_slot(self._slots, np.int32(slot), row)
-
-    def read(self, slot: int) -> steps.Slots:
-        row: steps.Slots = jax.device_get(_read_slot(self._slots, np.int32(slot)))
+    def read(self, slot: int) -> Slots:
+        row: Slots = jax.device_get(self._programs.read(self._slots, np.int32(slot)))
         return row
 
     def observe(self, slot: int, tokens: Sequence[int]) -> None:
         for start in range(0, len(tokens), MAX_SPAN_TOKENS):
             some = np.array(tokens[start : start + MAX_SPAN_TOKENS], np.int32)
             padded = np.pad(some, (0, MAX_SPAN_TOKENS - len(some)))
-            self._slots = _observe_slot(
-                self._slots, np.int32(slot), padded, np.int32(len(some)), self._processors
+            state = self._programs.observe(
+                *self._slots, np.int32(slot), padded, np.int32(len(some))
             )
+            self._slots = self._slots._replace(state=state)
 
     def sample(
-        self,
-        logits: jax.Array,
-        rows: Mapping[int, tuple[int, Allowed]],
-        top: int,
-        meanwhile: Callable[[jax.Array], None] | None = None,
-    ) -> dict[int, Sampled]:
-        """For each row that is given a slot and what it allows, a choice and `top` alternatives.
+        self, logits: jax.Array, orders: Mapping[int, Order], top: int
+    ) -> tuple[jax.Array, Callable[[], dict[int, Sampled]]]:
+        """Start sampling these rows, with `top` alternatives each.
 
-        `meanwhile` gets every row's token, still on the device, before the host waits for them.
+        Returns the feed for the next step, on the device, and a function that waits for the
+        results. Those leave out the rows that follow a rejected draft token.
         """
-        slots = np.full(len(logits), self._slot_count, np.int32)
-        slots[list(rows)] = [slot for slot, _ in rows.values()]
-        mask = self._mask(len(logits), {row: allowed for row, (_, allowed) in rows.items()})
-        next_tokens, results, self._slots = _sample_slots(
-            self._slots, logits, slots, mask, np.bool_(top > 0), self._processors
-        )
-        if meanwhile:
-            meanwhile(next_tokens)
-        tokens, lengths, is_span, logprobs = steps.read_results(np.asarray(results))
-        firsts = scored_tokens(tokens[:, 0], logprobs, top, is_span)
-        return {row: Sampled(firsts[row], tokens[row, 1 : lengths[row]].tolist()) for row in rows}
+        rows, settings = len(logits), self._slots.settings
+        inputs = self._table(rows, orders, top), self._mask(rows, orders)
+        table, feed, state = self._programs.sample(*self._slots, logits, *inputs)
+        self._slots = Slots(settings, state)
+        table.copy_to_host_async()
 
-    def _mask(self, row_count: int, rows: Mapping[int, Allowed]) -> Mask:
-        if row_count not in self._open_masks:
-            self._open_masks[row_count] = jnp.asarray(self._known.repeat(row_count, 0))
-        tokens: Any = self._open_masks[row_count]
-        spans = np.ones((row_count, MAX_SPANS), bool)
-        if any(allowed.tokens is not None for allowed in rows.values()):
-            tokens = self._known.repeat(row_count, 0)
-        for row, allowed in rows.items():
-            if allowed.spans:
-                spans[row, : len(allowed.spans)] = allowed.spans
-            if allowed.tokens is not None:
-                width = min(len(allowed.tokens), tokens.shape[1])
-                tokens[row, :width] &= allowed.tokens[:width]
-                tokens[row, width:] = 0
-        return Mask(tokens, spans)
+        def fetch() -> dict[int, Sampled]:
+            results = sampler_steps.read_results(np.asarray(table))
+            tokens, lengths = results.tokens, results.lengths.tolist()
+            firsts = scored_tokens(tokens[:, 0], results.logprobs, top, results.is_span)
+            return {
+                row: (firsts[row], tokens[row, 1:length].tolist() if length > 1 else [])
+                for row in orders
+                if (length := lengths[row])
+            }
+
+        return feed, fetch
+
+    def _table(self, rows: int, orders: Mapping[int, Order], top: int) -> Any:
+        """While the same requests only decode, it stays the same, and is not sent again."""
+        values, idle = [], (self.slot_count, 0, 0, 0, 0)
+        for order in map(orders.get, range(rows)):
+            if order is None:
+                values += idle
+                continue
+            spans = order.allowed.spans
+            bits = sum(1 << n for n, is_on in enumerate(spans) if is_on) if spans else _ALL_SPANS
+            values += order.slot, order.depth, order.draft_token, bits, top > 0
+        if values != self._last_orders[0]:
+            table = np.array(values, np.int32).reshape(rows, -1)
+            self._last_orders = values, jax.device_put(table, self._programs.whole)
+        return self._last_orders[1]
+
+    def _mask(self, rows: int, orders: Mapping[int, Order]) -> Any:
+        masked = [(row, one.allowed.tokens) for row, one in orders.items()]
+        if all(tokens is None for _, tokens in masked):
+            if rows not in self._open_masks:
+                known = self._known.repeat(rows, 0)
+                self._open_masks[rows] = jax.device_put(known, self._programs.by_word)
+            return self._open_masks[rows]
+        mask = self._known.repeat(rows, 0)
+        for row, tokens in masked:
+            if tokens is not None:
+                width = min(len(tokens), mask.shape[1])
+                mask[row, :width] &= tokens[:width]
+                mask[row, width:] = 0
+        return jax.device_put(mask, self._programs.by_word)

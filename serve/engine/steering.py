@@ -1,21 +1,22 @@
 """How the engine follows a request's constraint, whatever that is made of."""
 
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
-from typing import NamedTuple, Protocol
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from callwright.sampling.spans import Span
-
-_SLOW_SECONDS = 0.02
 
 
 class Allowed(NamedTuple):
     tokens: np.ndarray | None
     """A packed mask, or None for every token."""
     spans: Sequence[bool]
+    """Empty for every span."""
+
+
+_ANYTHING = Allowed(None, ())
 
 
 class Guide(Protocol):
@@ -38,34 +39,45 @@ Constraint = Callable[[int], Guide]
 """Starts a guide for a reply of at most so many tokens."""
 
 
+@runtime_checkable
+class PreviewingGuide(Guide, Protocol):
+    """With any other guide, no draft token is accepted."""
+
+    def preview(self, tokens: Sequence[int]) -> list[Allowed]:
+        """What `allowed` would say after each token, for as long as no text would be fixed.
+
+        It may stop sooner, and it changes nothing.
+        """
+
+
 class Steering:
     """A guide together with the request's own spans, which must obey it too."""
 
     def __init__(self, guide: Guide | None, own_spans: Sequence[Span]) -> None:
         self.guide = guide
         self.spans = [*(guide.spans if guide else ()), *own_spans]
+        self.pending: Future[list[Allowed]] | None = None
+        """`allowed_along`, on another thread. Until it is done, only that may use the guide."""
         self._own_spans = own_spans
-        self.is_slow = False
-        self._ahead: Future[Allowed] | None = None
+        self._previewer = guide if isinstance(guide, PreviewingGuide) and not own_spans else None
 
     @property
-    def unfinished(self) -> Future[Allowed] | None:
-        return self._ahead if self._ahead and not self._ahead.done() else None
+    def is_ready(self) -> bool:
+        return self.pending is None or self.pending.done()
 
-    def allowed(self) -> Allowed:
-        ahead, self._ahead = self._ahead, None
-        return ahead.result() if ahead else self._compute()
+    @property
+    def takes_drafts(self) -> bool:
+        return self.guide is None or self._previewer is not None
 
-    def work_ahead(self, executor: Executor) -> None:
-        """After a slow mask, the next is made on another thread, so that no one else waits."""
-        if self.is_slow:
-            self._ahead = executor.submit(self._compute)
-
-    def _compute(self) -> Allowed:
+    def allowed_along(self, drafts: Sequence[int]) -> list[Allowed]:
+        """For the next token, and after as many of the draft tokens as can be told."""
         if self.guide is None:
-            return Allowed(None, [True] * len(self.spans))
-        start = time.thread_time()
+            return [_ANYTHING] * (1 + len(drafts))
         tokens, spans = self.guide.allowed()
         own = [self.guide.allows(span.tokens) for span in self._own_spans]
-        self.is_slow = time.thread_time() - start > _SLOW_SECONDS
-        return Allowed(tokens, [*spans, *own])
+        later = self._previewer.preview(drafts) if drafts and self._previewer else []
+        return [Allowed(tokens, [*spans, *own]), *later]
+
+    def take_masks(self, drafts: Sequence[int]) -> list[Allowed]:
+        pending, self.pending = self.pending, None
+        return pending.result() if pending else self.allowed_along(drafts)

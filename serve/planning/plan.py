@@ -8,13 +8,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from callwright.kernels_pallas.checks import Trial
 from callwright.kernels_pallas.kernels import Kernels
-from callwright.kernels_pallas.selection import Trial, select_kernels
+from callwright.kernels_pallas.selection import select_kernels
 from callwright.model.cache_layout import page_and_slot_bytes
 from callwright.model.describing import quantization_of
-from callwright.model.parameters import bytes_per_device, parameters_of, parts_together
+from callwright.model.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
-from callwright.serve.engine.batches import abstract_batch
+from callwright.model.workload import workload_of
 from callwright.serve.engine.limits import Limits, check_cache_dtype, plan_limits, step_reserve
 from callwright.serve.engine.programs import Programs
 from callwright.serve.errors import StartupError
@@ -61,7 +62,13 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Pla
     check_cache_dtype(options, target.chip.platform)
     logger.info("Compiling the kernels for %s", target)
     trial = Trial("compiles for", lambda run, _, given: compile_for_one(devices[0], run, *given))
-    kernels = select_kernels(options.kernels, model.workload(), devices[0], trial)
+    kernels = select_kernels(
+        options.kernels,
+        workload_of(model),
+        devices[0],
+        trial,
+        quantize_activations=options.quantize_activations,
+    )
     memory = Memory(
         available=target.chip.memory,
         weights=bytes_per_device(model),
@@ -99,14 +106,7 @@ def compile_step(
     model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, tokens: int
 ) -> Any:
     programs = Programs(model, kernels, limits, mesh)
-    weights = [
-        jax.ShapeDtypeStruct(parts_together(one), one.get_value().dtype)
-        for one in parameters_of(model).values()
-    ]
-    cache = jax.eval_shape(programs.empty_cache)
-    return compile_jitted(
-        programs.forward, mesh, weights, cache, abstract_batch(model, limits, tokens)
-    )
+    return compile_jitted(programs.forward, mesh, *programs.forward_operands(tokens))
 
 
 def _limits(

@@ -1,13 +1,10 @@
 """The real models as `serve` would deploy them, with abstract operands for their steps."""
 
-import jax
+import dataclasses
 
-from callwright.kernels_pallas.kernels import kernels_for
-from callwright.model.drafting import DraftInputs
-from callwright.model.parameters import bytes_per_device, parameters_of, parts_together
-from callwright.model.step import Batch
+from callwright.kernels_pallas.kernels import kernels_for, with_options
+from callwright.model.parameters import bytes_per_device
 from callwright.serve.engine import EngineOptions
-from callwright.serve.engine.batches import abstract_batch
 from callwright.serve.engine.deployment import model_for
 from callwright.serve.engine.limits import plan_limits
 from callwright.serve.engine.programs import Programs
@@ -20,21 +17,18 @@ def described(config, target, **options):
     options, platform = EngineOptions(**options), target.chip.platform
     model = model_for(config, None, options, target.count)
     kernels = kernels_for("xla" if options.kernels == "xla" else f"pallas-{platform}", platform)
+    if options.kernels != "xla":
+        prefill = with_options(kernels.grouped_matmul, quantize_x=True)
+        kernels = dataclasses.replace(kernels, prefill_matmul=prefill)
     free = target.chip.memory - bytes_per_device(model)
     return model, kernels, plan_limits(model, kernels, options, free)
 
 
 def forward_step(model, kernels, limits, mesh, tokens):
-    programs, parameters = Programs(model, kernels, limits, mesh), parameters_of(model).values()
-    weights = [jax.ShapeDtypeStruct(parts_together(p), p.get_value().dtype) for p in parameters]
-    cache = jax.eval_shape(programs.empty_cache)
-    return programs.forward, (weights, cache, abstract_batch(model, limits, tokens))
+    programs = Programs(model, kernels, limits, mesh)
+    return programs.forward, programs.forward_operands(tokens)
 
 
 def draft_step(model, kernels, limits, mesh, tokens):
-    _, (weights, cache, batch) = forward_step(model, kernels, limits, mesh, tokens)
-    hidden = jax.ShapeDtypeStruct((tokens, model.config.hidden_size), "float32")
-    places = batch.layout.positions if batch.images is None else batch.images.coordinates
-    rows, length = batch.logit_tokens, jax.ShapeDtypeStruct((), "int32")
-    inputs = DraftInputs(Batch(batch.tokens, batch.layout, rows), places, rows, length)
-    return Programs(model, kernels, limits, mesh).draft, (weights, cache, hidden, inputs)
+    programs = Programs(model, kernels, limits, mesh)
+    return programs.draft, programs.draft_operands(tokens)

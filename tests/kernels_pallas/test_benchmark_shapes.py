@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from benchmarks.forward import hybrid_model
-from benchmarks.shapes import QWEN3_30B, QWEN36_35B
+from benchmarks.shapes import QWEN3_30B, QWEN36_35B, model_of
 from callwright.model.families import read_config
 from callwright.model.parameters import bytes_per_device
 from callwright.model.quantize import Precision
 from callwright.model.transformer import Transformer
+from callwright.model.workload import workload_of
 
 
 def published(shared, name):
@@ -22,7 +22,7 @@ def published(shared, name):
     ("shapes", "name"), [(QWEN3_30B, "Qwen3-30B-A3B"), (QWEN36_35B, "Qwen3.6-35B-A3B-NVFP4")]
 )
 def test_the_kernels_are_timed_at_the_published_shapes(shared, shapes, name):
-    workload = published(shared, name).workload()
+    workload = workload_of(published(shared, name))
     assert (workload.heads, workload.kv_heads, workload.head_size) == shapes.heads
     assert workload.delta_heads == shapes.delta_heads
     sides = {(weight.out_features, weight.in_features) for weight in workload.weights}
@@ -31,4 +31,4 @@ def test_the_kernels_are_timed_at_the_published_shapes(shared, shapes, name):
 
 def test_whole_steps_are_timed_at_the_published_size(shared):
     real = published(shared, "Qwen3.6-35B-A3B-NVFP4")
-    assert bytes_per_device(hybrid_model(QWEN36_35B)) == bytes_per_device(real)
+    assert bytes_per_device(model_of(QWEN36_35B)) == bytes_per_device(real)

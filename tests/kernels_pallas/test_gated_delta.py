@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from callwright.kernels_pallas.checks import scheduled
 from callwright.kernels_pallas.samples import random_delta
 from callwright.kernels_pallas.weight import round_up
 
@@ -32,7 +33,7 @@ def by_definition(inputs, states, layer, layout):
 def check(kernel, inputs, states, layer, layout):
     expected = by_definition(inputs, states, layer, layout)
     for actual, wanted in zip(
-        jax.jit(kernel.run)(inputs, states, layer, layout), expected, strict=True
+        jax.jit(scheduled(kernel))(inputs, states, layer, layout), expected, strict=True
     ):
         np.testing.assert_allclose(actual, wanted, atol=1e-4 * np.abs(wanted).max(), rtol=0)
 

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from callwright.kernels_pallas import selection
+from callwright.kernels_pallas import checks, selection
 from callwright.kernels_pallas.kernels import attention_kernel, delta_kernel, matmul_kernel
-from callwright.kernels_pallas.selection import KernelError, Workload, select_kernels
+from callwright.kernels_pallas.selection import KernelError, select_kernels
 from callwright.kernels_pallas.weight import WeightFormat
+from callwright.kernels_pallas.workload import Workload
 from tests.backends import kernels_under_test
 
 WORKLOAD = Workload(
@@ -34,8 +35,8 @@ def interpreted_tpu(request, monkeypatch):
 
         return built
 
-    def matmul(*operands):
-        return fault[-1](interpreted.grouped_matmul.run(*operands))
+    def matmul(*operands, **options):
+        return fault[-1](interpreted.grouped_matmul.run(*operands, **options))
 
     attention = interpreted.paged_attention.run
     monkeypatch.setattr(selection, "matmul_kernel", stand_in(matmul_kernel, matmul))
@@ -93,7 +94,7 @@ def test_the_delta_rule_is_checked_and_reported_only_for_a_model_that_has_it():
     assert "gated_delta" in select_kernels("xla", hybrid).report()
 
     plain = delta_kernel("xla", "cpu")
-    selection.check_delta(plain, plain, hybrid)
+    checks.check_delta(plain, plain, hybrid)
     forgetful = dataclasses.replace(plain, run=lambda *given: (plain.run(*given)[0], given[1]))
     with pytest.raises(KernelError, match="off by"):
-        selection.check_delta(forgetful, plain, hybrid)
+        checks.check_delta(forgetful, plain, hybrid)

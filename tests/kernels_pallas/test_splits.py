@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from callwright.kernels_pallas import selection
+from callwright.kernels_pallas import checks
 from callwright.kernels_pallas.errors import KernelError
 from callwright.kernels_pallas.kernels import kernels_for
+from callwright.kernels_pallas.workload import Workload
 from tests.kernels_pallas import test_grouped_matmul as matmul
 from tests.kernels_pallas import test_paged_attention as attention
 
 pytestmark = pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
 
 PLAIN = kernels_for("xla", "gpu")
-WORKLOAD = selection.Workload(
+WORKLOAD = Workload(
     [matmul.FORMATS["int8"].describe((2, 1024, 2048), jnp.bfloat16)], 2, 1, 64, jnp.bfloat16
 )
 
@@ -76,15 +77,15 @@ def test_split_attention(kernels, splits, chunks, dtype, options):
 
 
 def test_the_start_up_check_takes_both_paths(kernels, splits):
-    trace = selection.Trial("", lambda kernel, _, operands: jax.eval_shape(kernel, *operands))
-    selection.check_matmul(kernels.grouped_matmul, PLAIN.grouped_matmul, WORKLOAD, trace)
-    selection.check_attention(kernels.paged_attention, PLAIN.paged_attention, WORKLOAD, trace)
+    trace = checks.Trial("", lambda kernel, _, operands: jax.eval_shape(kernel, *operands))
+    checks.check_matmul(kernels.grouped_matmul, PLAIN.grouped_matmul, WORKLOAD, trace)
+    checks.check_attention(kernels.paged_attention, PLAIN.paged_attention, WORKLOAD, trace)
     assert splits == [8, 1, 3, 1]
 
 
 def test_the_start_up_check_notices_a_lost_page(kernels, monkeypatch):
     operands = kernels.paged_attention, PLAIN.paged_attention, WORKLOAD
-    selection.check_attention(*operands)
+    checks.check_attention(*operands)
 
     module = gpu_module("paged_attention")
 
@@ -94,4 +95,4 @@ def test_the_start_up_check_notices_a_lost_page(kernels, monkeypatch):
 
     monkeypatch.setattr(module, "_split_bounds", faulty)
     with pytest.raises(KernelError, match="off by"):
-        selection.check_attention(*operands)
+        checks.check_attention(*operands)

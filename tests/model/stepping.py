@@ -32,12 +32,12 @@ def stepped_logprobs(model, kernels, sequences, chunk, decoded=0, tables=()):
     attention, count = kernels.paged_attention, len(sequences)
     width = -(-max(map(len, sequences)) // attention.page_size)
     page_table = np.random.default_rng(0).permutation(count * width).reshape(count, width)
-    cache = empty_cache(model, kernels, page_table.size, count)
+    cache, words = empty_cache(model, kernels, page_table.size, count), model.config.vocabulary_size
 
     @jax.jit(compiler_options=compiler_options(jax.default_backend()), donate_argnums=1)
     def step(model, cache, batch):
         hidden, cache = model(batch, cache, kernels)
-        return jax.nn.log_softmax(model.logits(hidden, kernels)), cache
+        return jax.nn.log_softmax(model.own_logits(hidden, kernels))[:, :words], cache
 
     results = [[] for _ in sequences]
     for size, spare in ((chunk, decoded), (1, 0)):

@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 
 from callwright.kernels_pallas.selection import select_kernels
+from callwright.model.workload import workload_of
 from tests.checkpoints import TEXT, reference_logprobs
 from tests.model.stepping import load, stepped_logprobs
 
@@ -21,7 +22,7 @@ def reference(granite, tokens):
 
 
 def our_logprobs(model, tokens, **stepping):
-    kernels = select_kernels("auto", model.workload(), jax.devices()[0])
+    kernels = select_kernels("auto", workload_of(model), jax.devices()[0])
     return stepped_logprobs(model, kernels, [tokens], **stepping)[0]
 
 

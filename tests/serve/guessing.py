@@ -10,23 +10,32 @@ from callwright.serve.engine.lookup import Lookup
 
 
 def check_guessing(engine, requests):
-    """With guesses from the true replies, in which every fifth token is wrong."""
+    """With guesses from the true replies, in which every fifth token is wrong.
+
+    Once with each step waiting for the last, and once with the next step given ahead.
+    """
     with mock.patch.object(engine._speculator, "mode", "off"):
         plain, wholes, after_plain = run_and_follow_up(engine, requests)
 
-    def guess(_, tokens):
+    def guess(_, tokens, unverified):
         whole = next(one for one in wholes if one[: len(tokens)] == tokens)
-        return [token + (place % 5 == 0) for place, token in enumerate(whole)][len(tokens) :]
+        skipped = 0 if unverified is None else min(len(unverified), -len(tokens) % 5) + 1
+        overlapped.append(bool(unverified))
+        guesses = [token + (place % 5 == 0) for place, token in enumerate(whole)]
+        return guesses[len(tokens) + skipped :][:15]
 
-    guessed, accepted = engine.ledger.guessed, engine.ledger.accepted
-    with (
-        mock.patch.object(engine.ledger, "allows", return_value=True),
-        mock.patch.object(engine._speculator, "mode", "lookup"),
-        mock.patch.object(Lookup, "guess", guess),
-    ):
-        quick, _, after_quick = run_and_follow_up(engine, requests)
-    assert engine.ledger.guessed - guessed > engine.ledger.accepted - accepted > 10
-    assert_same_runs(quick, after_quick, plain, after_plain)
+    for runs_ahead in (False, True):
+        guessed, accepted, overlapped = engine.ledger.guessed, engine.ledger.accepted, []
+        with (
+            mock.patch.object(engine.ledger, "allows", return_value=True),
+            mock.patch.object(engine._speculator, "mode", "lookup"),
+            mock.patch.object(engine._loop, "runs_ahead", runs_ahead),
+            mock.patch.object(Lookup, "guess", guess),
+        ):
+            quick, _, after_quick = run_and_follow_up(engine, requests)
+        assert engine.ledger.guessed - guessed > engine.ledger.accepted - accepted > 10
+        assert (sum(overlapped) > 3) == runs_ahead
+        assert_same_runs(quick, after_quick, plain, after_plain)
 
 
 def check_running_ahead(engine, requests):
@@ -35,10 +44,10 @@ def check_running_ahead(engine, requests):
     with (
         mock.patch.object(loop, "runs_ahead", True),
         mock.patch.object(engine._speculator, "mode", "off"),
-        mock.patch.object(loop, "_run_ahead", wraps=loop._run_ahead) as run_ahead,
+        mock.patch.object(loop._runner, "forward", wraps=loop._runner.forward) as forward,
     ):
         quick, _, after_quick = run_and_follow_up(engine, requests)
-    assert run_ahead.call_count > 10
+    assert sum(call.args[1] is not None for call in forward.call_args_list) > 10
     assert_same_runs(quick, after_quick, plain, after_plain)
 
 

@@ -3,14 +3,17 @@
 import dataclasses
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from callwright.model.checkpoint import Checkpoint
 from callwright.sampling import SamplingParams
 from callwright.serve.engine import Request
 from callwright.serve.engine.defaults import end_tokens
 from callwright.serve.engine.generation import Generation
-from callwright.serve.engine.slot_sampler import SlotSampler
+from callwright.serve.engine.sampler_programs import SamplerPrograms
+from callwright.serve.engine.slot_sampler import Order, SlotSampler
 from callwright.serve.prompts import Conversation, Message, PromptBuilder
 from callwright.serve.tokenizer import tokenizer_of
 from callwright.toolcalls.events import Parsed
@@ -42,7 +45,9 @@ class Rig:
         self.prompts = PromptBuilder(checkpoint, tool_format=dialect)
         self._end_tokens = end_tokens(checkpoint)
         known = self.tokenizer.known_tokens(self.tokenizer.size)
-        self._sampler = SlotSampler(1, known, self._end_tokens, [SCRIPT])
+        placement = jax.NamedSharding(Mesh(jax.devices()[:1], ("device",)), jax.P())
+        programs = SamplerPrograms(1, len(known), len(known), placement, self._end_tokens, [SCRIPT])
+        self._sampler = SlotSampler(programs, known)
 
     def build(self, tools=(), think=False, prefill=None, **fields):
         begun = [] if prefill is None else [Message("assistant", prefill)]
@@ -77,8 +82,9 @@ class Rig:
         while generation.wants_more:
             self._sampler.observe(0, generation.unobserved)
             generation.unobserved.clear()
-            rows = {0: (0, generation.steering.allowed())}
-            generation.accept(*self._sampler.sample(np.float32([logits()]), rows, 0)[0])
+            orders = {0: Order(0, *generation.steering.allowed_along(()))}
+            _, fetch = self._sampler.sample(np.float32([logits()]), orders, 0)
+            generation.accept(*fetch()[0])
             steps += 1
         output, parser = generation.report(), prompt.new_parser()
         stopped = "length" if output.finish_reason == "length" else "eos"

@@ -1,7 +1,7 @@
 import dataclasses
+import itertools
 import re
 import threading
-import time
 from pathlib import Path
 
 import jax
@@ -50,6 +50,12 @@ class Spelling:
     def allowed(self):
         self.on_mask(self.place)
         return Allowed(np.full(20, 0x55555555, np.uint32), [])
+
+    def preview(self, tokens):
+        places = range(self.place + 1, self.place + 1 + len(tokens))
+        return [
+            self.allowed() for _ in itertools.takewhile(lambda at: at not in self.fixed, places)
+        ]
 
     def allows(self, tokens):
         return True
@@ -269,24 +275,23 @@ def test_a_constraint_that_fails_fails_its_request_alone(engine):
     assert endings == {bad: ("error", "division by zero"), good: ("length", None)}
 
 
-def test_a_slow_mask_holds_up_only_its_own_request(engine):
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_a_slow_mask_holds_up_only_its_own_request(engine, monkeypatch, runs_ahead):
+    monkeypatch.setattr(engine._loop, "runs_ahead", runs_ahead)
     released = threading.Event()
-
-    def dawdle(place):
-        start = time.thread_time()
-        while place == 0 and time.thread_time() < start + 0.03:
-            pass
-        assert place == 0 or released.wait(60)
-
-    slow = engine.submit(request(5, 64, constraint=lambda _: Spelling({}, dawdle)))
+    asked = request(
+        5, 64, constraint=lambda _: Spelling({}, lambda at: at != 3 or released.wait(60))
+    )
+    slow = engine.submit(asked)
     engine.submit(request(5, 65))
-    outputs = [output for _ in range(12) for output in engine.step()]
+    outputs = []
+    while not any(output.finish_reason for output in outputs):
+        outputs += engine.step()
     released.set()
-    assert [output.request_id for output in outputs].count(slow) == 1
-    assert outputs[-1].finish_reason == "length"
+    assert [output.request_id for output in outputs].count(slow) <= 3
     while not engine.is_idle:
         outputs += engine.step()
-    assert sum(len(output.tokens) for output in outputs if output.request_id == slow) == 12
+    assert_same(fold([one for one in outputs if one.request_id == slow]), *engine.generate([asked]))
 
 
 def test_the_budget_forcing_example_says_wait(engine):

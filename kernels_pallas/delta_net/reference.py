@@ -1,0 +1,43 @@
+"""A Gated DeltaNet layer in plain JAX, around a kernel for the delta rule."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from callwright.kernels_pallas.delta_net import UNIT_EPSILON, DeltaState, DeltaWeights, Projected
+from callwright.kernels_pallas.delta_net.convolution import convolve
+from callwright.kernels_pallas.gated_delta import DeltaInputs
+from callwright.kernels_pallas.gated_delta.schedule import GatedDelta, Schedule
+from callwright.kernels_pallas.weight import pad_axis
+
+
+def delta_net(
+    projected: Projected,
+    weights: DeltaWeights,
+    state: DeltaState,
+    layer: jax.Array,
+    schedule: Schedule,
+    *,
+    rule: GatedDelta,
+) -> tuple[jax.Array, DeltaState]:
+    rows, key_width = len(projected.mixed), weights.key_heads * weights.key_size
+    *_, heads, value_size, key_size = state.matrices.shape
+    mixed, recent = convolve(projected.mixed, weights.taps[layer], state.recent, layer, schedule)
+    queries, keys, values = jnp.split(mixed, [key_width, 2 * key_width], axis=-1)
+
+    def unit(x: jax.Array) -> jax.Array:
+        x = pad_axis(x.reshape(rows, weights.key_heads, -1), 2, key_size)
+        return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + UNIT_EPSILON)
+
+    time_steps = jax.nn.softplus(projected.time_steps + weights.time_step_bias[layer])
+    inputs = DeltaInputs(
+        queries=unit(queries) * weights.key_size**-0.5,
+        keys=unit(keys),
+        values=pad_axis(values.reshape(rows, heads, -1), 2, value_size),
+        log_decays=-jnp.exp(weights.log_forgetting[layer]) * time_steps,
+        rates=jax.nn.sigmoid(projected.rates),
+    )
+    recalled, matrices = rule(inputs, state.matrices, layer, schedule)
+    recalled = weights.norm.apply(recalled[..., : weights.value_size], layer).reshape(rows, -1)
+    recalled *= (jax.nn.silu if weights.gate == "silu" else jax.nn.sigmoid)(projected.gates)
+    return recalled.astype(weights.dtype), DeltaState(matrices, recent)

@@ -1,0 +1,62 @@
+"""An attention layer in plain JAX, around a paged attention kernel."""
+
+import jax
+import jax.numpy as jnp
+
+from callwright.kernels_pallas.gated_attention import Heads
+from callwright.kernels_pallas.operands import TokenCount
+from callwright.kernels_pallas.paged_attention import KVPages, PagedAttention, TokenLayout
+from callwright.kernels_pallas.paged_attention.writing import write_tokens
+from callwright.kernels_pallas.weight import pad_axis
+
+
+def gated_attention(
+    heads: Heads,
+    rotation: jax.Array,
+    cache: KVPages,
+    layer: jax.Array,
+    layout: TokenLayout,
+    tokens: TokenCount,
+    *,
+    attend: PagedAttention,
+) -> tuple[jax.Array, KVPages]:
+    del tokens
+    queries, cache = rotate_and_cache(heads, rotation, cache, layer, layout)
+    return apply_gate(heads, attend(queries, cache, layer, layout, heads.scale)), cache
+
+
+def rotate_and_cache(
+    heads: Heads, rotation: jax.Array, cache: KVPages, layer: jax.Array, layout: TokenLayout
+) -> tuple[jax.Array, KVPages]:
+    """Queries [rows, heads, the cache's head size], and the cache with the keys and values."""
+    rows = len(heads.queries)
+    queries = heads.queries.reshape(rows, heads.count, -1)[..., : heads.size]
+    keys, values = (one.reshape(rows, -1, heads.size) for one in (heads.keys, heads.values))
+    if heads.query_norm and heads.key_norm:
+        queries, keys = heads.query_norm.apply(queries, layer), heads.key_norm.apply(keys, layer)
+    queries, keys, values = (
+        pad_axis(one.astype(heads.dtype), 2, cache.keys.shape[-1] // heads.kv_count)
+        for one in (rotate(queries, rotation), rotate(keys, rotation), values)
+    )
+    # A page's next holder weighs stale values by zero, which would not hide a NaN. The key keeps
+    # its own, so this sequence still fails.
+    values = jnp.where(jnp.isfinite(values), values, 0)
+    return queries, KVPages(
+        write_tokens(cache.keys, layer, layout, keys),
+        write_tokens(cache.values, layer, layout, values),
+    )
+
+
+def apply_gate(heads: Heads, mixed: jax.Array) -> jax.Array:
+    """[rows, heads, the cache's head size] -> [rows, heads * size]."""
+    rows, mixed = len(mixed), mixed[..., : heads.size]
+    if heads.has_gate:
+        mixed *= jax.nn.sigmoid(heads.queries.reshape(rows, heads.count, -1)[..., heads.size :])
+    return mixed.reshape(rows, -1).astype(heads.dtype)
+
+
+def rotate(heads: jax.Array, rotation: jax.Array) -> jax.Array:
+    """Turn float32 [tokens, heads, head size]. Entry i of the turned part's halves is one plane."""
+    cos, sin = rotation
+    first, second, rest = jnp.split(heads, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

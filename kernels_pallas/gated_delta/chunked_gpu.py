@@ -1,0 +1,174 @@
+"""The chunked form of the delta rule for Hopper GPUs.
+
+One kernel inverts each chunk's triangular system, and a second carries the state through the
+chunks. Only two 64 by 64 matrices a head pass between them. With the state S that a visit starts
+from, and the decays since its start and until its end:
+
+    updates = (values.T - (S @ keys.T) * since) @ inverse.T        (only the visit's own columns)
+    outputs = (S @ queries.T) * since + updates @ mixing.T
+    S = decay * S + (updates * until) @ keys
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from callwright.kernels_pallas.gated_delta import DeltaInputs
+from callwright.kernels_pallas.gated_delta.chunks import by_chunk, decays_in_visit
+from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Chunked
+from callwright.kernels_pallas.hopper import (
+    PER_COLUMN,
+    PER_ROW,
+    WGMMA_ROWS,
+    across,
+    add_product,
+    down,
+    full,
+    iota,
+    launch,
+    load,
+    load_transposed,
+    stage,
+    store_transposed,
+    term_buffers,
+    transposed,
+    unravel,
+)
+from callwright.kernels_pallas.precision import bfloat16_terms
+
+_TERMS = 2  # the state is float32, and its errors would add up
+_SQUARE = CHUNK, CHUNK
+
+
+def scan(
+    inputs: DeltaInputs, chunked: Chunked, states: jax.Array, layer: jax.Array, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    tokens, heads, value_size = inputs.values.shape
+    key_size, chunks = inputs.keys.shape[2], tokens // CHUNK
+    buffers = [term_buffers(CHUNK, width, _TERMS) for width in (CHUNK, key_size, key_size)]
+    per_token = by_chunk(inputs.log_decays), by_chunk(inputs.rates), chunked.visit_of_token * 1.0
+    squares = launch(
+        "gated_delta_inverse",
+        [(chunks * heads, _invert)],
+        # Twice, since Mosaic would merge two loads of one vector that need different layouts.
+        (inputs.queries, inputs.keys, per_token, per_token[1:]),
+        [jax.ShapeDtypeStruct((chunks, heads, *_SQUARE), jnp.float32)] * 2,
+        buffers[:2],
+        **options,
+    )
+    decays, states_ref = (
+        decays_in_visit(inputs.log_decays, chunked.visit_of_token),
+        jax.new_ref(states),
+    )
+    outputs = launch(
+        "gated_delta_chunked",
+        [(heads * value_size // WGMMA_ROWS, _walk)],
+        (*inputs[:3], squares, decays, chunked.visits, states_ref, layer[None]),
+        jax.ShapeDtypeStruct(inputs.values.shape, jnp.float32),
+        buffers,
+        **options,
+    )
+    return outputs, jax.freeze(states_ref)
+
+
+def _invert(block: jax.Array, refs: Any, out_refs: Any, *buffers: list[Any]) -> None:
+    queries_ref, keys_ref, (log_decays_ref, rates_ref, visit_ref), column_refs = refs
+    (inverse_ref, mixing_ref), heads = out_refs, rates_ref.shape[1]
+    chunk, head = unravel(block, heads)
+    tokens = pl.ds(chunk * CHUNK, CHUNK)
+    own = tokens, lax.div(head, heads // keys_ref.shape[1])
+
+    def times(left: jax.Array, right: jax.Array) -> jax.Array:
+        for buffer, term in zip(buffers[0], bfloat16_terms(right, _TERMS), strict=True):
+            buffer[...] = term
+        plgpu.commit_smem()
+        return add_product(full(_SQUARE, 0), bfloat16_terms(left, _TERMS), buffers[0])
+
+    def by_row(ref: Any) -> jax.Array:
+        return across(load(ref, PER_ROW), row)
+
+    def by_column(ref: Any) -> jax.Array:
+        return down(load(ref, PER_COLUMN), row)
+
+    row, column = iota(_SQUARE, 0), iota(_SQUARE, 1)
+    is_together = by_row(visit_ref.at[tokens]) == by_column(column_refs[1].at[tokens])
+    # Summed for each pair: a difference of two running sums would lose the small ones.
+    steps = jnp.where(is_together & (row > column), by_row(log_decays_ref.at[chunk, head]), 0)
+    between = jnp.exp(times(jnp.where(row >= column, full(_SQUARE, 1), 0), steps))
+    keys_across = transposed(stage(keys_ref.at[own], buffers[1]))
+    mixing = (
+        add_product(
+            full(_SQUARE, 0), bfloat16_terms(load(queries_ref.at[own]), _TERMS), keys_across
+        )
+        * between
+    )
+    mixing_ref[chunk, head] = jnp.where(is_together & (row >= column), mixing, 0)
+    overlaps = (
+        add_product(full(_SQUARE, 0), bfloat16_terms(load(keys_ref.at[own]), _TERMS), keys_across)
+        * between
+        * by_row(rates_ref.at[chunk, head])
+    )
+    overlaps = jnp.where(is_together & (row > column), overlaps, 0)
+
+    def joins(level: jax.Array | int) -> jax.Array:
+        return jnp.where((iota(_SQUARE, 0) ^ iota(_SQUARE, 1)) >> level == 1, overlaps, 0)
+
+    def doubled(level: jax.Array, inverse: jax.Array) -> jax.Array:
+        return inverse - times(times(inverse, joins(level)), inverse)
+
+    # (I + overlaps)^-1, doubling the blocks on its diagonal. A power series would overflow.
+    inverse = jnp.where(row == column, full(_SQUARE, 1), 0) - joins(0)
+    inverse = lax.fori_loop(1, CHUNK.bit_length() - 1, doubled, inverse)
+    inverse_ref[chunk, head] = inverse * by_column(column_refs[0].at[chunk, head])
+
+
+def _walk(block: jax.Array, refs: Any, out_ref: Any, *buffers: list[Any]) -> None:
+    queries_ref, keys_ref, values_ref, squares, decays, visits, states_ref, layer_ref = refs
+    (inverse_ref, mixing_ref), (since_ref, until_ref) = squares, decays
+    _, heads, value_size = values_ref.shape
+    head, part = unravel(block, value_size // WGMMA_ROWS)
+    rows, key_head = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS), lax.div(head, heads // keys_ref.shape[1])
+
+    def advance(visit: Any, state: jax.Array) -> jax.Array:
+        stored_ref = states_ref.at[layer_ref[0], visits.slots[visit], head, rows]
+        chunk, first = unravel(visits.starts[visit], CHUNK)
+        tokens, end = pl.ds(chunk * CHUNK, CHUNK), visits.ends[visit] - chunk * CHUNK
+        state = lax.cond(visits.loads[visit] == 1, lambda: load(stored_ref), lambda: state)
+
+        def scaled(block: jax.Array, decays_ref: Any) -> jax.Array:
+            return block * down(load(decays_ref.at[chunk, head], PER_COLUMN), block)
+
+        def own(block: jax.Array, others: Any = 0) -> jax.Array:
+            return jnp.where((iota(_SQUARE, 1) >= first) & (iota(_SQUARE, 1) < end), block, others)
+
+        def times_square(left: jax.Array, ref: Any, start: jax.Array) -> jax.Array:
+            square = transposed(stage(ref.at[chunk, head], buffers[0]))
+            return add_product(start, bfloat16_terms(left, _TERMS), square)
+
+        def recall(staged: list[Any]) -> jax.Array:
+            terms = bfloat16_terms(lax.optimization_barrier(state), _TERMS)  # not kept in between
+            return scaled(add_product(full(_SQUARE, 0), terms, transposed(staged)), since_ref)
+
+        keys = stage(keys_ref.at[tokens, key_head], buffers[1])
+        queries = stage(queries_ref.at[tokens, key_head], buffers[2])
+        out = out_ref.at[tokens, head, rows]
+        erased = lax.optimization_barrier(recall(keys))
+        surprises = own(load_transposed(values_ref.at[tokens, head, rows]) - erased)
+        updates = own(times_square(surprises, inverse_ref, full(_SQUARE, 0)))
+        outputs = times_square(updates, mixing_ref, recall(queries))
+        # An earlier visit may have had other columns of this chunk. No registers can keep them.
+        store_transposed(out, own(outputs, load_transposed(out)))
+        terms = bfloat16_terms(scaled(updates, until_ref), _TERMS)
+        state = add_product(state * since_ref[chunk, head, end - 1], terms, keys)
+
+        @pl.when(visits.stores[visit] == 1)
+        def _() -> None:
+            stored_ref[...] = state
+
+        return state
+
+    lax.fori_loop(0, visits.in_use[0], advance, full((WGMMA_ROWS, states_ref.shape[-1]), 0))
