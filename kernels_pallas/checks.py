@@ -12,8 +12,14 @@ import numpy as np
 from callwright.kernels_pallas.errors import KernelError
 from callwright.kernels_pallas.fused_samples import Samples
 from callwright.kernels_pallas.gated_delta.schedule import schedule_of
-from callwright.kernels_pallas.grouped_matmul import MatmulKernel
-from callwright.kernels_pallas.kernels import FUSED_TOKENS, AttentionKernel, DeltaKernel, Kernels
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel, Product
+from callwright.kernels_pallas.kernels import (
+    PREFILL_TOKENS,
+    AttentionKernel,
+    DeltaKernel,
+    Kernels,
+)
+from callwright.kernels_pallas.operands import SMALL_STEP, Matrices
 from callwright.kernels_pallas.samples import (
     random_attention,
     random_delta,
@@ -23,6 +29,7 @@ from callwright.kernels_pallas.samples import (
 from callwright.kernels_pallas.weight import ALIGNMENT, Weight, pad_axis, round_up
 from callwright.kernels_pallas.workload import Workload
 
+_ONLY_SMALL_STEPS = ("projection", "gated_attention")  # a prefill takes their references
 _CHECKED_OUTPUTS = 2048
 _FULL_STEP_OUTPUTS = 256 * ALIGNMENT  # over all tiles; enough to occupy a GPU without a split
 
@@ -64,7 +71,16 @@ def _check_tiles(
     def of_two_tiles(one: MatmulKernel, tiles: int) -> Callable[..., jax.Array]:
         def run(x: jax.Array, weight: Weight, groups: jax.Array, count: jax.Array) -> jax.Array:
             x, groups = pad_axis(x, 0, tiles), pad_axis(groups, 0, tiles)
-            return one.run(x, weight, groups, count, x.dtype)[:2]
+            if not is_prefill:
+                return one.run(x, weight, groups, count, x.dtype)[:2]
+            # Rounding the rows comes with gathering them, or with SwiGLU.
+            rest, rows = (
+                (Matrices(weight, jnp.zeros(1, int), 3), groups, count, x.dtype, x.dtype),
+                x.reshape(-1, x.shape[2]),
+            )
+            sources = jnp.arange(len(rows)).reshape(x.shape[:2])[:, ::-1]
+            gated = Product(jnp.concatenate([x, x[:, ::-1]], -1), *rest, is_gated=True)
+            return jnp.stack(one.run_all([Product(rows, *rest, sources), gated]))[:, :2]
 
         return run
 
@@ -126,8 +142,9 @@ def check_prefill_matmul(
 def check_fused(
     operation: str, chosen: Kernels, plain: Kernels, workload: Workload, trial: Trial = COMPARISON
 ) -> None:
-    """On a lone token, and on a step with padding and sequences of several tokens."""
-    for most, lengths in ((1, [1]), (FUSED_TOKENS, [4, *[1] * 6, 16])):
+    """On a lone token, a small step with padding and sequences of several tokens, and a prefill."""
+    steps = [(1, [1]), (SMALL_STEP, [4, *[1] * 6, 16]), (PREFILL_TOKENS, [1, 150, 20])]
+    for most, lengths in steps[: 2 if operation in _ONLY_SMALL_STEPS else 3]:
         kernel, reference = (getattr(one.operations(most), operation) for one in (chosen, plain))
         for call, operands in Samples(workload, chosen, most, lengths).of(operation):
             trial.run(functools.partial(call, kernel), functools.partial(call, reference), operands)

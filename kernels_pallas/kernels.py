@@ -19,13 +19,11 @@ from callwright.kernels_pallas.gated_delta.schedule import GatedDelta
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel
 from callwright.kernels_pallas.implementation import Implementation, Kernel
 from callwright.kernels_pallas.moe.reference import moe
-from callwright.kernels_pallas.operands import Matrices
+from callwright.kernels_pallas.operands import SMALL_STEP, Matrices
 from callwright.kernels_pallas.paged_attention import KVPages, PagedAttention
 from callwright.kernels_pallas.projection.reference import projection
 from callwright.kernels_pallas.weight import Weight, round_up
 
-FUSED_TOKENS = 64
-"""The largest step that takes the fused kernels."""
 PREFILL_TOKENS = 256
 """The smallest step that takes `prefill_matmul`."""
 
@@ -65,6 +63,9 @@ class Operations(NamedTuple):
     delta_net: Callable[..., tuple[jax.Array, DeltaState]]
 
 
+REFERENCES = Operations(add_norm, projection, moe, gated_attention, delta_net)
+
+
 @dataclass(frozen=True)
 class Kernels:
     grouped_matmul: MatmulKernel
@@ -74,10 +75,10 @@ class Kernels:
     prefill_matmul: MatmulKernel | None = None
     """The grouped matmul with 8-bit activations."""
     fused: Mapping[str, Kernel] = field(default_factory=dict)
-    """Kernels for whole `Operations`. Any other is its reference, around the kernels above."""
+    """Kernels for whole `Operations`. Like the references, they are given the kernels above."""
 
     def fuses(self, tokens: int) -> bool:
-        return bool(self.fused) and tokens <= FUSED_TOKENS
+        return bool(self.fused) and tokens <= SMALL_STEP
 
     def rows_for(self, tokens: int) -> int:
         """What the operations need a step's arrays to be padded to."""
@@ -87,15 +88,14 @@ class Kernels:
         """For a step of this size."""
         matmul = (tokens >= PREFILL_TOKENS and self.prefill_matmul) or self.grouped_matmul
         rule: Any = self.gated_delta and self.gated_delta.run
-        references = Operations(
-            add_norm,
-            functools.partial(projection, matmul=matmul),
-            functools.partial(moe, matmul=matmul),
-            functools.partial(gated_attention, attend=self.paged_attention.run),
-            functools.partial(delta_net, rule=rule),
+        own = REFERENCES._replace(**{name: kernel.run for name, kernel in self.fused.items()})
+        return Operations(
+            own.add_norm,
+            functools.partial(own.projection, matmul=matmul),
+            functools.partial(own.moe, matmul=matmul),
+            functools.partial(own.gated_attention, attend=self.paged_attention.run),
+            functools.partial(own.delta_net, rule=rule),
         )
-        fused = self.fused if self.fuses(tokens) else {}
-        return references._replace(**{name: kernel.run for name, kernel in fused.items()})
 
     def report(self) -> dict[str, dict[str, str]]:
         return {
@@ -105,25 +105,26 @@ class Kernels:
         }
 
 
-def matmul_kernel(
-    implementation: Implementation, platform: str, reason: str = "", **options: Any
-) -> MatmulKernel:
-    module, run = _load("grouped_matmul", implementation, platform, options)
+def matmul_kernel(implementation: Implementation, platform: str, reason: str = "") -> MatmulKernel:
+    module, run = _load("grouped_matmul", implementation, platform)
     if implementation.startswith("interpret"):
         run = functools.partial(_run_on_chosen, run)
     heights = module.TILE_ROWS[platform] if implementation == "xla" else module.TILE_ROWS
-    return MatmulKernel(implementation, reason, run, heights)
+    together = None
+    if hasattr(module, "run_together"):
+        together = functools.partial(module.run_together, **_options(implementation, platform))
+    return MatmulKernel(implementation, reason, run, heights, together)
 
 
 def attention_kernel(
     implementation: Implementation, platform: str, reason: str = ""
 ) -> AttentionKernel:
-    module, run = _load("paged_attention", implementation, platform, {})
+    module, run = _load("paged_attention", implementation, platform)
     return AttentionKernel(implementation, reason, run, module.PAGE_SIZE, module.HEAD_ALIGNMENT)
 
 
 def delta_kernel(implementation: Implementation, platform: str, reason: str = "") -> DeltaKernel:
-    module, run = _load("gated_delta", implementation, platform, {})
+    module, run = _load("gated_delta", implementation, platform)
     return DeltaKernel(implementation, reason, run, module.HEAD_ALIGNMENT)
 
 
@@ -132,10 +133,9 @@ def has_fused_kernels(implementation: Implementation) -> bool:
 
 
 def fused_kernel(operation: str, implementation: Implementation, reason: str = "") -> Kernel:
+    _, run = _load(operation, implementation, "gpu")
     if implementation == "pallas-gpu":
-        _, run = _load(operation, implementation, "gpu", {"dependent_launch": True})
-        return Kernel(implementation, reason, run)
-    _, run = _load(operation, implementation, "cpu", {})
+        return Kernel(implementation, reason, functools.partial(run, dependent_launch=True))
     return Kernel(implementation, reason, functools.partial(_run_on_own_layer, run))
 
 
@@ -152,7 +152,10 @@ def kernels_for(implementation: Implementation, platform: str, reason: str = "")
 
 def with_options(kernel: Any, **options: Any) -> Any:
     """The same kernel, always called with these."""
-    return dataclasses.replace(kernel, run=functools.partial(kernel.run, **options))
+    calls = {name: one for name, one in vars(kernel).items() if callable(one)}
+    return dataclasses.replace(
+        kernel, **{k: functools.partial(v, **options) for k, v in calls.items()}
+    )
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
@@ -191,15 +194,18 @@ def _run_on_own_layer(run: Any, *operands: Any, **options: Any) -> Any:
     return run(*jax.tree.map(spare, operands, is_leaf=lambda x: isinstance(x, Matrices)), **options)
 
 
-def _load(
-    operation: str, implementation: Implementation, platform: str, options: dict[str, Any]
-) -> tuple[Any, Any]:
+def _load(operation: str, implementation: Implementation, platform: str) -> tuple[Any, Any]:
     # Imported on demand: the plain path runs on a JAX too old for the Pallas kernels.
     module = importlib.import_module(f"{__package__}.{operation}.{_MODULES[implementation]}")
-    if implementation == "xla":
-        options["platform"] = platform
-    elif implementation == "interpret":
-        options["interpret"] = True
-    elif implementation == "interpret-gpu":
-        options["interpret"] = importlib.import_module(_MOSAIC_GPU).InterpretGPUParams()
-    return module, functools.partial(getattr(module, operation), **options)
+    run = getattr(module, operation)
+    return module, functools.partial(run, **_options(implementation, platform))
+
+
+def _options(implementation: Implementation, platform: str) -> dict[str, Any]:
+    if implementation == "interpret-gpu":
+        return {"interpret": importlib.import_module(_MOSAIC_GPU).InterpretGPUParams()}
+    options: dict[str, dict[str, Any]] = {
+        "xla": {"platform": platform},
+        "interpret": {"interpret": True},
+    }
+    return options.get(implementation, {})

@@ -9,6 +9,9 @@ from jax import lax
 
 from callwright.kernels_pallas.weight import Weight
 
+SMALL_STEP = 64
+"""The most tokens for which a GPU multiplies every row by each chosen matrix."""
+
 
 def static(**options: Any) -> Any:
     """A dataclass field that jit treats as a constant."""

@@ -14,6 +14,7 @@ from callwright.kernels_pallas.errors import KernelError
 from callwright.kernels_pallas.grouped_matmul import activations
 from callwright.kernels_pallas.implementation import Implementation, Kernel
 from callwright.kernels_pallas.kernels import (
+    REFERENCES,
     Kernels,
     Operations,
     attention_kernel,
@@ -119,7 +120,7 @@ class _Selector:
         return self._checked(name, kernel, run_check, reference)
 
     def _fused(self, name: str, basic: Kernels) -> Kernel:
-        unfused = Kernel("xla", "", getattr(basic.operations(1), name))
+        unfused = Kernel("xla", "", getattr(REFERENCES, name))
         if name in _NEEDS and getattr(basic, _NEEDS[name]).implementation != self._native:
             return dataclasses.replace(unfused, reason=f"it needs the Pallas {_NEEDS[name]}")
         kernel = fused_kernel(name, self._native)

@@ -46,11 +46,14 @@ def tile_by_group(
     # How far the spare places of earlier groups push a group's rows from their sorted position.
     shifts = (tile_ends - tile_counts) * size - (row_ends - row_counts)
 
-    most_tiles = (rows + min(group_count, rows) * (size - 1)) // size
-    tiles = jnp.minimum(jnp.arange(most_tiles), count - 1)
+    tiles = jnp.minimum(jnp.arange(most_tiles(rows, group_count, size)), count - 1)
     groups = (tiles[:, None] >= tile_ends[:-1]).sum(1)
     ranks = tiles[:, None] * size + jnp.arange(size) - shifts[groups, None]
     sources = order[jnp.clip(ranks, 0, row_ends[groups, None] - 1)]
     rank_of_row = jnp.zeros_like(order).at[order].set(jnp.arange(rows), unique_indices=True)
     places = jnp.where(is_real, rank_of_row + shifts.at[group_of_row].get(mode="clip"), 0)
     return Tiling(groups, count, sources, places)
+
+
+def most_tiles(rows: int, group_count: int, size: int) -> int:
+    return (rows + min(group_count, rows) * (size - 1)) // size

@@ -153,7 +153,9 @@ def with_matrices(
 
     def branch(mix: np.ndarray) -> _Result:
         places = [layer] * len(linears) if len(mixes) == 1 else jnp.asarray(table[..., 1])[layer]
-        return run(*(one.matrices(*own) for one, *own in zip(linears, mix.tolist(), places, strict=True)))
+        return run(
+            *(one.matrices(*own) for one, *own in zip(linears, mix.tolist(), places, strict=True))
+        )
 
     if len(mixes) == 1:
         return branch(mixes[0])

@@ -64,9 +64,10 @@ def _highest_cut(odds: jax.Array, weights: jax.Array, quota: Array) -> jax.Array
 
     def search(bits: int, *, unroll: bool) -> jax.Array:
         def narrow(index: jax.Array, cut: jax.Array) -> jax.Array:
-            trials = cut[:, None] | jnp.arange(1, 1 << bits) << _PATTERN_BITS - bits * (index + 1)
+            step = 1 << _PATTERN_BITS - bits * (index + 1)
+            trials = cut[:, None] + step * jnp.arange(1, 1 << bits)
             kept = jnp.where(patterns[:, None] >= trials[..., None], weights[:, None], 0).sum(-1)
-            return jnp.where((kept >= quota[:, None]) & (kept > 0), trials, cut[:, None]).max(-1)
+            return cut + step * ((kept >= quota[:, None]) & (kept > 0)).sum(-1)
 
         start = jnp.zeros(len(odds), jnp.int32)
         return jnp.asarray(lax.fori_loop(0, _PATTERN_BITS // bits, narrow, start, unroll=unroll))

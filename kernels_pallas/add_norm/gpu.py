@@ -1,10 +1,11 @@
 """The residual add and RMSNorm for Hopper GPUs.
 
 A block normalizes one token. With dense matrices, more blocks repeat that for a few rows each,
-which is quicker than waiting for another launch.
+which is quicker than waiting for another launch. A prefill leaves the larger matrices to XLA.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,9 @@ from jax.typing import DTypeLike
 from callwright.kernels_pallas.add_norm import Normalized
 from callwright.kernels_pallas.hopper import WANTED_BLOCKS, launch, load, unravel
 from callwright.kernels_pallas.operands import NormWeights, TokenCount
+from callwright.kernels_pallas.precision import dot_transposed
 
+_MOST_PRODUCTS = 64 * 512  # each reads its row of the matrix again
 _VALUES_IN_FLIGHT = 8192  # 64 registers a thread
 
 
@@ -34,6 +37,29 @@ def add_norm(
     dtype: DTypeLike,
     **options: Any,
 ) -> Normalized:
+    given = stream, update, norm, layer, tokens, update_scale, options
+    is_own = [tokens.most * matrices.shape[1] <= _MOST_PRODUCTS for matrices, _ in dense]
+    dtypes = [dtype] if all(is_own) else [dtype, jnp.float32]
+    stream, xs, own = _add_norm(list(itertools.compress(dense, is_own)), dtypes, *given)
+    products = [
+        own.pop(0) if is_done else dot_transposed(xs[-1], matrices[at])
+        for is_done, (matrices, at) in zip(is_own, dense, strict=True)
+    ]
+    return Normalized(stream, xs[0], products)
+
+
+def _add_norm(
+    dense: Sequence[tuple[jax.Array, jax.Array]],
+    dtypes: Sequence[DTypeLike],
+    stream: jax.Array,
+    update: jax.Array,
+    norm: NormWeights,
+    layer: jax.Array,
+    tokens: TokenCount,
+    update_scale: float,
+    options: dict[str, Any],
+) -> Any:
+    """As `Normalized`, with an x for each of the dtypes."""
     rows, hidden = stream.shape
     at_once = max(1, _VALUES_IN_FLIGHT // hidden)
 
@@ -46,7 +72,8 @@ def add_norm(
 
     def store(token: jax.Array, refs: Any, out: Any) -> None:
         out.stream[token], x = normalized(token, refs)
-        out.x[token] = x.astype(dtype)
+        for x_ref in out.x:
+            x_ref[token] = x.astype(x_ref.dtype)
 
     def multiply(index: int, blocks: int, block: jax.Array, refs: Any, out: Any) -> None:
         (token, group), (matrices_ref, layer_ref) = unravel(block, blocks), refs[-1][index]
@@ -71,11 +98,11 @@ def add_norm(
     inputs = stream, update, norm.scales, layer[None], tokens.actual
     shape = jax.ShapeDtypeStruct
     outputs: Any = [shape((rows, size), jnp.float32) for size in sizes]
-    result: Normalized = launch(
+    xs = [shape(stream.shape, dtype) for dtype in dtypes]
+    return launch(
         "add_norm",
         [(tokens.most, store), *jobs],
         (*inputs, [(matrices, at[None]) for matrices, at in dense]),
-        Normalized._make([shape(stream.shape, jnp.float32), shape(stream.shape, dtype), outputs]),
+        Normalized._make([shape(stream.shape, jnp.float32), xs, outputs]),
         **options,
     )
-    return result

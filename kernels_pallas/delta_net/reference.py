@@ -29,15 +29,27 @@ def delta_net(
         x = pad_axis(x.reshape(rows, weights.key_heads, -1), 2, key_size)
         return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + UNIT_EPSILON)
 
-    time_steps = jax.nn.softplus(projected.time_steps + weights.time_step_bias[layer])
-    inputs = DeltaInputs(
-        queries=unit(queries) * weights.key_size**-0.5,
-        keys=unit(keys),
-        values=pad_axis(values.reshape(rows, heads, -1), 2, value_size),
-        log_decays=-jnp.exp(weights.log_forgetting[layer]) * time_steps,
-        rates=jax.nn.sigmoid(projected.rates),
+    # Padding may hold NaN, and the chunked form multiplies it by zero.
+    mixed_heads = (
+        unit(queries) * weights.key_size**-0.5,
+        unit(keys),
+        values.reshape(rows, heads, -1),
     )
+    is_real = schedule.is_real[:, None, None]
+    queries, keys, values = (jnp.where(is_real, one, 0) for one in mixed_heads)
+    gates = decays_and_rates(projected, weights, layer, schedule)
+    inputs = DeltaInputs(queries, keys, pad_axis(values, 2, value_size), *gates)
     recalled, matrices = rule(inputs, state.matrices, layer, schedule)
     recalled = weights.norm.apply(recalled[..., : weights.value_size], layer).reshape(rows, -1)
     recalled *= (jax.nn.silu if weights.gate == "silu" else jax.nn.sigmoid)(projected.gates)
     return recalled.astype(weights.dtype), DeltaState(matrices, recent)
+
+
+def decays_and_rates(
+    projected: Projected, weights: DeltaWeights, layer: jax.Array, schedule: Schedule
+) -> tuple[jax.Array, jax.Array]:
+    """As `DeltaInputs` has them, and zero for padding."""
+    time_steps = jax.nn.softplus(projected.time_steps + weights.time_step_bias[layer])
+    log_decays, is_real = -jnp.exp(weights.log_forgetting[layer]) * time_steps, schedule.is_real
+    rates = jax.nn.sigmoid(projected.rates)
+    return jnp.where(is_real[:, None], log_decays, 0), jnp.where(is_real[:, None], rates, 0)

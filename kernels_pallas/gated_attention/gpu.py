@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.gated_attention import Heads
+from callwright.kernels_pallas.gated_attention import Heads, reference
 from callwright.kernels_pallas.hopper import (
     WGMMA_ROWS,
     full,
@@ -25,8 +25,8 @@ from callwright.kernels_pallas.hopper import (
     unravel,
     vector_layout,
 )
-from callwright.kernels_pallas.operands import NormWeights, TokenCount
-from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, to_cache
+from callwright.kernels_pallas.operands import SMALL_STEP, NormWeights, TokenCount
+from callwright.kernels_pallas.paged_attention import KVPages, PagedAttention, TokenLayout, to_cache
 from callwright.kernels_pallas.paged_attention.gpu import attend_splits, query_tiles
 from callwright.kernels_pallas.paged_attention.query_tiles import MASKED
 
@@ -50,8 +50,13 @@ def gated_attention(
     layer: jax.Array,
     layout: TokenLayout,
     tokens: TokenCount,
+    *,
+    attend: PagedAttention,
     **options: Any,
 ) -> tuple[jax.Array, KVPages]:
+    if tokens.most > SMALL_STEP:
+        operands = heads, rotation, cache, layer, layout, tokens
+        return reference.gated_attention(*operands, attend=attend)
     most, sharing = tokens.most, heads.count // heads.kv_count
     layout = layout._replace(sequences=layout.sequences[:most], positions=layout.positions[:most])
     tiles = query_tiles(layout, sharing)

@@ -2,8 +2,8 @@
 
     gated_delta(inputs, states, layer, schedule) -> [tokens, heads, value size], states
 
-`states` is float32 [layers, slots, heads, value size, key size], and is updated in place. For each
-token of a sequence, in each head:
+`states` is float32 [layers, slots, heads, value size, key size], and is updated in place. The
+outputs for padding are unspecified. For each token of a sequence, in each head:
 
     S = S * exp(log_decay)
     S = S + outer(rate * (value - S @ key), key)

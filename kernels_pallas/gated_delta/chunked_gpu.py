@@ -18,7 +18,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from callwright.kernels_pallas.gated_delta import DeltaInputs
-from callwright.kernels_pallas.gated_delta.chunks import by_chunk, decays_in_visit
 from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Chunked
 from callwright.kernels_pallas.hopper import (
     PER_COLUMN,
@@ -45,39 +44,43 @@ _SQUARE = CHUNK, CHUNK
 
 
 def scan(
-    inputs: DeltaInputs, chunked: Chunked, states: jax.Array, layer: jax.Array, **options: Any
-) -> tuple[jax.Array, jax.Array]:
+    inputs: DeltaInputs,
+    chunked: Chunked,
+    states_ref: Any,
+    layer: jax.Array,
+    outputs: jax.Array,
+    **options: Any,
+) -> jax.Array:
+    """`outputs`, with those of the chunked tokens filled in."""
     tokens, heads, value_size = inputs.values.shape
     key_size, chunks = inputs.keys.shape[2], tokens // CHUNK
     buffers = [term_buffers(CHUNK, width, _TERMS) for width in (CHUNK, key_size, key_size)]
-    per_token = by_chunk(inputs.log_decays), by_chunk(inputs.rates), chunked.visit_of_token * 1.0
-    squares = launch(
+    gates, visit = jnp.stack([inputs.log_decays.T, inputs.rates.T]), chunked.visit_of_token
+    shapes = [(chunks, heads, *_SQUARE)] * 2 + [(chunks, heads, CHUNK)] * 2
+    prepared = launch(
         "gated_delta_inverse",
         [(chunks * heads, _invert)],
         # Twice, since Mosaic would merge two loads of one vector that need different layouts.
-        (inputs.queries, inputs.keys, per_token, per_token[1:]),
-        [jax.ShapeDtypeStruct((chunks, heads, *_SQUARE), jnp.float32)] * 2,
+        (inputs.queries, inputs.keys, (gates, visit), (gates, visit)),
+        [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         buffers[:2],
         **options,
     )
-    decays, states_ref = (
-        decays_in_visit(inputs.log_decays, chunked.visit_of_token),
-        jax.new_ref(states),
-    )
-    outputs = launch(
+    out_ref = jax.new_ref(outputs)
+    launch(
         "gated_delta_chunked",
         [(heads * value_size // WGMMA_ROWS, _walk)],
-        (*inputs[:3], squares, decays, chunked.visits, states_ref, layer[None]),
-        jax.ShapeDtypeStruct(inputs.values.shape, jnp.float32),
+        (*inputs[:3], prepared, chunked.visits, states_ref, layer[None], out_ref),
+        (),
         buffers,
         **options,
     )
-    return outputs, jax.freeze(states_ref)
+    return jnp.asarray(jax.freeze(out_ref))
 
 
 def _invert(block: jax.Array, refs: Any, out_refs: Any, *buffers: list[Any]) -> None:
-    queries_ref, keys_ref, (log_decays_ref, rates_ref, visit_ref), column_refs = refs
-    (inverse_ref, mixing_ref), heads = out_refs, rates_ref.shape[1]
+    queries_ref, keys_ref, (gates_ref, visit_ref), (column_gates_ref, column_visit_ref) = refs
+    (inverse_ref, mixing_ref, since_ref, until_ref), heads = out_refs, gates_ref.shape[1]
     chunk, head = unravel(block, heads)
     tokens = pl.ds(chunk * CHUNK, CHUNK)
     own = tokens, lax.div(head, heads // keys_ref.shape[1])
@@ -95,9 +98,12 @@ def _invert(block: jax.Array, refs: Any, out_refs: Any, *buffers: list[Any]) -> 
         return down(load(ref, PER_COLUMN), row)
 
     row, column = iota(_SQUARE, 0), iota(_SQUARE, 1)
-    is_together = by_row(visit_ref.at[tokens]) == by_column(column_refs[1].at[tokens])
+    is_together = by_row(visit_ref.at[tokens]) == by_column(column_visit_ref.at[tokens])
+    log_decays = jnp.where(is_together, by_column(column_gates_ref.at[0, head, tokens]), 0)
+    since_ref[chunk, head] = jnp.exp(jnp.where(row >= column, log_decays, 0).sum(axis=1))
+    until_ref[chunk, head] = jnp.exp(jnp.where(row < column, log_decays, 0).sum(axis=1))
     # Summed for each pair: a difference of two running sums would lose the small ones.
-    steps = jnp.where(is_together & (row > column), by_row(log_decays_ref.at[chunk, head]), 0)
+    steps = jnp.where(is_together & (row > column), by_row(gates_ref.at[0, head, tokens]), 0)
     between = jnp.exp(times(jnp.where(row >= column, full(_SQUARE, 1), 0), steps))
     keys_across = transposed(stage(keys_ref.at[own], buffers[1]))
     mixing = (
@@ -110,7 +116,7 @@ def _invert(block: jax.Array, refs: Any, out_refs: Any, *buffers: list[Any]) -> 
     overlaps = (
         add_product(full(_SQUARE, 0), bfloat16_terms(load(keys_ref.at[own]), _TERMS), keys_across)
         * between
-        * by_row(rates_ref.at[chunk, head])
+        * by_row(gates_ref.at[1, head, tokens])
     )
     overlaps = jnp.where(is_together & (row > column), overlaps, 0)
 
@@ -123,12 +129,12 @@ def _invert(block: jax.Array, refs: Any, out_refs: Any, *buffers: list[Any]) -> 
     # (I + overlaps)^-1, doubling the blocks on its diagonal. A power series would overflow.
     inverse = jnp.where(row == column, full(_SQUARE, 1), 0) - joins(0)
     inverse = lax.fori_loop(1, CHUNK.bit_length() - 1, doubled, inverse)
-    inverse_ref[chunk, head] = inverse * by_column(column_refs[0].at[chunk, head])
+    inverse_ref[chunk, head] = inverse * by_column(column_gates_ref.at[1, head, tokens])
 
 
-def _walk(block: jax.Array, refs: Any, out_ref: Any, *buffers: list[Any]) -> None:
-    queries_ref, keys_ref, values_ref, squares, decays, visits, states_ref, layer_ref = refs
-    (inverse_ref, mixing_ref), (since_ref, until_ref) = squares, decays
+def _walk(block: jax.Array, refs: Any, _: Any, *buffers: list[Any]) -> None:
+    queries_ref, keys_ref, values_ref, prepared, visits, states_ref, layer_ref, out_ref = refs
+    inverse_ref, mixing_ref, since_ref, until_ref = prepared
     _, heads, value_size = values_ref.shape
     head, part = unravel(block, value_size // WGMMA_ROWS)
     rows, key_head = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS), lax.div(head, heads // keys_ref.shape[1])
@@ -160,7 +166,7 @@ def _walk(block: jax.Array, refs: Any, out_ref: Any, *buffers: list[Any]) -> Non
         surprises = own(load_transposed(values_ref.at[tokens, head, rows]) - erased)
         updates = own(times_square(surprises, inverse_ref, full(_SQUARE, 0)))
         outputs = times_square(updates, mixing_ref, recall(queries))
-        # An earlier visit may have had other columns of this chunk. No registers can keep them.
+        # The other columns are other visits', of either form. No registers can keep them.
         store_transposed(out, own(outputs, load_transposed(out)))
         terms = bfloat16_terms(scaled(updates, until_ref), _TERMS)
         state = add_product(state * since_ref[chunk, head, end - 1], terms, keys)

@@ -43,25 +43,9 @@ def scan_prepared(
     return outputs.transpose(0, 3, 1, 2).reshape(inputs.values.shape), states
 
 
-def by_chunk(part: jax.Array) -> jax.Array:
+def _by_chunk(part: jax.Array) -> jax.Array:
     """[tokens, heads, ...] -> [chunks, heads, CHUNK, ...]."""
     return part.reshape(-1, CHUNK, *part.shape[1:]).swapaxes(1, 2)
-
-
-def decays_in_visit(log_decays: jax.Array, visit_of_token: jax.Array) -> _Pair:
-    """[chunks, heads, CHUNK]: the decay since a token's visit began, and until it ends."""
-    is_together, index = _are_together(visit_of_token), jnp.arange(CHUNK)
-    is_not_later, own = index[:, None] >= index, by_chunk(log_decays)[..., None, :]
-    since_start, until_end = (
-        jnp.exp(jnp.where(is_together & side, own, 0).sum(-1))
-        for side in (is_not_later, ~is_not_later)
-    )
-    return since_start, until_end
-
-
-def _are_together(visit_of_token: jax.Array) -> jax.Array:
-    visit = by_chunk(visit_of_token[:, None])
-    return visit[..., :, None] == visit[..., None, :]
 
 
 def _prepare(inputs: DeltaInputs, visit_of_token: jax.Array) -> tuple[Chunks, jax.Array]:
@@ -70,13 +54,17 @@ def _prepare(inputs: DeltaInputs, visit_of_token: jax.Array) -> tuple[Chunks, ja
     def product(left: jax.Array, right: jax.Array) -> jax.Array:
         return jnp.matmul(left, right, precision=lax.Precision.HIGHEST)
 
-    queries, keys, values, log_decays, rates = map(by_chunk, inputs)
-    is_together, index = _are_together(visit_of_token), jnp.arange(CHUNK)
+    queries, keys, values, log_decays, rates = map(_by_chunk, inputs)
+    visit, index = _by_chunk(visit_of_token[:, None]), jnp.arange(CHUNK)
+    is_together = visit[..., :, None] == visit[..., None, :]
     is_earlier, is_not_later = index[:, None] > index, index[:, None] >= index
     # Summed for each pair: a difference of two running sums would lose the small ones.
     steps = jnp.where(is_together & is_earlier, log_decays[..., :, None], 0)
     between = jnp.where(is_together & is_not_later, jnp.exp(product(is_not_later * 1.0, steps)), 0)
-    since_start, until_end = decays_in_visit(inputs.log_decays, visit_of_token)
+    since_start = jnp.exp(
+        jnp.where(is_together & is_not_later, log_decays[..., None, :], 0).sum(-1)
+    )
+    until_end = jnp.exp(steps.sum(-2))
 
     overlaps = rates[..., None] * product(keys, keys.mT) * between * is_earlier
 

@@ -1,6 +1,5 @@
 """The gated delta rule for Hopper GPUs. A block keeps 64 rows of one head's state in registers."""
 
-import functools
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax.experimental import pallas as pl
 
 from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.chunked_gpu import scan
-from callwright.kernels_pallas.gated_delta.schedule import Visits, run_both
+from callwright.kernels_pallas.gated_delta.schedule import Schedule, whole_chunks
 from callwright.kernels_pallas.hopper import (
     PER_COLUMN,
     PER_ROW,
@@ -41,25 +40,29 @@ def advance_state(
     return state, (state * down(query, state)).sum(axis=1)
 
 
-def _recur(
-    inputs: DeltaInputs, visits: Visits, states: jax.Array, layer: jax.Array, **options: Any
+def gated_delta(
+    inputs: DeltaInputs, states: jax.Array, layer: jax.Array, schedule: Schedule, **options: Any
 ) -> _Pair:
-    count, heads, value_size = inputs.values.shape
+    """Each form reads its own tokens where they lie, and writes their outputs into one array."""
+    (tokens, heads, value_size), visits = inputs.values.shape, schedule.recurrent
+    inputs = jax.tree.map(whole_chunks, inputs) if schedule.chunked else inputs
     states_ref = jax.new_ref(states)
     outputs = launch(
         "gated_delta_recurrent",
-        [(count * heads * value_size // WGMMA_ROWS, _visit_sequence)],
+        [(len(visits.slots) * heads * value_size // WGMMA_ROWS, _visit_sequence)],
         (inputs, visits, states_ref, layer[None]),
         jax.ShapeDtypeStruct(inputs.values.shape, jnp.float32),
         **options,
     )
-    return outputs, jax.freeze(states_ref)
+    if schedule.chunked:
+        outputs = scan(inputs, schedule.chunked, states_ref, layer, outputs, **options)
+    return outputs[:tokens], jax.freeze(states_ref)
 
 
 def _visit_sequence(block: jax.Array, refs: Any, out_ref: Any) -> None:
     """A sequence's first visit makes all its visits."""
     inputs, visits, states_ref, layer_ref = refs
-    count, heads, value_size = out_ref.shape
+    (count,), (_, heads, value_size) = visits.slots.shape, out_ref.shape
     first, head, part = unravel(block, heads, value_size // WGMMA_ROWS)
     rows = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)
 
@@ -71,10 +74,11 @@ def _visit_sequence(block: jax.Array, refs: Any, out_ref: Any) -> None:
         stored_ref = states_ref.at[layer_ref[0], visits.slots[first], head, rows]
 
         def advance(visit: jax.Array, state: jax.Array) -> jax.Array:
-            query, key = (load(ref.at[visit, head], PER_COLUMN) for ref in inputs[:2])
-            value = load(inputs.values.at[visit, head, rows], PER_ROW)
-            decay, rate = jnp.exp(inputs.log_decays[visit, head]), inputs.rates[visit, head]
-            state, out_ref[visit, head, rows] = advance_state(state, query, key, value, decay, rate)
+            token, key_head = visits.starts[visit], lax.div(head, heads // inputs.keys.shape[1])
+            query, key = (load(ref.at[token, key_head], PER_COLUMN) for ref in inputs[:2])
+            value = load(inputs.values.at[token, head, rows], PER_ROW)
+            decay, rate = jnp.exp(inputs.log_decays[token, head]), inputs.rates[token, head]
+            state, out_ref[token, head, rows] = advance_state(state, query, key, value, decay, rate)
 
             @pl.when(visits.stores[visit] == 1)
             def _() -> None:
@@ -84,6 +88,3 @@ def _visit_sequence(block: jax.Array, refs: Any, out_ref: Any) -> None:
 
         end = lax.while_loop(continues, lambda visit: visit + 1, first + 1)
         lax.fori_loop(first, end, advance, load(stored_ref))
-
-
-gated_delta = functools.partial(run_both, _recur, scan)

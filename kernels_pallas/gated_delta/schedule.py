@@ -42,6 +42,10 @@ class Schedule(NamedTuple):
     recurrent_visit: jax.Array  # [tokens] or -1
     chunked: Chunked | None
 
+    @property
+    def is_real(self) -> jax.Array:
+        return self.layout.sequences < len(self.layout.slots)
+
 
 _Pair = tuple[jax.Array, jax.Array]
 GatedDelta = Callable[[DeltaInputs, jax.Array, jax.Array, Schedule], _Pair]
@@ -62,7 +66,7 @@ def schedule_of(layout: StateLayout) -> Schedule:
         is_long, at_commit = lengths > 1, offsets == layout.of_token(layout.committed)
         begins = (offsets == 0) | at_commit | (jnp.arange(tokens) % CHUNK == 0) | ~is_long
         visits = _visits(layout, is_long, begins, min(tokens, -(-tokens // CHUNK) + 2 * rows))
-        chunked = Chunked(visits, is_long, _whole_chunks(jnp.cumsum(begins)))
+        chunked = Chunked(visits, is_long, whole_chunks(jnp.cumsum(begins)))
     recurrent_visit = jnp.where(is_short, jnp.cumsum(is_short) - 1, -1)
     return Schedule(layout, layout.starts, offsets, recurrent, recurrent_visit, chunked)
 
@@ -82,7 +86,7 @@ def run_both(
     stepped, states = recur(chosen, visits, states, layer, **options)
     outputs = jnp.where(own[:, None, None] >= 0, stepped[own], 0)
     if chunked := schedule.chunked:
-        padded = jax.tree.map(_whole_chunks, inputs)
+        padded = jax.tree.map(whole_chunks, inputs)
         scanned, states = scan(padded, chunked, states, layer, **options)
         outputs = jnp.where(chunked.is_taken[:, None, None], scanned[: len(own)], outputs)
     return outputs, states
@@ -94,7 +98,7 @@ def with_all_heads(inputs: DeltaInputs) -> DeltaInputs:
     return inputs._replace(queries=queries, keys=keys)
 
 
-def _whole_chunks(part: jax.Array) -> jax.Array:
+def whole_chunks(part: jax.Array) -> jax.Array:
     return pad_axis(part, 0, round_up(len(part), CHUNK))
 
 

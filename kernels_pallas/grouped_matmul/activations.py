@@ -10,6 +10,9 @@ from jax.typing import DTypeLike
 from callwright.kernels_pallas.weight import ALIGNMENT, FP8_LARGEST, Encoding, Weight
 
 SPAN = ALIGNMENT
+DTYPES = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
+
+_LEAST_PEAK = 1e-30
 
 
 def suits(weight: Weight, dtype: DTypeLike, platform: str) -> bool:
@@ -19,15 +22,19 @@ def suits(weight: Weight, dtype: DTypeLike, platform: str) -> bool:
     return is_native and is_symmetric and dtype == jnp.bfloat16
 
 
-def quantize(x: jax.Array, encoding: Encoding) -> tuple[jax.Array, jax.Array]:
-    """[..., in] -> the same as int8 or float8_e4m3fn, and float32 scales [..., in / SPAN]."""
-    blocks = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, SPAN)
+def to_levels(x: jax.Array, peaks: jax.Array, encoding: Encoding) -> tuple[jax.Array, jax.Array]:
+    """float32 values whose largest magnitudes are `peaks`, in 8 bits, and their scales."""
     largest = 127 if encoding == "int8" else FP8_LARGEST
-    scales = jnp.abs(blocks).max(-1) / largest
-    levels = (blocks / jnp.where(scales > 0, scales, 1)[..., None]).clip(-largest, largest)
-    if encoding == "int8":
-        return jnp.round(levels).astype(jnp.int8).reshape(x.shape), scales
-    return levels.astype(jnp.float8_e4m3fn).reshape(x.shape), scales
+    levels = x * (largest / jnp.maximum(peaks, _LEAST_PEAK))
+    levels = jnp.round(levels) if encoding == "int8" else levels
+    return levels.astype(DTYPES[encoding]), peaks / largest
+
+
+def quantize(x: jax.Array, encoding: Encoding) -> tuple[jax.Array, jax.Array]:
+    """[..., in] -> the same in 8 bits, and float32 scales [..., in / SPAN]."""
+    blocks = x.astype(jnp.float32).reshape(*x.shape[:-1], -1, SPAN)
+    levels, scales = to_levels(blocks, jnp.abs(blocks).max(-1, keepdims=True), encoding)
+    return levels.reshape(x.shape), scales[..., 0]
 
 
 def rounded(x: jax.Array, encoding: Encoding) -> jax.Array:

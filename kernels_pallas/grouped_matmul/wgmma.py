@@ -45,7 +45,6 @@ class Slabs(NamedTuple):
     weight: Weight
     """Of references."""
     matrix: jax.Array
-    scales_entry: jax.Array
     indices: Sequence[jax.Array]
     steps: int
     first_step: jax.Array | int = 0
@@ -203,11 +202,13 @@ def _step_scales(weight: Weight) -> list[Any]:
 def _scale_inputs(slabs: Slabs) -> list[tuple[Any, Any]]:
     weight = slabs.weight
     block_rows, span = weight.block_shape
+    if _step_scales(weight) and span % STEP and span not in (32, 64):
+        raise ValueError(f"scale blocks must span 32, 64 or a multiple of 128 inputs, not {span}")
 
     def spec(index: jax.Array) -> Any:
         return plgpu.BlockSpec(
             (None, max(1, STEP // span), slab_outputs(weight)),
-            lambda k: (slabs.scales_entry, _scale_block(slabs, k), index),
+            lambda k: (slabs.matrix, _scale_block(slabs, k), index),
         )
 
     parts = _step_scales(weight) if block_rows == 1 else []
@@ -231,7 +232,7 @@ def _factors(
     if block_rows > 1:
         if block_rows % WGMMA_ROWS or span % STEP:
             raise ValueError(f"scale blocks of {block_rows} by {span} are too small")
-        place = slabs.scales_entry, _scale_block(slabs, step), lax.div(first_output, block_rows)
+        place = slabs.matrix, _scale_block(slabs, step), lax.div(first_output, block_rows)
         return [part[place].astype(jnp.float32) for part in _step_scales(slabs.weight)]
 
     def spread(ref: Any) -> jax.Array:
@@ -248,7 +249,5 @@ def _with_row_scales(slabs: Slabs, totals: Sequence[jax.Array]) -> list[jax.Arra
     scales: Any = slabs.weight.scales
     if not _has_row_scales(slabs.weight):
         return list(totals)
-    columns = (
-        scales.at[slabs.scales_entry, 0, pl.ds(at, WGMMA_ROWS)] for at in _first_outputs(slabs)
-    )
+    columns = (scales.at[slabs.matrix, 0, pl.ds(at, WGMMA_ROWS)] for at in _first_outputs(slabs))
     return [one * across(load(ref, PER_ROW), one) for one, ref in zip(totals, columns, strict=True)]

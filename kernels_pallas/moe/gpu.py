@@ -6,6 +6,7 @@ So an expert is read once. The first kernel applies SwiGLU and each row's share,
 row that did not choose the expert. The second adds up the down projections.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel
 from callwright.kernels_pallas.grouped_matmul.wgmma import Slabs, multiply, slab_count, split_count
 from callwright.kernels_pallas.hopper import (
     PER_COLUMN,
@@ -26,9 +28,10 @@ from callwright.kernels_pallas.hopper import (
     sigmoid,
     unravel,
 )
-from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
+from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert, reference
 from callwright.kernels_pallas.moe.routing_gpu import choice_of, load_column, route
-from callwright.kernels_pallas.operands import Matrices, TokenCount
+from callwright.kernels_pallas.moe.sorting_gpu import sort_by_expert
+from callwright.kernels_pallas.operands import SMALL_STEP, Matrices, TokenCount
 from callwright.kernels_pallas.precision import bfloat16_terms, term_count
 from callwright.kernels_pallas.projection.gpu import as_terms, multiply_part, store_slab
 from callwright.kernels_pallas.weight import ALIGNMENT
@@ -50,8 +53,13 @@ def moe(
     routed: RoutedExperts | None,
     shared: SharedExpert | None,
     tokens: TokenCount,
+    *,
+    matmul: MatmulKernel,
     **options: Any,
 ) -> jax.Array:
+    if tokens.most > SMALL_STEP:
+        sort = functools.partial(sort_by_expert, **options)
+        return reference.moe(x, routed, shared, tokens, matmul=matmul, sort=sort)
     hidden = _gate_up(x, routed, shared, tokens, options)
     return _down(hidden, routed and routed.down, shared and shared.down, x.shape, options)
 
@@ -77,7 +85,8 @@ def _gate_up(
         jobs.append((slots * slab_count(routed.gate_up.stack) // 2, _routed_gate_up))
         experts = jax.ShapeDtypeStruct((slots,), jnp.int32)
         outputs = outputs._replace(routed=activations(slots, routed.gate_up), experts=experts)
-    routes = routed and route(routed, tokens, **options)
+    # A lone token's blocks each find their expert sooner than a launch would.
+    routes = route(routed, tokens, **options) if routed and tokens.most > 1 else None
     inputs = as_terms(x[None]), routed, routes, shared, tokens.actual
     hidden: _Hidden = launch("moe_gate_up", jobs, inputs, outputs, **options)
     return hidden
@@ -115,7 +124,7 @@ def _routed_gate_up(block: jax.Array, refs: Any, out: _Hidden) -> None:
 def _swiglu(matrices: Matrices, expert: Any, slab: jax.Array, x_refs: Any) -> list[jax.Array]:
     stack, matrix = matrices.stack, matrices.first[0] + expert
     slabs, steps = [slab, slab + slab_count(stack) // 2], stack.in_features // ALIGNMENT
-    totals = multiply(Slabs(stack, matrix, matrix, slabs, steps), x_refs, 0)
+    totals = multiply(Slabs(stack, matrix, slabs, steps), x_refs, 0)
     pairs = zip(totals[: stack.rows_per_byte], totals[stack.rows_per_byte :], strict=True)
     return [gate * sigmoid(gate) * up for gate, up in pairs]
 

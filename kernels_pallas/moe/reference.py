@@ -1,14 +1,42 @@
 """The experts as grouped matmuls, over tokens that are sorted into tiles by expert."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from callwright.kernels_pallas.grouped_matmul import MatmulKernel
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel, Product
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
-from callwright.kernels_pallas.operands import Matrices, TokenCount
-from callwright.kernels_pallas.projection.reference import projection
-from callwright.kernels_pallas.tiling import tile_by_group
+from callwright.kernels_pallas.operands import TokenCount
+from callwright.kernels_pallas.projection.reference import as_rows, as_tiles
+from callwright.kernels_pallas.tiling import Tiling, tile_by_group
+
+
+class Sorted(NamedTuple):
+    tiling: Tiling
+    """Of the choices, except that its sources are tokens."""
+    shares: jax.Array  # [rows, chosen]
+    is_own: jax.Array  # [rows, chosen]: whether the choice is in a tile
+
+
+def sort_by_expert(routed: RoutedExperts, tokens: TokenCount, height: int) -> Sorted:
+    held, count = routed.gate_up.count, routed.logits.shape[1]
+    shares, experts = lax.top_k(jax.nn.softmax(routed.logits), routed.chosen)
+    if routed.normalize:
+        shares /= shares.sum(-1, keepdims=True)
+    is_own = are_own(experts, routed, tokens)
+    groups = jnp.where(is_own, experts - routed.first_held, held).ravel()
+    tiling = tile_by_group(groups, held, height, has_gaps=held < count)
+    return Sorted(replace(tiling, sources=tiling.sources // routed.chosen), shares, is_own)
+
+
+def are_own(experts: jax.Array, routed: RoutedExperts, tokens: TokenCount) -> jax.Array:
+    """[rows, chosen]. Padding, and a choice of another device's expert, read nothing."""
+    own, is_real = experts - routed.first_held, jnp.arange(len(experts))[:, None] < tokens.actual
+    return is_real & (own >= 0) & (own < routed.gate_up.count)
 
 
 def moe(
@@ -18,44 +46,30 @@ def moe(
     tokens: TokenCount,
     *,
     matmul: MatmulKernel,
+    sort: Callable[[RoutedExperts, TokenCount, int], Sorted] = sort_by_expert,
 ) -> jax.Array:
-    total = _routed(x, routed, tokens, matmul)[None] if routed else jnp.zeros((1, *x.shape))
+    first = []
+    if routed:
+        height = matmul.tile_rows(len(x) * routed.chosen, routed.logits.shape[1])
+        tiling, shares, is_own = sort(routed, tokens, height)
+        dtypes = x.dtype, x.dtype
+        first.append(
+            Product(x, routed.gate_up, tiling.groups, tiling.count, *dtypes, tiling.sources)
+        )
     if shared:
-        (gate_up,) = projection(x, [shared.gate_up], tokens, matmul=matmul)
-        hidden = _swiglu(gate_up[0]).astype(x.dtype)
-        (result,) = projection(hidden, [shared.down], tokens, matmul=matmul)
-        total += result if shared.logits is None else jax.nn.sigmoid(shared.logits) * result
-    return total
-
-
-def _routed(
-    x: jax.Array, routed: RoutedExperts, tokens: TokenCount, matmul: MatmulKernel
-) -> jax.Array:
-    held, count = routed.gate_up.count, routed.logits.shape[1]
-    shares, experts = lax.top_k(jax.nn.softmax(routed.logits), routed.chosen)
-    if routed.normalize:
-        shares /= shares.sum(-1, keepdims=True)
-
-    # Padding, and a choice of another device's expert, make the kernel read nothing.
-    experts -= routed.first_held
-    is_own = (jnp.arange(len(x))[:, None] < tokens.actual) & (experts >= 0) & (experts < held)
-    tiling = tile_by_group(
-        jnp.where(is_own, experts, held).ravel(),
-        held,
-        matmul.tile_rows(experts.size, count),
-        has_gaps=held < count,
-    )
-
-    def multiply(tiles: jax.Array, matrices: Matrices) -> jax.Array:
-        groups = matrices.first + tiling.groups
-        return matmul.run(tiles.astype(x.dtype), matrices.stack, groups, tiling.count, x.dtype)
-
-    hidden = _swiglu(multiply(x[tiling.sources // routed.chosen], routed.gate_up))
-    results = tiling.untile(multiply(hidden, routed.down)).reshape(*experts.shape, -1)
-    # Not a product with zero: another request's NaN would come through that.
-    return jnp.where(is_own[..., None], results * shares[..., None], 0).sum(1)
-
-
-def _swiglu(gate_up: jax.Array) -> jax.Array:
-    gate, up = jnp.split(gate_up.astype(jnp.float32), 2, axis=-1)
-    return jax.nn.silu(gate) * up
+        tiles, count = as_tiles(x, tokens, matmul)
+        first.append(Product(tiles, shared.gate_up, None, count, x.dtype, jnp.float32))
+    downs = [experts.down for experts in (routed, shared) if experts]
+    second = [
+        replace(one, x=wide, matrices=down, sources=None, is_gated=True)
+        for one, wide, down in zip(first, matmul.run_all(first), downs, strict=True)
+    ]
+    results, total = matmul.run_all(second), jnp.zeros(x.shape)
+    if routed:
+        weighted = tiling.untile(results[0]).reshape(*shares.shape, -1) * shares[..., None]
+        # Not a product with zero: another request's NaN would come through that.
+        total += jnp.where(is_own[..., None], weighted, 0).sum(1)
+    if shared:
+        gates = 1 if shared.logits is None else jax.nn.sigmoid(shared.logits)
+        total += gates * as_rows(results[-1], len(x))
+    return total[None]

@@ -10,12 +10,13 @@ from jax.experimental import pallas as pl
 from callwright.kernels_pallas.hopper import PER_COLUMN, full, iota, launch, load, vector_layout
 from callwright.kernels_pallas.moe import RoutedExperts
 from callwright.kernels_pallas.operands import TokenCount
+from callwright.kernels_pallas.weight import round_up
 
 _UNCHOSEN = -1.0
 
 
 class Routes(NamedTuple):
-    experts: jax.Array  # int32 [rows, chosen]
+    experts: jax.Array  # int32 [chosen, rows padded to 128]
     shares: jax.Array  # [rows, experts]
 
 
@@ -27,20 +28,16 @@ class Choice(NamedTuple):
     shares: jax.Array  # [rows]
 
 
-def route(routed: RoutedExperts, tokens: TokenCount, **options: Any) -> Routes | None:
-    """None for a lone token, whose blocks each find their expert sooner than a launch would."""
-    if tokens.most == 1:
-        return None
-
+def route(routed: RoutedExperts, tokens: TokenCount, **options: Any) -> Routes:
     def work(token: jax.Array, logits_ref: Any, routes: Any) -> None:
         experts, shares = _top_k(logits_ref.at[token], routed)
         routes.shares[token] = shares
         for rank, expert in enumerate(experts):
-            routes.experts[token, rank] = expert
+            routes.experts[rank, token] = expert
 
     rows, count = routed.logits.shape
     shape = jax.ShapeDtypeStruct
-    outputs = shape((rows, routed.chosen), jnp.int32), shape((rows, count), jnp.float32)
+    outputs = shape((routed.chosen, round_up(rows)), jnp.int32), shape((rows, count), jnp.float32)
     routes: Routes = launch(
         "moe_routing", [(tokens.most, work)], routed.logits, Routes._make(outputs), **options
     )
@@ -60,7 +57,7 @@ def choice_of(
             expert = jnp.where(rank == other, experts[other], expert)
         share = jnp.where(iota((size,), layout=vector_layout(size)) == expert, all_shares, 0).sum()
         return Choice(expert, places == 0, full((rows,), 0, PER_COLUMN) + share)
-    expert = routes.experts[token, rank]
+    expert = routes.experts[rank, token]
     shares = load_column(routes.shares, expert)
     return Choice(expert, (shares != _UNCHOSEN) & (places < count), shares)
 
@@ -81,9 +78,10 @@ def load_column(ref: Any, column: jax.Array | int) -> jax.Array:
 def _top_k(logits_ref: Any, routed: RoutedExperts) -> tuple[list[jax.Array], jax.Array]:
     """The chosen experts, and the share of each of all the experts."""
     logits, count = load(logits_ref), logits_ref.shape[0]
-    ids, left, experts = iota((count,), layout=vector_layout(count)), logits, []
+    ids, experts = iota((count,), layout=vector_layout(count)), []
+    # Even logits that are not finite must name distinct experts.
+    left = jnp.where(jnp.abs(logits) < jnp.inf, logits, 0)
     for _ in range(routed.chosen):
-        # NaN equals nothing, and must still name some expert.
         experts.append(jnp.where(left == left.max(), ids, count - 1).min())
         left = jnp.where(ids == experts[-1], -jnp.inf, left)
     odds, is_chosen = jnp.exp(logits - logits.max()), left == -jnp.inf

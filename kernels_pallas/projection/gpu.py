@@ -1,4 +1,4 @@
-"""Projections for Hopper GPUs, in one launch. A block multiplies all rows by one slab."""
+"""Projections for Hopper GPUs. In a small step, a block multiplies all rows by one slab."""
 
 import functools
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel
 from callwright.kernels_pallas.grouped_matmul.wgmma import (
     STEP,
     Slabs,
@@ -16,8 +17,9 @@ from callwright.kernels_pallas.grouped_matmul.wgmma import (
     split_count,
 )
 from callwright.kernels_pallas.hopper import WGMMA_ROWS, launch, store_transposed, unravel
-from callwright.kernels_pallas.operands import Matrices, TokenCount
+from callwright.kernels_pallas.operands import SMALL_STEP, Matrices, TokenCount
 from callwright.kernels_pallas.precision import bfloat16_terms, term_count
+from callwright.kernels_pallas.projection import reference
 
 
 def projection(
@@ -26,9 +28,11 @@ def projection(
     tokens: TokenCount,
     *,
     in_parts: bool = False,
+    matmul: MatmulKernel,
     **options: Any,
 ) -> list[jax.Array]:
-    del tokens
+    if tokens.most > SMALL_STEP:
+        return reference.projection(x, matrices, tokens, matmul=matmul)
     rows, inputs = x.shape
     counts = [slab_count(one.stack) for one in matrices]
     parts = split_count(sum(counts), rows, inputs) if in_parts else 1
@@ -63,9 +67,7 @@ def multiply_part(
 ) -> list[jax.Array]:
     """Inside a kernel: one slab's product, over one of so many parts of the inputs."""
     matrix, steps = matrices.first[0] + expert, matrices.stack.in_features // STEP // parts
-    return multiply(
-        Slabs(matrices.stack, matrix, matrix, [slab], steps, part * steps), x_refs, tile
-    )
+    return multiply(Slabs(matrices.stack, matrix, [slab], steps, part * steps), x_refs, tile)
 
 
 def store_slab(out_ref: Any, slab: jax.Array, totals: Sequence[jax.Array]) -> None:

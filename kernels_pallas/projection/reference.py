@@ -1,11 +1,11 @@
-"""Projections as a grouped matmul each."""
+"""Projections as grouped matmuls."""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
-from callwright.kernels_pallas.grouped_matmul import MatmulKernel
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel, Product
 from callwright.kernels_pallas.operands import Matrices, TokenCount
 from callwright.kernels_pallas.weight import pad_axis, round_up
 
@@ -18,16 +18,18 @@ def projection(
     in_parts: bool = False,
     matmul: MatmulKernel,
 ) -> list[jax.Array]:
-    """Padding gives zeros, since the chunked delta rule multiplies it."""
     del in_parts
-    rows, count = len(x), tokens.actual[0]
-    height = matmul.tile_rows(rows, 1)
-    tiles = pad_axis(x, 0, round_up(rows, height)).reshape(-1, height, x.shape[1])
+    tiles, count = as_tiles(x, tokens, matmul)
+    products = [Product(tiles, one, None, count, x.dtype, jnp.float32) for one in matrices]
+    return [as_rows(result, len(x))[None] for result in matmul.run_all(products)]
 
-    def multiply(one: Matrices) -> jax.Array:
-        groups = jnp.broadcast_to(one.first, len(tiles))
-        product = matmul.run(tiles, one.stack, groups, -(-count // height), jnp.float32)
-        product = product.reshape(1, -1, product.shape[-1])[:, :rows]
-        return jnp.where(jnp.arange(rows)[:, None] < count, product, 0)
 
-    return [multiply(one) for one in matrices]
+def as_tiles(x: jax.Array, tokens: TokenCount, matmul: MatmulKernel) -> tuple[jax.Array, jax.Array]:
+    """[tiles, rows, in], and how many of the tiles hold tokens."""
+    height = matmul.tile_rows(len(x), 1)
+    tiles = pad_axis(x, 0, round_up(len(x), height)).reshape(-1, height, x.shape[1])
+    return tiles, -(-tokens.actual[0] // height)
+
+
+def as_rows(tiles: jax.Array, rows: int) -> jax.Array:
+    return tiles.reshape(-1, tiles.shape[-1])[:rows]

@@ -42,7 +42,7 @@ def check(kernels, operation, workload, step):
     samples = list(Samples(workload, kernels, *step).of(operation))
     assert samples
     pair = [getattr(one.operations(step[0]), operation) for one in (kernels, PLAIN)]
-    assert pair[0] is kernels.fused[operation].run
+    assert operation in kernels.fused
     for call, operands in samples:
         COMPARISON.run(*(functools.partial(call, one) for one in pair), operands)
 
@@ -58,6 +58,17 @@ def test_experts_in_other_formats(kernels, name):
     check(kernels, "moe", narrow(name), LONE)
 
 
+def test_dense_matrices_that_a_prefill_leaves_to_xla(kernels):
+    check(kernels, "add_norm", narrow(norms=[(512, 1)]), (72, [70]))
+
+
+@pytest.mark.parametrize("operation", ["moe", "delta_net"])
+def test_a_prefill(kernels, operation):
+    weights = narrow().layers.mlps[0].routed
+    workload = narrow(mlps=[Mlp(weights, weights, Routing(16, 2, True))])
+    check(kernels, operation, workload, (72, [1, 40, 2, 24]))
+
+
 def test_a_dense_mlp_and_shares_that_are_not_normalized(kernels):
     weights = narrow().layers.mlps[0].routed
     mlps = [Mlp((), weights, None), Mlp(weights, (), Routing(16, 2, False))]
@@ -71,7 +82,7 @@ def test_attention_with_no_norm_or_gate_and_an_8_bit_cache(kernels):
 
 def test_a_token_of_nan_spoils_no_other(kernels):
     ((call, (x, routed, *rest)),) = Samples(narrow(), kernels, *FEW).of("moe")
-    run = jax.jit(functools.partial(call, kernels.fused["moe"].run))
+    run = jax.jit(functools.partial(call, kernels.operations(FEW[0]).moe))
     clean = run(x, routed, *rest)
     x[0] = routed.logits[0] = np.nan
     np.testing.assert_allclose(

@@ -35,7 +35,10 @@ def check(kernel, inputs, states, layer, layout):
     for actual, wanted in zip(
         jax.jit(scheduled(kernel))(inputs, states, layer, layout), expected, strict=True
     ):
-        np.testing.assert_allclose(actual, wanted, atol=1e-4 * np.abs(wanted).max(), rtol=0)
+        real = layout.sequences < len(layout.slots) if actual.ndim == 3 else ...
+        np.testing.assert_allclose(
+            actual[real], wanted[real], atol=1e-4 * np.abs(wanted).max(), rtol=0
+        )
 
 
 def operands(kernel, lengths, padding):

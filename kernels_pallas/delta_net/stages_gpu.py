@@ -1,0 +1,99 @@
+"""The stages of a Gated DeltaNet layer that its Hopper kernels share, inside a kernel.
+
+A block serves one key head and the value heads that share it, so each channel of the convolution
+has one owner. Those heads are its `Channels`.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from callwright.kernels_pallas.delta_net import UNIT_EPSILON
+from callwright.kernels_pallas.hopper import joined, load, sigmoid
+
+Window = list[list[jax.Array]]
+"""For each head, the convolution's inputs from the oldest on."""
+
+
+class Channels:
+    """From references. The heads are the query, the key, then each value."""
+
+    def __init__(
+        self, mixed_ref: Any, weights: Any, recent_ref: Any, layer: jax.Array, key_head: jax.Array
+    ) -> None:
+        self._mixed, self._weights, self._recent = mixed_ref, weights, recent_ref
+        self._layer, self._key_head = layer, key_head
+        _, self._tap_count, self._width = weights.taps.shape
+        key_heads, key_size, size = weights.key_heads, weights.key_size, weights.value_size
+        self.sharing = weights.log_forgetting.shape[1] // key_heads
+        first_value = 2 * key_heads * key_size + key_head * self.sharing * size
+        self._heads = [((n * key_heads + key_head) * key_size, key_size) for n in (0, 1)]
+        self._heads += [(first_value + rank * size, size) for rank in range(self.sharing)]
+
+    def taps(self) -> Window:
+        taps_ref, ages = self._weights.taps.at[self._layer], range(self._tap_count)
+        return [[load(taps_ref.at[age, pl.ds(*head)]) for age in ages] for head in self._heads]
+
+    def remembered(self, slot: jax.Array) -> Window:
+        ages = range(self._tap_count - 1)
+        return [[load(self._memory(slot, age, head)) for age in ages] for head in self._heads]
+
+    def remember(self, slot: jax.Array, window: Window) -> None:
+        for head, inputs in zip(self._heads, window, strict=True):
+            for age, x in enumerate(inputs):
+                self._memory(slot, age, head)[...] = x.astype(self._recent.dtype)
+
+    def before(self, slot: jax.Array, token: jax.Array, offset: jax.Array) -> Window:
+        """The window before a token that is so far into its sequence's part of the step."""
+        first = token - jnp.minimum(offset, self._tap_count - 1)
+        window: Window = lax.fori_loop(
+            first, token, lambda at, old: _shifted(self._with(old, at)), self.remembered(slot)
+        )
+        return window
+
+    def convolve(self, taps: Window, window: Window, token: jax.Array, out: Any) -> Window:
+        """Write a token's unit query and key, and its values. Returns the window after it."""
+        window, key_size = self._with(window, token), self._weights.key_size
+        totals = (sum(map(jnp.multiply, *pair)) for pair in zip(taps, window, strict=True))
+        query, key, *values = (total * sigmoid(total) for total in totals)
+        for ref, x, scale in ((out.queries, query, key_size**-0.5), (out.keys, key, 1)):
+            x *= lax.rsqrt((x * x).sum() + UNIT_EPSILON) * scale
+            ref[token, self._key_head] = joined([x], ref.shape[2])
+        for rank, x in enumerate(values):
+            out.values[token, self._key_head * self.sharing + rank] = joined(
+                [x], out.values.shape[2]
+            )
+        return _shifted(window)
+
+    def _with(self, window: Window, token: jax.Array) -> Window:
+        """Rounded at once, as the reference does."""
+        new = (load(self._mixed.at[token, pl.ds(*head)]) for head in self._heads)
+        new = (x.astype(self._recent.dtype).astype(jnp.float32) for x in new)
+        return [[*old, x] for old, x in zip(window, new, strict=True)]
+
+    def _memory(self, slot: jax.Array, age: int, head: tuple[jax.Array, int]) -> Any:
+        return self._recent.at[self._layer, slot, pl.ds(age * self._width + head[0], head[1])]
+
+
+def gated_norm(
+    recalled_ref: Any,
+    gates_ref: Any,
+    weights: Any,
+    layer: jax.Array,
+    token: jax.Array,
+    head: jax.Array,
+    out_ref: Any,
+) -> None:
+    size, norm = weights.value_size, weights.norm
+    place = token, pl.ds(head * size, size)
+    x, gate = load(recalled_ref.at[token, head, :size]), load(gates_ref.at[place])
+    x *= lax.rsqrt((x * x).sum() / size + norm.epsilon)
+    x *= (load(norm.scales.at[layer]) + norm.offset) * sigmoid(gate)
+    out_ref[place] = (x * gate if weights.gate == "silu" else x).astype(out_ref.dtype)
+
+
+def _shifted(window: Window) -> Window:
+    return [inputs[1:] for inputs in window]

@@ -1,0 +1,51 @@
+"""Rounds the rows of several products to 8 bits in one Hopper kernel, a row a block.
+
+It also gathers them and applies SwiGLU, so that no wider copy is ever written.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from callwright.kernels_pallas.grouped_matmul import Product
+from callwright.kernels_pallas.grouped_matmul.activations import DTYPES, SPAN, to_levels
+from callwright.kernels_pallas.hopper import launch, load, sigmoid, unravel
+
+
+def quantize_rows(products: Sequence[Product], **options: Any) -> list[list[jax.Array]]:
+    """For each, its levels [tiles, rows, in] and scales [tiles, in / SPAN, rows]."""
+
+    def work(index: int, block: jax.Array, refs: Any, out_refs: Any) -> None:
+        (x_ref, sources_ref, count_ref), (levels_ref, scales_ref) = refs[index], out_refs[index]
+        product, (_, rows, width) = products[index], levels_ref.shape
+        tile, row = unravel(block, rows)
+
+        @pl.when(tile < count_ref[0])
+        def _() -> None:
+            source = (
+                x_ref.at[tile, row] if sources_ref is None else x_ref.at[sources_ref[tile, row]]
+            )
+            starts = range(0, width, SPAN)
+            spans = [load(source.at[start : start + SPAN]) for start in starts]
+            if product.is_gated:
+                ups = [load(source.at[width + start : width + start + SPAN]) for start in starts]
+                spans = [gate * sigmoid(gate) * up for gate, up in zip(spans, ups, strict=True)]
+            for number, span in enumerate(spans):
+                span = span.astype(product.dtype).astype(jnp.float32)
+                levels, scale = to_levels(span, jnp.abs(span).max(), product.weight.encoding)
+                levels_ref[tile, row, pl.ds(number * SPAN, SPAN)] = levels
+                scales_ref[tile, number, row] = scale
+
+    jobs, outputs = [], []
+    for index, product in enumerate(products):
+        tiles, rows, width = product.tiled_shape
+        jobs.append((tiles * rows, functools.partial(work, index)))
+        levels = jax.ShapeDtypeStruct((tiles, rows, width), DTYPES[product.weight.encoding])
+        outputs.append([levels, jax.ShapeDtypeStruct((tiles, width // SPAN, rows), jnp.float32)])
+    inputs = [(one.x, one.sources, one.count[None]) for one in products]
+    quantized: list[list[jax.Array]] = launch("quantize_rows", jobs, inputs, outputs, **options)
+    return quantized
