@@ -7,7 +7,7 @@ LINKS := $(addprefix .build/path/callwright/,$(SOURCES))
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-slow test-distributed test-deploy test-browser soak lint test-compile test-install test-clients accelerator accelerator-speed
+.PHONY: serve test test-slow test-distributed test-deploy test-browser soak lint test-compile test-install test-clients accelerator accelerator-speed accelerator-wheels
 
 serve: $(VENV)/.serve
 	$(BIN)/callwright serve $(MODEL) $(ARGS)
@@ -64,9 +64,16 @@ accelerator: $(LINKS)
 	$(ACCELERATOR_PYTHON) -m pytest --accelerator tests/kernels_pallas tests/model $(ARGS)
 	$(ACCELERATOR_PYTHON) -m benchmarks.kernels
 
-# The speed targets for an H100. Offline too, and it needs only JAX and Flax.
+# Checks the kernels, then times and profiles the engine. Offline too: on a machine that has only
+# JAX and Flax, it takes the other packages from `make accelerator-wheels`, run elsewhere.
 accelerator-speed: $(LINKS)
-	$(ACCELERATOR_PYTHON) -m benchmarks.targets $(ARGS)
+	test ! -d .build/wheels || $(ACCELERATOR_PYTHON) -m pip install --quiet --no-index --no-deps \
+		--target .build/path .build/wheels/*.whl
+	$(ACCELERATOR_PYTHON) -m benchmarks.hardware $(ARGS)
+
+accelerator-wheels: | $(BIN)/python
+	$(BIN)/python -m pip download --quiet --constraint constraints.txt --dest .build/wheels \
+		--python-version 3.12 --only-binary :all: huggingface_hub llguidance safetensors tokenizers tqdm
 
 $(BIN)/python:
 	@test -n "$(PYTHON)"

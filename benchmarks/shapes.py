@@ -93,7 +93,7 @@ class Load:
 
 QWEN3_30B = Shapes("Qwen3-30B-A3B", 48, 151936, 2048, 128, 768, (32, 4, 128))
 QWEN36_35B = Shapes("Qwen3.6-35B-A3B", 40, 248320, 2048, 256, 512, (16, 2, 256), (16, 32, 128, 128))
-TINY = Shapes("A tiny model", 4, 256, 128, 16, 128, (2, 1, 128), (1, 2, 128, 128))
+TINY = Shapes("A tiny model", 4, 512, 128, 16, 128, (2, 1, 128), (1, 2, 128, 128))
 
 FULL_LOAD = Load(streams=32, step_tokens=2048, context=8192)
 LIGHT_LOAD = Load(streams=2, step_tokens=128, context=256)

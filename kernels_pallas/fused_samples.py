@@ -103,11 +103,13 @@ class Samples:
             padding=self.kernels.rows_for(self.most) - self._count,
             has_fp8_cache=workload.has_fp8_cache,
         )
-        norms = (_norm(size, seed) if layers.has_query_key_norm else None for seed in (1, 2))
+        keys, values = (self._rows(workload.kv_heads * size, seed) for seed in (1, 2))
+        query_norm, key_norm = (
+            _norm(size, seed) if layers.has_query_key_norm else None for seed in (1, 2)
+        )
         heads = Heads(
             self._rows(workload.heads * size * (1 + layers.has_attention_gate)),
-            *(self._rows(workload.kv_heads * size, seed) for seed in (1, 2)),
-            *norms,
+            *(keys, values, query_norm, key_norm),
             size=size,
             has_gate=layers.has_attention_gate,
             scale=size**-0.5,

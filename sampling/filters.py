@@ -1,7 +1,10 @@
 """Changes to logits [rows, vocabulary] that come before the draw."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from callwright.sampling.largest import largest
@@ -11,6 +14,7 @@ from callwright.sampling.state import Settings, State
 _FEW = 64  # above the usual top-k of 20, 40 or 50
 _PATTERN_BITS = 30  # 1.0 is 0x3F800000
 _BITS_A_PASS = 6
+_BLOCKS = 32
 
 
 def penalize(logits: jax.Array, state: State, settings: Settings) -> jax.Array:
@@ -60,19 +64,27 @@ def _highest_cut(odds: jax.Array, weights: jax.Array, quota: Array) -> jax.Array
     Floats in [0, 1] order like their bit patterns, so the cut is found exactly, some bits at a
     time. A pass costs a CPU its comparisons, and an accelerator its launch.
     """
-    patterns = lax.bitcast_convert_type(odds, jnp.int32)
+    rows, size = odds.shape
 
-    def search(bits: int, *, unroll: bool) -> jax.Array:
-        def narrow(index: jax.Array, cut: jax.Array) -> jax.Array:
-            step = 1 << _PATTERN_BITS - bits * (index + 1)
-            trials = cut[:, None] + step * jnp.arange(1, 1 << bits)
-            kept = jnp.where(patterns[:, None] >= trials[..., None], weights[:, None], 0).sum(-1)
-            return cut + step * ((kept >= quota[:, None]) & (kept > 0)).sum(-1)
+    def narrowed(cut: jax.Array, rises: Array, blocks: int) -> jax.Array:
+        """The cut, raised by the highest of these that still keeps the quota."""
+        patterns, own = (
+            jnp.pad(one, [(0, 0), (0, -size % blocks)]).reshape(rows, blocks, 1, -1)
+            for one in (lax.bitcast_convert_type(odds, jnp.int32), weights)
+        )
+        sums = jnp.where(patterns - rises[:, None] >= cut[:, None, None, None], own, 0).sum(-1)
+        # Written out, this sum joins the next line's kernel: two launches a pass, not four.
+        kept = functools.reduce(jnp.add, jnp.unstack(sums, axis=1))
+        return (cut[:, None] + rises * ((kept >= quota[:, None]) & (kept > 0))).max(-1)
 
-        start = jnp.zeros(len(odds), jnp.int32)
-        return jnp.asarray(lax.fori_loop(0, _PATTERN_BITS // bits, narrow, start, unroll=unroll))
+    def bit_by_bit(cut: jax.Array) -> jax.Array:
+        rises = 1 << jnp.arange(_PATTERN_BITS)[::-1, None]
+        return lax.scan(lambda cut, rise: (narrowed(cut, rise, 1), None), cut, rises)[0]
 
-    cut = lax.platform_dependent(
-        cpu=lambda: search(1, unroll=False), default=lambda: search(_BITS_A_PASS, unroll=True)
-    )
+    def in_few_passes(cut: jax.Array) -> jax.Array:
+        for shift in reversed(range(0, _PATTERN_BITS, _BITS_A_PASS)):
+            cut = narrowed(cut, np.arange(1, 1 << _BITS_A_PASS, dtype=np.int32) << shift, _BLOCKS)
+        return cut
+
+    cut = lax.platform_dependent(jnp.zeros(rows, jnp.int32), cpu=bit_by_bit, default=in_few_passes)
     return lax.bitcast_convert_type(cut, jnp.float32)

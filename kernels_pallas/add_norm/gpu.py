@@ -82,7 +82,7 @@ def _add_norm(
 
         @pl.when(token < refs[-2][0])
         def _() -> None:
-            _, x = normalized(token, refs)
+            x = normalized(token, refs)[1]
 
             @pl.loop(0, own, step=width)
             def _(start: jax.Array) -> None:
@@ -96,7 +96,7 @@ def _add_norm(
     counts = [math.gcd(size, 1 << max(size // least_rows, 1).bit_length() - 1) for size in sizes]
     jobs = [(tokens.most * n, functools.partial(multiply, i, n)) for i, n in enumerate(counts)]
     inputs = stream, update, norm.scales, layer[None], tokens.actual
-    shape = jax.ShapeDtypeStruct
+    shape: Any = jax.ShapeDtypeStruct
     outputs: Any = [shape((rows, size), jnp.float32) for size in sizes]
     xs = [shape(stream.shape, dtype) for dtype in dtypes]
     return launch(

@@ -36,7 +36,7 @@ def delta_net(
         head_buffers(rows, weights, state),
         **options,
     )
-    inputs = DeltaInputs(*heads[:3], *decays_and_rates(projected, weights, layer, schedule))
+    inputs = DeltaInputs._make([*heads[:3], *decays_and_rates(projected, weights, layer, schedule)])
     recalled, matrices = rule(inputs, state.matrices, layer, schedule)
     # Only now is the convolution's memory replaced, when no block needs the old one.
     recent_ref, per_row = (
@@ -90,7 +90,7 @@ def _convolve(block: jax.Array, refs: Any, out: Any) -> None:
 
 
 def _normalize(block: jax.Array, refs: Any, out_ref: Any) -> None:
-    projected, weights, _, layer_ref, recalled_ref, _ = refs
+    projected, weights, _recent_ref, layer_ref, recalled_ref, _per_row = refs
     run, head = unravel(block, recalled_ref.shape[1])
 
     @pl.loop(run * _RUN, jnp.minimum((run + 1) * _RUN, out_ref.shape[0]))
@@ -98,8 +98,8 @@ def _normalize(block: jax.Array, refs: Any, out_ref: Any) -> None:
         gated_norm(recalled_ref, projected.gates, weights, layer_ref[0], token, head, out_ref)
 
 
-def _remember(block: jax.Array, refs: Any, _: Any) -> None:
-    projected, weights, recent_ref, layer_ref, _, per_row = refs
+def _remember(block: jax.Array, refs: Any, _out_ref: Any) -> None:
+    projected, weights, recent_ref, layer_ref, _recalled_ref, per_row = refs
     row, key_head = unravel(block, weights.key_heads)
     slot, start, committed = (ref[row] for ref in per_row)
 

@@ -4,6 +4,7 @@ A block serves one key head and the value heads that share it, so each channel o
 has one owner. Those heads are its `Channels`.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -57,7 +58,10 @@ class Channels:
     def convolve(self, taps: Window, window: Window, token: jax.Array, out: Any) -> Window:
         """Write a token's unit query and key, and its values. Returns the window after it."""
         window, key_size = self._with(window, token), self._weights.key_size
-        totals = (sum(map(jnp.multiply, *pair)) for pair in zip(taps, window, strict=True))
+        totals = (
+            functools.reduce(jnp.add, map(jnp.multiply, *pair))
+            for pair in zip(taps, window, strict=True)
+        )
         query, key, *values = (total * sigmoid(total) for total in totals)
         for ref, x, scale in ((out.queries, query, key_size**-0.5), (out.keys, key, 1)):
             x *= lax.rsqrt((x * x).sum() + UNIT_EPSILON) * scale

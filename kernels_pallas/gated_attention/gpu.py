@@ -103,7 +103,7 @@ def _query(per_tile: int, block: jax.Array, refs: _Refs, queries_ref: Any) -> No
         queries_ref[*place] = query.astype(queries_ref.dtype)
 
 
-def _key(block: jax.Array, refs: _Refs, _: Any) -> None:
+def _key(block: jax.Array, refs: _Refs, _queries_ref: Any) -> None:
     heads, (keys_ref, values_ref), layout = refs.heads, refs.cache, refs.layout
     token, head = unravel(block, heads.kv_count)
 

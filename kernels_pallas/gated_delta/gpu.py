@@ -62,7 +62,7 @@ def gated_delta(
 def _visit_sequence(block: jax.Array, refs: Any, out_ref: Any) -> None:
     """A sequence's first visit makes all its visits."""
     inputs, visits, states_ref, layer_ref = refs
-    (count,), (_, heads, value_size) = visits.slots.shape, out_ref.shape
+    (count,), (heads, value_size) = visits.slots.shape, out_ref.shape[1:]
     first, head, part = unravel(block, heads, value_size // WGMMA_ROWS)
     rows = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)
 

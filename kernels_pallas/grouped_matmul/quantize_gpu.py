@@ -21,7 +21,7 @@ def quantize_rows(products: Sequence[Product], **options: Any) -> list[list[jax.
 
     def work(index: int, block: jax.Array, refs: Any, out_refs: Any) -> None:
         (x_ref, sources_ref, count_ref), (levels_ref, scales_ref) = refs[index], out_refs[index]
-        product, (_, rows, width) = products[index], levels_ref.shape
+        product, (rows, width) = products[index], levels_ref.shape[1:]
         tile, row = unravel(block, rows)
 
         @pl.when(tile < count_ref[0])

@@ -133,7 +133,9 @@ def multiply_8bit(slabs: Slabs, x: Any, x_scales: Any, tile: jax.Array) -> list[
         for slab, (index, piece) in itertools.product(range(count), enumerate(pieces)):
             part = product(refs[slab], x_ref.at[piece])
             part *= down(plgpu.load(x_scales_ref.at[piece], layout=PER_COLUMN), part)
-            factors = _factors(slabs, scale_refs[slab::count], 0, firsts[slab], *indices, shape[1])
+            factors = _factors(
+                slabs, scale_refs[slab::count], 0, firsts[slab], indices[0], shape[1]
+            )
             total = totals[slab][index] + math.prod(factors, start=part)
             totals[slab][index] = lax.optimization_barrier(total)  # or every product is kept alive
         plgpu.commit_smem()

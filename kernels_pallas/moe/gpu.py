@@ -61,7 +61,8 @@ def moe(
         sort = functools.partial(sort_by_expert, **options)
         return reference.moe(x, routed, shared, tokens, matmul=matmul, sort=sort)
     hidden = _gate_up(x, routed, shared, tokens, options)
-    return _down(hidden, routed and routed.down, shared and shared.down, x.shape, options)
+    routed_down, shared_down = (one.down if one else None for one in (routed, shared))
+    return _down(hidden, routed_down, shared_down, x.shape, options)
 
 
 def _gate_up(
@@ -102,7 +103,7 @@ def _shared_gate_up(slab: jax.Array, refs: Any, out: _Hidden) -> None:
 
 
 def _routed_gate_up(block: jax.Array, refs: Any, out: _Hidden) -> None:
-    x_refs, routed, routes, _, count_ref = refs
+    x_refs, routed, routes, _shared, count_ref = refs
     slot, slab = unravel(block, slab_count(routed.gate_up.stack) // 2)
     (token, rank), rows = unravel(slot, routed.chosen), routed.logits.shape[0]
     choice = choice_of(routed, routes, token, rank, count_ref[0])

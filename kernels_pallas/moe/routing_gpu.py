@@ -36,7 +36,7 @@ def route(routed: RoutedExperts, tokens: TokenCount, **options: Any) -> Routes:
             routes.experts[rank, token] = expert
 
     rows, count = routed.logits.shape
-    shape = jax.ShapeDtypeStruct
+    shape: Any = jax.ShapeDtypeStruct
     outputs = shape((routed.chosen, round_up(rows)), jnp.int32), shape((rows, count), jnp.float32)
     routes: Routes = launch(
         "moe_routing", [(tokens.most, work)], routed.logits, Routes._make(outputs), **options

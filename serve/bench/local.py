@@ -36,7 +36,7 @@ def served(model: str, options: EngineOptions) -> Iterator[str]:
     """Yields the URL. With random weights, `model` may be a config.json by itself."""
     with tempfile.TemporaryDirectory() as name:
         if options.random_weights and (config := Path(model).expanduser()).is_file():
-            model = str(_stand_in(config, Path(name)))
+            model = str(stand_in(config, Path(name)))
         with socket.create_server(("127.0.0.1", 0)) as taken:
             port = taken.getsockname()[1]
         command = [sys.executable, "-m", "callwright.serve", "serve", model, f"--port={port}"]
@@ -56,7 +56,7 @@ def _wait_until_warm(url: str, server: subprocess.Popen[bytes]) -> None:
     raise BenchError("the server did not start")
 
 
-def _stand_in(config: Path, folder: Path) -> Path:
+def stand_in(config: Path, folder: Path) -> Path:
     """A checkpoint's small files, with a vocabulary of the model's size that suits our prompts."""
     from callwright.model.checkpoint import read_json
     from callwright.model.families import read_config

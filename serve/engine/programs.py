@@ -77,7 +77,8 @@ class Programs:
 
     def forward_operands(self, bucket: int) -> tuple[Any, ...]:
         """Abstract."""
-        model, shape = self._model, jax.ShapeDtypeStruct
+        model = self._model
+        shape: Any = jax.ShapeDtypeStruct
         parameters, ngrams = parameters_of(model).values(), model.config.ngrams
         weights = [shape(parts_together(one), one.get_value().dtype) for one in parameters]
         features = feature_shape(model.config, bucket)

@@ -63,7 +63,7 @@ class SamplerPrograms:
 
     def sample_operands(self, rows: int) -> tuple[Any, ...]:
         """Abstract."""
-        shape = jax.ShapeDtypeStruct
+        shape: Any = jax.ShapeDtypeStruct
         orders = shape((rows, len(Orders._fields)), jnp.int32)
         mask = shape((rows, -(-self.width // 32)), jnp.uint32)
         return *self.shapes, shape((rows, self.width), jnp.float32), orders, mask

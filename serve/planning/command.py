@@ -54,6 +54,11 @@ def as_text(plan: "Plan") -> str:
         f"  {name:20}{one['implementation']} ({one['reason']})"
         for name, one in plan.kernels.items()
     )
+    programs = [
+        f"  {name:20}{one.launches:,} launches, {one.graph_launches} CUDA graphs, "
+        f"{one.host_round_trips} host round trips, {one.intermediate_bytes / 1e9:.2f} GB written"
+        for name, one in plan.programs.items()
+    ]
     verdict = (
         f"Fits on {plan.target}." if plan.fits else f"Does not fit on {plan.target}: {plan.reason}."
     )
@@ -72,6 +77,7 @@ def as_text(plan: "Plan") -> str:
         f"{plan.max_batch} requests at once",
         "Kernels:",
         *kernels,
+        *(["Programs, as compiled:", *programs] if programs else []),
         textwrap.fill(bound, 100),
     ]
     return "\n".join(lines)

@@ -60,10 +60,10 @@ def devices_of(target: Target) -> list[Any]:
     return list(topology.devices[: target.count])
 
 
-def compile_jitted(jitted: Any, mesh: Mesh, *operands: Any) -> Any:
+def compile_jitted(jitted: Any, mesh: Mesh, *operands: Any, **compiler_options: Any) -> Any:
     # Pallas learns the kind of chip from the mesh.
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        return jitted.lower(*operands).compile()
+        return jitted.lower(*operands).compile(compiler_options or None)
 
 
 def compile_for_one(

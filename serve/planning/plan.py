@@ -1,6 +1,7 @@
 """Sizes a deployment as `serve` would, and compiles its steps to see what they need."""
 
 import dataclasses
+import functools
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +19,11 @@ from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
 from callwright.serve.engine.limits import Limits, check_cache_dtype, plan_limits, step_reserve
 from callwright.serve.engine.programs import Programs
+from callwright.serve.engine.sampler_programs import SamplerPrograms
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
 from callwright.serve.planning.compilers import compile_for_one, compile_jitted, devices_of
+from callwright.serve.planning.launches import Counts, counted
 from callwright.serve.planning.targets import Target
 
 logger = logging.getLogger(__name__)
@@ -37,6 +40,7 @@ class Memory:
     reserved_for_steps: int
     prefill_step: int | None = None
     decode_step: int | None = None
+    sampler_step: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +57,8 @@ class Plan:
     cache_tokens: int
     max_context: int
     max_batch: int
+    programs: dict[str, Counts]
+    """On a GPU, for each program that was compiled: `prefill`, `decode` and `sampler`."""
     bytes_read_per_token: int
     ms_per_token_lower_bound: float
 
@@ -82,8 +88,10 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Pla
             cache=limits.page_count * page_bytes,
             recurrent_state=limits.state_slots * slot_bytes,
         )
+    counts: dict[str, Counts] = {}
     if limits and not reason:
-        memory, reason = _with_steps(model, kernels, limits, model.partition.mesh(devices), memory)
+        mesh = model.partition.mesh(devices)
+        memory, counts, reason = _with_steps(model, kernels, limits, mesh, memory)
     read = _bytes_read_per_token(model, kernels)
     return Plan(
         target=str(target),
@@ -97,16 +105,28 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Pla
         cache_tokens=limits.cache_tokens if limits else 0,
         max_context=limits.max_context if limits else 0,
         max_batch=limits.max_batch if limits else 0,
+        programs=counts,
         bytes_read_per_token=read,
         ms_per_token_lower_bound=round(1000 * read / target.chip.bandwidth, 4),
     )
 
 
 def compile_step(
-    model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, tokens: int
+    model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, tokens: int, **options: Any
 ) -> Any:
     programs = Programs(model, kernels, limits, mesh)
-    return compile_jitted(programs.forward, mesh, *programs.forward_operands(tokens))
+    return compile_jitted(programs.forward, mesh, *programs.forward_operands(tokens), **options)
+
+
+def compile_sampler(
+    model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, tokens: int, **options: Any
+) -> Any:
+    programs = Programs(model, kernels, limits, mesh)
+    words = model.config.vocabulary_size, programs.logits_width, programs.logits_placement
+    sampler = SamplerPrograms(limits.max_batch, *words)
+    return compile_jitted(
+        sampler.sample, mesh, *sampler.sample_operands(limits.rows_for(tokens)), **options
+    )
 
 
 def _limits(
@@ -131,24 +151,35 @@ def _limits(
 
 def _with_steps(
     model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, memory: Memory
-) -> tuple[Memory, str | None]:
+) -> tuple[Memory, dict[str, Counts], str | None]:
     too_large = (
         "a step needs more memory than is left. Try less for --step-tokens or --cache-tokens"
     )
-    needs = []
-    for tokens in (limits.step_tokens, min(limits.max_batch, limits.step_tokens)):
-        logger.info("Compiling a step of %d tokens", tokens)
+    decoded = min(limits.max_batch, limits.step_tokens)
+    programs = {
+        "prefill": (compile_step, limits.step_tokens),
+        "decode": (compile_step, decoded),
+        "sampler": (compile_sampler, decoded),
+    }
+    needs, counts = {}, {}
+    for name, (compile_one, tokens) in programs.items():
+        logger.info("Compiling %s, for %d tokens", name, tokens)
+        compiling = functools.partial(compile_one, model, kernels, limits, mesh, tokens)
         try:
-            usage = compile_step(model, kernels, limits, mesh, tokens).memory_analysis()
+            if mesh.devices.flat[0].platform == "gpu":
+                compiled, counts[name] = counted(compiling)
+            else:
+                compiled = compiling()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            return memory, f"{too_large}. The compiler says: {str(error).splitlines()[0]}"
+            return memory, counts, f"{too_large}. The compiler says: {str(error).splitlines()[0]}"
+        usage = compiled.memory_analysis()
         results = usage.output_size_in_bytes - usage.alias_size_in_bytes
-        needs.append(usage.temp_size_in_bytes + results)
+        needs[f"{name}_step"] = usage.temp_size_in_bytes + results
     left = memory.available - memory.weights - memory.cache - memory.recurrent_state
-    memory = dataclasses.replace(memory, prefill_step=needs[0], decode_step=needs[1])
-    return memory, too_large if max(needs) > left else None
+    reason = too_large if max(needs.values()) > left else None
+    return dataclasses.replace(memory, **needs), counts, reason
 
 
 def _bytes_read_per_token(model: Transformer, kernels: Kernels) -> int:

@@ -1,0 +1,1 @@
+"""Everything that only a device can tell, in one command."""

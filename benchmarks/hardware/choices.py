@@ -1,0 +1,40 @@
+"""The choices that only hardware can settle. Each can be taken the other way for a while."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+from callwright.kernels_pallas.kernels import Kernels, with_options
+from callwright.serve.engine import Engine
+from callwright.serve.engine.programs import Programs
+
+
+def flipped_scheduling(engine: Engine) -> Any:
+    return mock.patch.object(engine._loop, "runs_ahead", not engine._loop.runs_ahead)
+
+
+def without_fusion(engine: Engine) -> Any:
+    return _with_kernels(engine, dataclasses.replace(engine.kernels, fused={}))
+
+
+def without_dependent_launch(engine: Engine) -> Any:
+    fused = {
+        name: with_options(one, dependent_launch=False) if one.implementation != "xla" else one
+        for name, one in engine.kernels.fused.items()
+    }
+    return _with_kernels(engine, dataclasses.replace(engine.kernels, fused=fused))
+
+
+def without_8bit_prefill(engine: Engine) -> Any:
+    return _with_kernels(engine, dataclasses.replace(engine.kernels, prefill_matmul=None))
+
+
+@contextlib.contextmanager
+def _with_kernels(engine: Engine, kernels: Kernels) -> Iterator[None]:
+    """On the same weights and cache. Only the steps that run are compiled."""
+    shard = engine.deployment.shard
+    programs = Programs(engine.deployment.model, kernels, engine.limits, shard.programs.mesh)
+    with mock.patch.object(shard, "programs", programs):
+        yield
