@@ -32,7 +32,7 @@ class Usage(NamedTuple):
     registers: int
 
 
-def usages_of(device: Any, program: Program) -> list[Usage]:
+def usages_of(device: Any, program: Program, *, may_be_known: bool = False) -> list[Usage]:
     """As ptxas reports it, for each kernel that this process has not compiled before."""
     kept = os.dup(_STDOUT)
     # The compiler prints from C++, past `sys.stdout`.
@@ -48,7 +48,7 @@ def usages_of(device: Any, program: Program) -> list[Usage]:
             os.close(kept)
         log.seek(0)
         text = log.read()
-    if not (reports := _REPORT.findall(text)):
+    if not (reports := _REPORT.findall(text)) and not may_be_known:
         raise RuntimeError(f"the compiler reported on no kernel. It printed: {text!r}")
     return [Usage(*map(int, report)) for report in reports]
 

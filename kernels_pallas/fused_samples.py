@@ -13,7 +13,7 @@ from callwright.kernels_pallas.gated_attention import Heads
 from callwright.kernels_pallas.gated_delta.schedule import schedule_of
 from callwright.kernels_pallas.kernels import Kernels
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
-from callwright.kernels_pallas.operands import Matrices, NormWeights, TokenCount
+from callwright.kernels_pallas.operands import SMALL_STEP, Matrices, NormWeights, TokenCount
 from callwright.kernels_pallas.samples import (
     random_attention,
     random_normal,
@@ -131,7 +131,10 @@ class Samples:
         key_heads, heads, key_size, value_size = self.workload.delta_heads
         channels, dtype = 2 * key_heads * key_size + heads * value_size, self.workload.dtype
         sizes = channels, heads * value_size, heads, heads
-        projected = Projected(*(self._rows(size, seed) for seed, size in enumerate(sizes)))
+        wide = jnp.float32 if self.most <= SMALL_STEP else dtype  # as `projection` leaves them
+        projected = Projected._make(
+            self._rows(n, i).astype(wide if i < 2 else "float32") for i, n in enumerate(sizes)
+        )
         weights = DeltaWeights(
             random_normal((2, layers.taps, channels), "float32"),
             random_normal((2, heads), "float32", 1) - 2,

@@ -11,7 +11,7 @@ import jax
 from callwright.kernels_pallas import checks
 from callwright.kernels_pallas.checks import COMPARISON, Trial
 from callwright.kernels_pallas.errors import KernelError
-from callwright.kernels_pallas.grouped_matmul import activations
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel, activations, integer
 from callwright.kernels_pallas.implementation import Implementation, Kernel
 from callwright.kernels_pallas.kernels import (
     REFERENCES,
@@ -60,12 +60,7 @@ def select_kernels(
         kernels = selector.kernels()
 
     matmul, used = kernels.grouped_matmul, _operations_used(workload)
-    platform = "tpu" if choice == "interpret" else device.platform
-    by_default = quantize_activations == "auto" and matmul.implementation != "xla"
-    if (by_default or quantize_activations == "on") and any(
-        activations.suits(weight, workload.dtype, platform) for weight in workload.weights
-    ):
-        prefill = with_options(matmul, quantize_x=True)
+    if prefill := _prefill_matmul(matmul, workload, device.platform, quantize_activations):
         if selector and matmul.implementation != "xla":
             prefill = selector.prefill_matmul(prefill, matmul)
         kernels = dataclasses.replace(kernels, prefill_matmul=prefill)
@@ -141,6 +136,28 @@ class _Selector:
             logger.warning("Kernel %s falls back: %s", name, reason)
             return dataclasses.replace(fallback, reason=reason)
         return dataclasses.replace(kernel, reason=self._verdict)
+
+
+def _prefill_matmul(
+    matmul: MatmulKernel, workload: Workload, platform: str, choice: ActivationChoice
+) -> MatmulKernel | None:
+    """Unchecked. By default there is one only where 8 bits are quicker, and not just emulated."""
+    weights, dtype, is_plain = workload.weights, workload.dtype, matmul.implementation == "xla"
+    prefill: MatmulKernel = with_options(matmul, quantize_x=True)
+    if (
+        choice != "off"
+        and is_plain
+        and platform == "cpu"
+        and all(integer.suits(one, dtype) for one in weights)
+    ):
+        return dataclasses.replace(prefill, tile_heights=integer.PREFILL_TILE_ROWS)
+    platform = "tpu" if matmul.implementation == "interpret" else platform
+    is_wanted = choice == "on" or (choice == "auto" and not is_plain)
+    return (
+        prefill
+        if is_wanted and any(activations.suits(w, dtype, platform) for w in weights)
+        else None
+    )
 
 
 def _operations_used(workload: Workload) -> list[str]:

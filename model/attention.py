@@ -53,7 +53,9 @@ class Attention(nnx.Module):
         """Its heads' share of the output, in parts. `layer` counts layers of this kind."""
         config, operations = self.config, step.operations
         queries, keys, values = project(self.projections, reading.x, layer, operations, step.tokens)
-        query_norm, key_norm = (norm and norm.weights for norm in (self.query_norm, self.key_norm))
+        query_norm, key_norm = (
+            norm.weights if norm else None for norm in (self.query_norm, self.key_norm)
+        )
         heads = Heads(
             *(queries, keys, values, query_norm, key_norm),
             size=config.head_size,

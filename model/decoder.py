@@ -55,7 +55,7 @@ class Decoder(nnx.Module):
         if config.streams:
             streams = Streams(jnp.repeat(x[:, None], config.streams.count, axis=1))
         else:
-            streams = Streams(x[:, None], jnp.zeros((1, *x.shape)))
+            streams = Streams(x[:, None], jnp.zeros((1, *x.shape), self.precision.dtype))
         run = self._unrolled if step.kernels.fuses(step.tokens.most) else self._rolled
         streams, cache = run(step, (streams, cache))
         return self.before_head(streams, jnp.int32(0), step, []).x[: step.tokens.most], cache

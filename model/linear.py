@@ -106,7 +106,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: jax.Array, layer: jax.Array | int, step: Step) -> jax.Array:
         """[rows, in] -> float32 [rows, out]."""
-        return project([self], x, layer, step.operations, step.tokens)[0]
+        return project([self], x, layer, step.operations, step.tokens)[0].astype(jnp.float32)
 
     def in_parts(self, x: jax.Array, layer: jax.Array | int, step: Step) -> jax.Array:
         """Likewise, but as parts [parts, rows, out] that the residual stream will add up."""
@@ -137,7 +137,7 @@ def project(
     operations: Operations,
     tokens: TokenCount,
 ) -> list[jax.Array]:
-    """[rows, in] -> float32 [rows, out] for each, in one operation."""
+    """[rows, in] -> [rows, out] for each, in one operation."""
     return [one[0] for one in _project(linears, x, layer, operations, tokens, False)]
 
 
@@ -153,9 +153,7 @@ def with_matrices(
 
     def branch(mix: np.ndarray) -> _Result:
         places = [layer] * len(linears) if len(mixes) == 1 else jnp.asarray(table[..., 1])[layer]
-        return run(
-            *(one.matrices(*own) for one, *own in zip(linears, mix.tolist(), places, strict=True))
-        )
+        return run(*map(Linear.matrices, linears, mix.tolist(), places))
 
     if len(mixes) == 1:
         return branch(mixes[0])

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from callwright.kernels_pallas.kernels import Kernels
-from callwright.kernels_pallas.operands import TokenCount
+from callwright.kernels_pallas.operands import SMALL_STEP, TokenCount
 from callwright.kernels_pallas.weight import pad_axis
 from callwright.model.cache import Cache
 from callwright.model.config import ModelConfig
@@ -56,8 +56,9 @@ class Transformer(Decoder):
     def own_logits(self, hidden: jax.Array, kernels: Kernels) -> jax.Array:
         """[rows, hidden] -> float32 [rows, this device's words], with -inf for their padding."""
         rows, words = len(hidden), self.output_head.outputs
-        # Scores keep their precision, however many there are.
-        operations = dataclasses.replace(kernels, prefill_matmul=None).operations(rows)
+        if rows > SMALL_STEP:  # logits keep their precision, however many there are
+            kernels = dataclasses.replace(kernels, prefill_matmul=None, fused={})
+        operations = kernels.operations(rows)
         x, tokens = pad_axis(hidden, 0, kernels.rows_for(rows)), TokenCount.exactly(rows)
         (logits,) = project([self.output_head], x, 0, operations, tokens)
         is_word = (

@@ -64,18 +64,7 @@ def _highest_cut(odds: jax.Array, weights: jax.Array, quota: Array) -> jax.Array
     Floats in [0, 1] order like their bit patterns, so the cut is found exactly, some bits at a
     time. A pass costs a CPU its comparisons, and an accelerator its launch.
     """
-    rows, size = odds.shape
-
-    def narrowed(cut: jax.Array, rises: Array, blocks: int) -> jax.Array:
-        """The cut, raised by the highest of these that still keeps the quota."""
-        patterns, own = (
-            jnp.pad(one, [(0, 0), (0, -size % blocks)]).reshape(rows, blocks, 1, -1)
-            for one in (lax.bitcast_convert_type(odds, jnp.int32), weights)
-        )
-        sums = jnp.where(patterns - rises[:, None] >= cut[:, None, None, None], own, 0).sum(-1)
-        # Written out, this sum joins the next line's kernel: two launches a pass, not four.
-        kept = functools.reduce(jnp.add, jnp.unstack(sums, axis=1))
-        return (cut[:, None] + rises * ((kept >= quota[:, None]) & (kept > 0))).max(-1)
+    narrowed = functools.partial(_narrowed, odds, weights, quota)
 
     def bit_by_bit(cut: jax.Array) -> jax.Array:
         rises = 1 << jnp.arange(_PATTERN_BITS)[::-1, None]
@@ -86,5 +75,23 @@ def _highest_cut(odds: jax.Array, weights: jax.Array, quota: Array) -> jax.Array
             cut = narrowed(cut, np.arange(1, 1 << _BITS_A_PASS, dtype=np.int32) << shift, _BLOCKS)
         return cut
 
-    cut = lax.platform_dependent(jnp.zeros(rows, jnp.int32), cpu=bit_by_bit, default=in_few_passes)
+    cut = lax.platform_dependent(
+        jnp.zeros(len(odds), jnp.int32), cpu=bit_by_bit, default=in_few_passes
+    )
     return lax.bitcast_convert_type(cut, jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=5)  # so that the passes share one trace
+def _narrowed(
+    odds: jax.Array, weights: jax.Array, quota: Array, cut: jax.Array, rises: Array, blocks: int
+) -> jax.Array:
+    """The cut's bit pattern, raised by the highest of the rises that still keeps the quota."""
+    rows, size = odds.shape
+    patterns, own = (
+        jnp.pad(one, [(0, 0), (0, -size % blocks)]).reshape(rows, blocks, 1, -1)
+        for one in (lax.bitcast_convert_type(odds, jnp.int32), weights)
+    )
+    sums = jnp.where(patterns - rises[:, None] >= cut[:, None, None, None], own, 0).sum(-1)
+    # Written out, this sum joins the next line's kernel: two launches a pass, not four.
+    kept = functools.reduce(jnp.add, jnp.unstack(sums, axis=1))
+    return (cut[:, None] + rises * ((kept >= quota[:, None]) & (kept > 0))).max(-1)

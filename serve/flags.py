@@ -11,7 +11,7 @@ _HELP = {
     "dtype": "of unquantized weights, matmul inputs and the KV cache (default: %(default)s)",
     "quantize": "round an unquantized checkpoint's weights while loading (default: %(default)s)",
     "kv_cache_dtype": "fp8 takes a byte a value; auto follows --dtype (default: %(default)s)",
-    "quantize_activations": "8 bits in prefill; auto is on for Pallas (default: %(default)s)",
+    "quantize_activations": "to 8 bits in a prefill; auto, where it pays (default: %(default)s)",
     "kernels": "auto takes Pallas on TPU and Hopper, if it checks out there (default: %(default)s)",
     "speculate": "guess ahead, from the context or with Qwen3.5's MTP head (default: %(default)s)",
     "tensor_parallel": "devices that split the heads (default: as many as divide the model)",

@@ -36,6 +36,7 @@ class Tokenizer:
         self.control_tokens: dict[str, int] = {
             token.content: index for index, token in added.items() if token.special
         }
+        self._decoded: dict[int, bytes] = {}
         self._is_byte_level = isinstance(self._backend.decoder, tokenizers.decoders.ByteLevel)
 
     @functools.cached_property
@@ -61,6 +62,11 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character. A padding id has none."""
+        if (data := self._decoded.get(token)) is None:
+            data = self._decoded[token] = self._decode_one(token)
+        return data
+
+    def _decode_one(self, token: int) -> bytes:
         if token in self._added:
             return bytes(self._added[token])
         piece = self._backend.id_to_token(token)

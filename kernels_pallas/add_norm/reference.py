@@ -22,6 +22,6 @@ def add_norm(
     dtype: DTypeLike,
 ) -> Normalized:
     del tokens
-    stream += update_scale * update.sum(0)
+    stream += update_scale * update.sum(0, dtype=stream.dtype)
     x = norm.apply(stream, layer)
     return Normalized(stream, x.astype(dtype), [dot_transposed(x, one[at]) for one, at in dense])

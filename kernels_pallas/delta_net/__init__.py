@@ -17,8 +17,6 @@ UNIT_EPSILON = 1e-6
 
 
 class Projected(NamedTuple):
-    """All float32."""
-
     mixed: jax.Array  # [rows, channels]: queries, keys, then values
     gates: jax.Array  # [rows, heads * value size]
     time_steps: jax.Array  # [rows, heads]

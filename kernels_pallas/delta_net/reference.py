@@ -41,7 +41,9 @@ def delta_net(
     inputs = DeltaInputs(queries, keys, pad_axis(values, 2, value_size), *gates)
     recalled, matrices = rule(inputs, state.matrices, layer, schedule)
     recalled = weights.norm.apply(recalled[..., : weights.value_size], layer).reshape(rows, -1)
-    recalled *= (jax.nn.silu if weights.gate == "silu" else jax.nn.sigmoid)(projected.gates)
+    recalled *= (jax.nn.silu if weights.gate == "silu" else jax.nn.sigmoid)(
+        projected.gates.astype(jnp.float32)
+    )
     return recalled.astype(weights.dtype), DeltaState(matrices, recent)
 
 

@@ -16,7 +16,7 @@ from callwright.kernels_pallas.operands import NormWeights, static
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Heads:
-    """Projections, float32 [rows, heads * size], and what is to be done with them."""
+    """Projections [rows, heads * size], and what is to be done with them."""
 
     queries: jax.Array
     """With a gate, each head's query is followed by its gate."""

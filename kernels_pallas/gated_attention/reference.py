@@ -51,7 +51,8 @@ def apply_gate(heads: Heads, mixed: jax.Array) -> jax.Array:
     """[rows, heads, the cache's head size] -> [rows, heads * size]."""
     rows, mixed = len(mixed), mixed[..., : heads.size]
     if heads.has_gate:
-        mixed *= jax.nn.sigmoid(heads.queries.reshape(rows, heads.count, -1)[..., heads.size :])
+        gates = heads.queries.reshape(rows, heads.count, -1)[..., heads.size :]
+        mixed *= jax.nn.sigmoid(gates.astype(jnp.float32))
     return mixed.reshape(rows, -1).astype(heads.dtype)
 
 

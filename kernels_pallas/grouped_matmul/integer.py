@@ -1,7 +1,8 @@
 """int8 weights on a CPU, multiplied as integers and in place.
 
 A library's product must first widen the matrix, which for a few rows is most of its time. XLA
-vectorizes one pass that feeds several sums only if they are of integers.
+vectorizes one pass that feeds several sums only if they are of integers. A prefill's many rows are
+rounded to 8 bits instead, which the library multiplies as they are.
 """
 
 import jax
@@ -12,8 +13,11 @@ from jax.typing import DTypeLike
 from callwright.kernels_pallas.weight import Weight, WeightFormat
 
 TILE_ROWS = (1, 2, 4, 8, 16, 32)
-ROWS_AT_ONCE = 8  # more sums than this spill from the registers
+PREFILL_TILE_ROWS = (32, 256)
+"""For `multiply_8bit`. It is as quick on low tiles, and they hold less padding."""
+ROWS_AT_ONCE = 4  # more spill from AVX2's registers
 
+_WAYS = 4
 _LARGEST_LEVEL = 2**15 - 1
 _LARGEST_TOTAL = 2**24 - 2**17  # of a row's levels, so that times 128 and rounded they fit an int32
 
@@ -34,11 +38,27 @@ def to_levels(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def multiply(weight: Weight, levels: jax.Array, groups: jax.Array) -> jax.Array:
-    """int32 [tiles, rows, out], before any scale."""
-    values = weight.values.at[groups].get(mode="promise_in_bounds").astype(jnp.int32)
+    """int32 [tiles, rows, out], before any scale.
+
+    With few rows it reads several parts of the matrix side by side, to keep more loads in flight.
+    """
     rows = levels.astype(jnp.int32)
-    products = tuple(values * rows[:, row, None] for row in range(rows.shape[1]))
-    return jnp.stack(lax.reduce(products, (0,) * len(products), _add_each, (2,)), axis=1)
+    ways = _WAYS if rows.shape[1] <= 2 else 1
+    parts = weight.values.reshape(-1, weight.out_features // ways, weight.in_features)
+    own = [parts.at[groups * ways + way].get(mode="promise_in_bounds") for way in range(ways)]
+    products = tuple(
+        values.astype(jnp.int32) * rows[:, row, None]
+        for row in range(rows.shape[1])
+        for values in own
+    )
+    sums = lax.reduce(products, (0,) * len(products), _add_each, (2,))
+    return jnp.stack(sums, axis=1).reshape(*levels.shape[:2], -1)
+
+
+def multiply_8bit(weight: Weight, levels: jax.Array, groups: jax.Array) -> jax.Array:
+    """One tile of int8 rows, by the library, which takes VNNI or AMX where the CPU has them."""
+    values = lax.dynamic_index_in_dim(weight.values, groups[0], keepdims=False)
+    return jnp.einsum("trk,ok->tro", levels, values, preferred_element_type=jnp.int32)
 
 
 def _add_each(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -1,9 +1,9 @@
 """A layer's SwiGLU MLPs: routing, the chosen experts, the shared one, and their weighted sum.
 
-    moe(x, routed, shared, tokens) -> float32 [parts, rows, hidden], to be added up
+    moe(x, routed, shared, tokens) -> [parts, rows, hidden], to be added up
 
 `x` is [rows, hidden], as wide as the matrices are stored. Either kind of expert may be None: a
-dense MLP is a shared expert with no gate.
+dense MLP is a shared expert with no gate. Several parts are float32; a single one has x's dtype.
 """
 
 import dataclasses

@@ -58,7 +58,7 @@ def moe(
         )
     if shared:
         tiles, count = as_tiles(x, tokens, matmul)
-        first.append(Product(tiles, shared.gate_up, None, count, x.dtype, jnp.float32))
+        first.append(Product(tiles, shared.gate_up, None, count, x.dtype, x.dtype))
     downs = [experts.down for experts in (routed, shared) if experts]
     second = [
         replace(one, x=wide, matrices=down, sources=None, is_gated=True)
@@ -72,4 +72,4 @@ def moe(
     if shared:
         gates = 1 if shared.logits is None else jax.nn.sigmoid(shared.logits)
         total += gates * as_rows(results[-1], len(x))
-    return total[None]
+    return total[None].astype(x.dtype)

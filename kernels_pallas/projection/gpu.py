@@ -32,7 +32,7 @@ def projection(
     **options: Any,
 ) -> list[jax.Array]:
     if tokens.most > SMALL_STEP:
-        return reference.projection(x, matrices, tokens, matmul=matmul)
+        return reference.projection(x, matrices, tokens, matmul=matmul, out_dtype=x.dtype)
     rows, inputs = x.shape
     counts = [slab_count(one.stack) for one in matrices]
     parts = split_count(sum(counts), rows, inputs) if in_parts else 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel, Product
 from callwright.kernels_pallas.operands import Matrices, TokenCount
@@ -17,10 +18,11 @@ def projection(
     *,
     in_parts: bool = False,
     matmul: MatmulKernel,
+    out_dtype: DTypeLike = jnp.float32,
 ) -> list[jax.Array]:
     del in_parts
     tiles, count = as_tiles(x, tokens, matmul)
-    products = [Product(tiles, one, None, count, x.dtype, jnp.float32) for one in matrices]
+    products = [Product(tiles, one, None, count, x.dtype, out_dtype) for one in matrices]
     return [as_rows(result, len(x))[None] for result in matmul.run_all(products)]
 
 

@@ -12,7 +12,7 @@ from callwright.serve.engine.generation import Generation
 from callwright.serve.engine.masks import MaskWorkers
 from callwright.serve.engine.scheduler import Chunk, Job
 from callwright.serve.engine.slot_sampler import Order, SlotSampler
-from callwright.serve.engine.steering import Allowed
+from callwright.serve.engine.steering import Allowed, Steering
 
 
 class Draw:
@@ -96,15 +96,11 @@ class Drawer:
         wanted: Mapping[int, Sequence[int]],
     ) -> Draw:
         """`wanted` has the draft tokens to verify, for each chunk that is to be sampled."""
-        # A preempted request may still have its mask on the way, for other draft tokens.
-        wanted = {row: () if generations[row].steering.pending else wanted[row] for row in wanted}
         guided = {row: one for row in wanted if (one := generations[row].steering).guide}
-        fresh = [row for row, steering in guided.items() if not steering.pending]
-        tasks = [functools.partial(guided[row].allowed_along, wanted[row]) for row in fresh]
-        for row, future in zip(fresh, self._workers.compute(tasks), strict=True):
-            guided[row].pending = future
-        if not all(steering.is_ready for steering in guided.values()):
-            logits.block_until_ready()  # until then, waiting costs the others nothing
+        # A preempted request may still have its mask on the way, for other draft tokens.
+        wanted = {**wanted, **{row: () for row, one in guided.items() if one.pending}}
+        if guided:
+            self._compute_masks(guided, wanted, logits)
 
         draw, counts = Draw(self._sampler), (len(chunk.guess) for chunk in chunks)
         firsts = list(itertools.accumulate(counts, initial=len(chunks)))
@@ -127,6 +123,16 @@ class Drawer:
             draw.accept()
             generation.rerun = 0
         return ready
+
+    def _compute_masks(
+        self, guided: Mapping[int, Steering], wanted: Mapping[int, Sequence[int]], logits: jax.Array
+    ) -> None:
+        fresh = [row for row, steering in guided.items() if not steering.pending]
+        tasks = [functools.partial(guided[row].allowed_along, wanted[row]) for row in fresh]
+        for row, future in zip(fresh, self._workers.compute(tasks), strict=True):
+            guided[row].pending = future
+        if not all(steering.is_ready for steering in guided.values()):
+            logits.block_until_ready()  # until then, waiting costs the others nothing
 
 
 def _add(draw: Draw, generation: Generation, rows: list[int], drafts: Sequence[int]) -> None:

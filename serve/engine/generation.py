@@ -124,32 +124,26 @@ class Generation:
             return dataclasses.replace(failure, refusal=self._refusal)
         first, limit = self._reported, self.job.reuse_limit
         scored = len(self._output) if limit is None else limit + 1 - len(self.request.prompt)
-        texts = []
+        text, last = "", len(self._output) if not self.wants_more else None
         while self._reported < scored and not self._text.stop_string:
             token = self._output[self._reported].token
             self._reported += 1
             data = b"" if token in self._end_tokens else self._tokenizer.token_bytes(token)
-            texts.append(self._text.push(data, final=self._is_all_reported))
+            text += self._text.push(data, final=self._reported == last)
+        has_ended = self._text.stop_string or self._reported == last
         return Output(
             request_id=self.job.id,
-            text="".join(texts),
+            text=text,
             tokens=tuple(self._output[first : self._reported]),
             prompt_scores=() if first else tuple(self._prompt_scores),
             cached_tokens=self.cached_tokens or 0,
-            finish_reason=self._finish_reason(),
+            finish_reason=self._finish_reason() if has_ended else None,
             stop_string=self._text.stop_string,
         )
 
-    @property
-    def _is_all_reported(self) -> bool:
-        return self._reported == len(self._output) and not self.wants_more
-
-    def _finish_reason(self) -> FinishReason | None:
-        if self._text.stop_string:
-            return "stop"
-        if not self._is_all_reported:
-            return None
-        return "stop" if self._output and self._output[-1].token in self._end_tokens else "length"
+    def _finish_reason(self) -> FinishReason:
+        has_end_token = self._output and self._output[-1].token in self._end_tokens
+        return "stop" if self._text.stop_string or has_end_token else "length"
 
     def _inject_fixed(self) -> None:
         guide = self.steering.guide

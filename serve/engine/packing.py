@@ -83,13 +83,12 @@ class Packer:
             for depth, token in enumerate(chunk.guess, 1):
                 tokens.append(token)
                 logit_rows += row, depth
-        packed = np.zeros(self.size(bucket), np.int32)
-        for section, values in zip(
-            self._sections(bucket), (table, logit_rows, tokens), strict=False
-        ):
+        sections = self._sections(bucket)
+        packed = np.zeros(sections[-1].stop, np.int32)
+        for section, values in zip(sections, (table, logit_rows, tokens), strict=False):
             packed[section.start : section.start + len(values)] = values
         if self.reads_images:
-            _pack_places(chunks, packed[self._sections(bucket)[3]].reshape(4, bucket))
+            _pack_places(chunks, packed[sections[3]].reshape(4, bucket))
         return packed
 
     def size(self, bucket: int) -> int:

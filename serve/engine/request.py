@@ -1,6 +1,7 @@
 """What goes into the engine, and what comes out."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -80,12 +81,12 @@ def scored_tokens(
     tokens: np.ndarray, logprobs: Logprobs, top: int, is_forced: np.ndarray
 ) -> list[ScoredToken]:
     """From arrays on the host, with a row for each token."""
-    alternatives = logprobs.top_tokens[:, :top], logprobs.top_values[:, :top]
-    columns = (tokens, logprobs.chosen, *alternatives, is_forced)
-    return [
-        ScoredToken(token, logprob, tuple(zip(ids, values, strict=True)), forced)
-        for token, logprob, ids, values, forced in zip(*(c.tolist() for c in columns), strict=True)
-    ]
+    alternatives: Iterable[tuple[tuple[int, float], ...]] = itertools.repeat(())
+    if top:
+        columns = logprobs.top_tokens[:, :top].tolist(), logprobs.top_values[:, :top].tolist()
+        alternatives = map(tuple, map(zip, *columns))
+    scores = tokens.tolist(), logprobs.chosen.tolist()
+    return list(map(ScoredToken, *scores, alternatives, is_forced.tolist()))
 
 
 def fold(pieces: Sequence[Output]) -> Output:

@@ -102,10 +102,10 @@ def sample_slots(
     # Selected, not scattered, so that all the small tables change in one kernel.
     is_source = (jnp.arange(slot_count)[:, None] == orders.slot) & is_last
     source, changes = is_source.argmax(1), is_source.any(1)
-    small: Any = (one._replace(output_counts=None, in_prompt=None) for one in (state, after))
-    new = jax.tree.map(
+    new: State = jax.tree.map(
         lambda old, own: jnp.where(changes.reshape(-1, *[1] * (old.ndim - 1)), own[source], old),
-        *small,
+        state,
+        after,
     )
     output_counts = jnp.asarray(state.output_counts).at[orders.slot, tokens]
     new = new._replace(

@@ -157,8 +157,9 @@ class Scheduler:
 
     def reserve(self, job: Job, length: int) -> bool:
         """Give a job pages for so many tokens, if that preempts no one."""
-        if (lacking := self._pages_for(length) - len(job.pages)) > 0:
-            job.pages.extend(self.pool.acquire(lacking) or ())
+        if len(job.pages) * self._page_size >= length:
+            return True
+        job.pages.extend(self.pool.acquire(self._pages_for(length) - len(job.pages)) or ())
         return len(job.pages) * self._page_size >= length
 
     def spare_rows(self, requests: int) -> int:

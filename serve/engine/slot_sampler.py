@@ -93,7 +93,8 @@ class SlotSampler:
 
     def _table(self, rows: int, orders: Mapping[int, Order], top: int) -> Any:
         """While the same requests only decode, it stays the same, and is not sent again."""
-        values, idle = [], (self.slot_count, 0, 0, 0, 0)
+        values: list[int] = []
+        idle = self.slot_count, 0, 0, 0, 0
         for order in map(orders.get, range(rows)):
             if order is None:
                 values += idle

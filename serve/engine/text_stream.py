@@ -16,6 +16,8 @@ class TextStream:
     def push(self, data: bytes, *, final: bool = False) -> str:
         """The text that is now certain. It ends before a stop string, and notes which."""
         text = self._held + self._decoder.decode(data, final)
+        if not self._stop:
+            return text
         matches = [(start, stop) for stop in self._stop if (start := text.find(stop)) >= 0]
         if matches:
             start, self.stop_string = min(matches)

@@ -90,10 +90,11 @@ class _Dump:
 
     def _result_bytes(self, instruction: str) -> int:
         results = re.split(r" [\w-]+\(", instruction, maxsplit=1)[0]
+        aliased = re.findall(r"\{(\d*)\}: \(\d+, \{", instruction.partition("operand_aliasing=")[2])
         return sum(
             int(one[1] or 8) * math.prod(map(int, filter(None, one[2].split(",")))) // 8
-            for one in _ARRAY.finditer(results)
-            if one[0] not in self._in_place
+            for index, one in enumerate(_ARRAY.finditer(results))
+            if one[0] not in self._in_place and not {"", str(index)}.intersection(aliased)
         )
 
 

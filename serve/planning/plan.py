@@ -92,7 +92,7 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Pla
     if limits and not reason:
         mesh = model.partition.mesh(devices)
         memory, counts, reason = _with_steps(model, kernels, limits, mesh, memory)
-    read = _bytes_read_per_token(model, kernels)
+    read = bytes_read_per_token(model, kernels)
     return Plan(
         target=str(target),
         fits=reason is None,
@@ -182,7 +182,7 @@ def _with_steps(
     return dataclasses.replace(memory, **needs), counts, reason
 
 
-def _bytes_read_per_token(model: Transformer, kernels: Kernels) -> int:
+def bytes_read_per_token(model: Transformer, kernels: Kernels) -> int:
     """By one chip, for one stream with no context, if its experts fall evenly on the chips."""
     unread = [model.vision, model.drafter, None if model.head is None else model.embedding]
     total = bytes_per_device(model) - sum(

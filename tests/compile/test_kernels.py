@@ -1,5 +1,6 @@
 """Each kernel, at every shape in the published Qwen configs."""
 
+import dataclasses
 import json
 
 import jax
@@ -8,6 +9,8 @@ import pytest
 
 from benchmarks import programs
 from benchmarks.programs import integers
+from benchmarks.shapes import QWEN36_35B
+from callwright.kernels_pallas.kernels import with_options
 from callwright.kernels_pallas.weight import WeightFormat, round_up
 from callwright.model.quantize import Precision
 
@@ -107,6 +110,14 @@ def test_attention(target, configs, tokens, dtype, stored):
         assert target.kernel_count(compiled) == 1
 
 
+@pytest.mark.parametrize("name", ["int8", "fp8 blocks"])
+def test_8_bit_activations(target, name):
+    kernel = with_options(target.kernels.grouped_matmul, quantize_x=True)
+    kernels = dataclasses.replace(target.kernels, grouped_matmul=kernel)
+    program = programs.matmul(kernels, 2048, QWEN36_35B.matrices[0], FORMATS[name][0])
+    assert target.kernel_count(target.compile(*program)) == (2 if target.platform == "gpu" else 1)
+
+
 def test_gated_delta(target, configs):
     """A prefill step has both forms."""
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
@@ -116,5 +127,5 @@ def test_gated_delta(target, configs):
     for heads in {s[2:]: s for s in sorted(shapes)}.values():
         program = programs.delta_rule(target.kernels, 2048, heads)
         compiled = target.compile(*program, donate_argnums=1)
-        assert target.kernel_count(compiled) == 2
+        assert target.kernel_count(compiled) == (3 if target.platform == "gpu" else 2)
         assert compiled.memory_analysis().temp_size_in_bytes < 2**30, "the states were copied"

@@ -68,5 +68,11 @@ def test_a_context_that_the_cache_cannot_hold(plan, small):
 
 def test_the_report_for_people(plan, small):
     text = plan(small, "h100", "--max-context=64", "--step-tokens=4").stdout
-    for words in ("Fits on h100-1", "pallas-gpu", "Lower bound", "4,096 tokens"):
+    for words in (
+        "Fits on h100-1",
+        "pallas-gpu",
+        "Lower bound",
+        "4,096 tokens",
+        "0 host round trips",
+    ):
         assert words in text

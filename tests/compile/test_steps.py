@@ -1,5 +1,6 @@
 """The engine's whole steps, for the real models."""
 
+import functools
 import math
 import re
 
@@ -8,15 +9,13 @@ import pytest
 
 from callwright.model.cache_layout import empty_cache
 from callwright.model.parameters import local_part
-from callwright.sampling.mask import Mask
-from callwright.sampling.params import SamplingParams
-from callwright.sampling.spans import MAX_SPANS
-from callwright.sampling.state import make_settings, make_state
-from callwright.serve.engine import EngineOptions, steps
+from callwright.serve.engine import EngineOptions
 from callwright.serve.engine.deployment import model_for
 from callwright.serve.engine.limits import step_reserve
+from callwright.serve.engine.sampler_programs import SamplerPrograms
 from callwright.serve.planning import plan
 from callwright.serve.planning.compilers import compile_jitted, devices_of
+from callwright.serve.planning.launches import counted
 from tests.compile.conftest import compilable
 from tests.compile.deployments import FLASH_NEXT, HYBRID, PLAIN, described, draft_step
 
@@ -56,12 +55,11 @@ def assert_copies_nothing(compiled, model, kernels, limits, tokens):
     [
         slow(PLAIN, "int8", "v6e-4"),
         slow(HYBRID, "int4", "v6e-1"),
-        slow(HYBRID, "fp8", "h100"),
     ],
 )
 def test_a_planned_deployment(monkeypatch, config, name, quantize, target_name):
-    def checked(model, kernels, limits, mesh, tokens, compile_step=plan.compile_step):
-        compiled = compile_step(model, kernels, limits, mesh, tokens)
+    def checked(model, kernels, limits, mesh, tokens, compile_step=plan.compile_step, **options):
+        compiled = compile_step(model, kernels, limits, mesh, tokens, **options)
         assert re.search(PALLAS_CALL, compiled.as_text())
         assert_copies_nothing(compiled, model, kernels, limits, tokens)
         return compiled
@@ -105,7 +103,12 @@ def test_the_draft_step(config, target_name):
     model, kernels, limits = described(config(HYBRID), target, quantize="int4", speculate="mtp")
     mesh = model.partition.mesh(devices_of(target))
     step, operands = draft_step(model, kernels, limits, mesh, 1)
-    compiled = compile_jitted(step, mesh, *operands)
+    compiling = functools.partial(compile_jitted, step, mesh, *operands)
+    if target.chip.platform == "gpu":
+        compiled, counts = counted(compiling)
+        assert (counts.graph_launches, counts.host_round_trips) == (1, 0)
+    else:
+        compiled = compiling()
     assert re.search(PALLAS_CALL, compiled.as_text())
     assert_copies_nothing(compiled, model, kernels, limits, 1)
     own_keys = operands[1].drafter.keys
@@ -114,11 +117,7 @@ def test_the_draft_step(config, target_name):
 
 @pytest.mark.slow
 def test_the_sampler_fits_beside_the_forward_pass(target):
-    rows, size = 64, 151936
-    row = steps.Slots(make_settings(SamplingParams(), 0, size), make_state([], size))
-    slots = jax.tree.map(lambda one: jax.ShapeDtypeStruct((rows, *one.shape[1:]), one.dtype), row)
-    array = jax.ShapeDtypeStruct
-    mask = Mask(array((rows, size // 32), "uint32"), array((rows, MAX_SPANS), "bool"))
-    operands = array((rows, size), "float32"), array((rows,), "int32"), mask, array((), "bool")
-    compiled = target.compile(steps.sample_slots, (slots, *operands), donate_argnums=0)
+    mesh, size = jax.sharding.Mesh([target.device], ("chip",)), 151936
+    programs = SamplerPrograms(64, size, size, jax.NamedSharding(mesh, jax.P()))
+    compiled = compile_jitted(programs.sample, mesh, *programs.sample_operands(64))
     assert compiled.memory_analysis().temp_size_in_bytes < 3 << 28

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +17,7 @@ from callwright.sampling import (
     Span,
 )
 from callwright.sampling.filters import penalize, truncate
+from callwright.sampling.largest import largest
 from callwright.sampling.logprobs import logprobs_of
 from callwright.sampling.mask import Mask, pack_mask, unpack_mask
 from callwright.sampling.params import SamplingParams
@@ -91,6 +94,49 @@ def test_truncation_keeps_what_transformers_keeps():
     ours = truncate(logits - logits.max(-1, keepdims=True), rows(params)[1])
     theirs = [transformers_logits(*pair) for pair in zip(params, logits, strict=True)]
     np.testing.assert_array_equal(np.isfinite(ours), np.isfinite(np.stack(theirs)))
+
+
+def released_truncation(logits, top_k, top_p, min_p):
+    """What the first release kept, by its definition, in float64."""
+    odds = np.exp(logits).astype(np.float64)
+    if top_k:
+        odds = np.where(odds >= np.sort(odds)[-top_k], odds, 0)
+    if top_p < 1:
+        ranked = np.sort(odds)[::-1]
+        odds = np.where(odds >= ranked[np.argmax(ranked.cumsum() >= top_p * odds.sum())], odds, 0)
+    return (odds > 0) & (odds >= min_p)
+
+
+@pytest.mark.parametrize("search", ["cpu", "default"])
+@pytest.mark.parametrize("top_ks", [(1, 20, 64), (0, 20, 65, 3000)], ids=["few", "any"])
+def test_a_large_vocabulary_is_cut_exactly_and_a_seed_draws_as_before(monkeypatch, top_ks, search):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cut, **ways: ways[search](cut))
+    size, generator = 20_011, np.random.default_rng(2)
+    cases = list(itertools.product(top_ks, (1, 0.95, 0.3, 0), (0, 0.01)))
+    params = [SamplingParams(top_k=k, top_p=p, min_p=least) for k, p, least in cases]
+    pairs = [(make_state([], size), make_settings(one, n, size)) for n, one in enumerate(params)]
+    state, settings = jax.tree.map(lambda *parts: np.concatenate(parts), *pairs)
+    logits = generator.standard_normal((len(cases), size), np.float32) * 3
+    logits[::3] = np.round(logits[::3])  # ties, also beyond the 64 largest
+    logits -= logits.max(-1, keepdims=True)
+    kept = np.array(
+        [released_truncation(row, *case) for row, case in zip(logits, cases, strict=True)]
+    )
+    np.testing.assert_array_equal(np.isfinite(jax.jit(lambda: truncate(logits, settings))()), kept)
+
+    mask = Mask(pack_mask(np.ones_like(kept)), np.ones((len(kept), MAX_SPANS), bool))
+    choice, _ = jax.jit(lambda *given: sample(*given))(logits, state, settings, mask)
+    keys = jax.vmap(jax.random.fold_in)(jax.random.wrap_key_data(settings.key), state.step)
+    expected = jax.vmap(jax.random.categorical)(keys, np.where(kept, logits, -np.inf))
+    np.testing.assert_array_equal(choice.tokens[:, 0], expected)
+
+
+def test_the_largest_values_are_found_wherever_they_lie():
+    values = np.random.default_rng(3).standard_normal((3, 5000), np.float32)
+    values[1, 130:150] += 10  # all in one block
+    values[2, -1] = 10  # in the padded one
+    for ours, theirs in zip(largest(values, 20), jax.lax.top_k(values, 20), strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 def test_frequencies_follow_the_masked_and_truncated_distribution():

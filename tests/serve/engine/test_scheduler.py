@@ -42,6 +42,17 @@ def test_a_long_prompt_goes_in_chunks_and_never_stalls_decoding():
     ]
 
 
+def test_a_job_that_is_not_ready_is_overtaken():
+    first, second, ready = Job(0, [1]), Job(1, [2]), {1}
+    limits = {"page_count": 4, "page_size": 4, "max_batch": 2, "step_tokens": 8}
+    scheduler = Scheduler(**limits, is_ready=lambda job, start: job.id in ready)
+    scheduler.add(first)
+    scheduler.add(second)
+    assert [chunk.job for chunk in scheduler.schedule()] == [second]
+    ready.add(0)
+    assert [chunk.job for chunk in scheduler.schedule()] == [second, first]
+
+
 def test_only_whole_pages_with_the_same_past_are_reused():
     scheduler, prompt = make(step_tokens=64), list(range(12))
     assert first_computed(scheduler, prompt) == 0

@@ -25,6 +25,15 @@ def test_the_longest_and_then_the_latest_match_is_followed(tokens, expected):
     assert [growing.guess(tokens[: end + 1]) for end in range(len(tokens))][-1] == expected
 
 
+@pytest.mark.parametrize(
+    ("unverified", "expected"),
+    [([], [5, 6, 7]), ([4, 5, 6], [8, 9, 1]), ([4, 0, 6], [6, 7, 8])],
+    ids=["no guess", "a guess that it agrees with", "one that it does not"],
+)
+def test_a_guess_for_the_step_after_one_that_is_running(unverified, expected):
+    assert Lookup().guess([*range(1, 10), 1, 2, 3], unverified) == expected
+
+
 def simulated_seconds(ledger, steps, cost, accepted):
     """Plain steps take a second. Returns the time for each token."""
     seconds = tokens = 0

@@ -51,7 +51,7 @@ def add_head(folder):
     return model, head
 
 
-def check_drafts(engine, model, head):
+def check_drafts(engine, model, head, *, runs_ahead=False):
     """Replies are scripted to agree with most guesses, and each guess is held to the reference."""
 
     def agreeable(prompt):
@@ -68,16 +68,18 @@ def check_drafts(engine, model, head):
 
     long, drafts = random_tokens(100, 1), []
     rounds = [[agreeable(long), agreeable(random_tokens(5, 2))], [agreeable([*long, 8, 9])]]
+    accepted = engine.ledger.accepted
     with (
         mock.patch.object(engine.ledger, "allows", return_value=True),
         mock.patch.object(Generation, "drafted", drafted),
+        mock.patch.object(engine._loop, "runs_ahead", runs_ahead),
     ):
         pairs = [pair for one in rounds for pair in zip(one, engine.generate(one), strict=True)]
     assert pairs[-1][1].cached_tokens == 96
     for asked, output in pairs:
         assert tokens_of(output) == asked.sampling.processors["script"]["tokens"]
         assert largest_gap(model, asked, output) < 1e-3
-    assert engine.ledger.guessed > engine.ledger.accepted > 15
+    assert engine.ledger.guessed > engine.ledger.accepted > accepted + 15
     assert len(drafts) > 30
     for tokens, draft in drafts:
         on_its_page = min(DRAFT_LENGTH, 1 + -len(tokens) % engine.limits.page_size)

@@ -21,7 +21,10 @@ def made(tmp_path_factory):
 @pytest.mark.slow
 def test_guesses_match_the_reference_and_change_no_score(made):
     folder, *reference = made
-    check_drafts(start(folder, speculate="mtp", cache_tokens=1024), *reference)
+    engine = start(folder, speculate="mtp", cache_tokens=1024)
+    for runs_ahead in (False, True):
+        engine.scheduler.pool.release(engine.scheduler.pool.acquire(engine.limits.page_count))
+        check_drafts(engine, *reference, runs_ahead=runs_ahead)
 
 
 @pytest.mark.slow
