@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 TARGETS = {
     "prefill": ("Prefill of 512 tokens", 1.2),
-    "decode": ("Decode, one stream", 0.5),
-    "8-streams": ("Decode, 8 streams", 1.0),
+    "decode": ("Decode, one stream", 1.2),
+    "8-streams": ("Decode, 8 streams", 1.4),
     "agent": ("Agent, ten turns", 1.0),
 }
 

@@ -6,11 +6,18 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks.shapes import TINY, model_of
 from callwright.kernels_pallas import checks, selection
-from callwright.kernels_pallas.kernels import attention_kernel, delta_kernel, matmul_kernel
+from callwright.kernels_pallas.kernels import (
+    REFERENCES,
+    attention_kernel,
+    delta_kernel,
+    matmul_kernel,
+)
 from callwright.kernels_pallas.selection import KernelError, select_kernels
 from callwright.kernels_pallas.weight import WeightFormat
 from callwright.kernels_pallas.workload import Workload
+from callwright.model.workload import workload_of
 from tests.backends import kernels_under_test
 
 WORKLOAD = Workload(
@@ -79,6 +86,26 @@ def test_pallas_does_not_fall_back(interpreted_tpu, fault):
     interpreted_tpu(fault)
     with pytest.raises(KernelError, match="failed its check"):
         select_kernels("pallas", WORKLOAD, TPU)
+
+
+def test_a_fused_kernel_that_fails_falls_back_by_itself(request, monkeypatch, caplog):
+    kernels_under_test("gpu", request.config)  # for its skip
+
+    def check(operation, *_):
+        if operation == "moe":
+            raise KernelError("its result is off by a lot")
+
+    for name in ("check_matmul", "check_delta", "check_prefill_matmul"):
+        monkeypatch.setattr(checks, name, lambda *_: None)
+    monkeypatch.setattr(checks, "check_attention", lambda *_: 1 / 0)
+    monkeypatch.setattr(checks, "check_fused", check)
+    hopper = SimpleNamespace(platform="gpu", device_kind="H100", compute_capability="9.0")
+    kernels = select_kernels("auto", workload_of(model_of(TINY)), hopper)
+    fallen = {k: v["reason"] for k, v in kernels.report().items() if v["implementation"] == "xla"}
+    assert fallen.keys() == {"moe", "paged_attention", "gated_attention"}
+    assert "needs the Pallas paged_attention" in fallen["gated_attention"]
+    assert kernels.fused["moe"].run is REFERENCES.moe
+    assert "Kernel moe falls back" in caplog.text
 
 
 def test_this_device_gets_the_best_kernels_that_it_can_run():

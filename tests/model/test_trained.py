@@ -1,6 +1,5 @@
 """The trained Granite model, whose weights have the outliers that random ones lack."""
 
-import jax
 import numpy as np
 import pytest
 import tokenizers
@@ -21,8 +20,8 @@ def reference(granite, tokens):
     return reference_logprobs(granite, tokens)[0]
 
 
-def our_logprobs(model, tokens, **stepping):
-    kernels = select_kernels("auto", workload_of(model), jax.devices()[0])
+def our_logprobs(model, tokens, activations="off", **stepping):
+    kernels = select_kernels("auto", workload_of(model), quantize_activations=activations)
     return stepped_logprobs(model, kernels, [tokens], **stepping)[0]
 
 
@@ -50,3 +49,13 @@ def test_quantizing_barely_raises_perplexity(granite, tokens, reference, quantiz
     rise = perplexity(actual, tokens) / baseline - 1
     print(f"{quantize}, cache {cache}: {rise:+.2%} on {baseline:.3f} over {len(tokens)} tokens")
     assert abs(rise) < limit
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", ["int8", "fp8"])
+def test_8_bit_activations_cost_under_one_percent(granite, tokens, reference, quantize):
+    """On a CPU, int8 has a scale a row, which is coarser than an accelerator's."""
+    actual = our_logprobs(load(granite, "bfloat16", quantize), tokens, "on", chunk=256)
+    rise = perplexity(actual, tokens) / perplexity(reference, tokens) - 1
+    print(f"{quantize} weights and activations: {rise:+.2%}")
+    assert abs(rise) < 0.01

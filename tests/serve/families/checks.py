@@ -68,8 +68,7 @@ def check_text(engine):
     assert np.max(gaps) < 1e-3, gaps
     pair = [request(random_tokens(9, n), n, max_tokens=30) for n in (40, 41)]
     check_guessing(engine, pair)
-    if not engine.config.ngrams:
-        check_running_ahead(engine, pair)
+    check_running_ahead(engine, pair)
 
 
 def noise(height, width, seed=0):

@@ -15,7 +15,7 @@ import safetensors.numpy
 
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
-from callwright.serve.engine import EngineOptions
+from callwright.serve.engine import EngineOptions, Request
 from callwright.serve.engine.images import image_format
 from callwright.serve.engine.worker import Worker
 from callwright.serve.errors import RequestError
@@ -63,6 +63,21 @@ def test_text_matches_transformers(engine):
 
 def test_images_match_transformers(engine, prompts):
     check_images(engine, prompts)
+
+
+def test_an_image_holds_up_only_its_own_request(engine, prompts, monkeypatch):
+    encoder, released = engine.deployment.encoder, threading.Event()
+    encode = encoder._encode
+    monkeypatch.setattr(encoder, "_encode", lambda image: released.wait(60) and encode(image))
+    shown = Message("user", "", pictures=[Picture(saved(noise(64, 64, seed=9)), 0)])
+    slow = engine.submit(prompts.build(Conversation([shown])).request(max_tokens=1))
+    quick = engine.submit(Request([5, 6, 7], max_tokens=3, ignore_eos=True))
+    assert [one.request_id for _ in range(4) for one in engine.step()] == [quick] * 3
+    released.set()
+    outputs = []
+    while not engine.is_idle:
+        outputs += engine.step()
+    assert [(one.request_id, one.error) for one in outputs] == [(slow, None)]
 
 
 def bodies(in_result):

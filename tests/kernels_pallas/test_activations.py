@@ -1,0 +1,74 @@
+"""8-bit activations, against NumPy's rounding and product."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from callwright.kernels_pallas import checks
+from callwright.kernels_pallas.kernels import kernels_for, with_options
+from callwright.kernels_pallas.samples import random_normal, random_weight
+from callwright.kernels_pallas.selection import select_kernels
+from callwright.kernels_pallas.workload import Workload
+from tests.kernels_pallas.test_grouped_matmul import FORMATS, numpy_matrices
+
+
+def workload_of(*names, dtype=jnp.bfloat16):
+    return Workload(
+        [FORMATS[name].describe((2, 128, 256), dtype) for name in names], 2, 1, 64, dtype
+    )
+
+
+def rounded(x, encoding, span):
+    blocks = np.float32(x).reshape(len(x), -1, span)
+    largest, peaks = 127 if encoding == "int8" else 448, np.abs(blocks).max(-1, keepdims=True)
+    levels = blocks * (np.float32(largest) / peaks)
+    levels = levels.round() if encoding == "int8" else levels.astype(ml_dtypes.float8_e4m3fn)
+    return (np.float64(levels) * peaks / largest).reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "name", "span"),
+    [("xla", "int8", 256), ("tpu", "int8", 128), ("gpu", "int8", 128), ("gpu", "fp8-blocks", 128)],
+    indirect=["kernels"],
+)
+def test_rows_are_rounded_and_then_multiplied_exactly(kernels, name, span):
+    weight = random_weight(workload_of(name).weights[0])
+    x = random_normal((16, 256), jnp.bfloat16).at[:, 3].multiply(30)
+    run = with_options(kernels.grouped_matmul, quantize_x=True).run
+    actual = jax.jit(run, static_argnums=4)(
+        x[None], weight, jnp.array([1]), jnp.int32(1), jnp.float32
+    )
+    expected = rounded(x, weight.encoding, span) @ numpy_matrices(weight)[1].T
+    unrounded = np.float64(x) @ numpy_matrices(weight)[1].T
+    # An H100 keeps about 14 bits in an fp8 sum.
+    assert np.abs(actual[0] - expected).max() < 0.1 * np.abs(unrounded - expected).max()
+
+
+@pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
+def test_the_gpu_gathers_and_gates_rows_as_it_rounds_them(kernels, monkeypatch):
+    monkeypatch.setattr(checks, "_FULL_STEP_OUTPUTS", 256)
+    pair = (kernels.grouped_matmul, kernels_for("xla", "gpu").grouped_matmul)
+    pair = (
+        dataclasses.replace(with_options(one, quantize_x=True), tile_heights=(8,)) for one in pair
+    )
+    checks.check_prefill_matmul(*pair, workload_of("fp8"))
+
+
+@pytest.mark.parametrize(
+    ("choice", "workload", "is_on"),
+    [
+        ("auto", workload_of("int8"), True),
+        ("off", workload_of("int8"), False),
+        ("auto", workload_of("int8", "fp8"), False),
+        ("on", workload_of("int8", "fp8"), True),
+        ("on", workload_of("int4", "float"), False),
+        ("on", workload_of("int8", dtype=jnp.float32), False),
+    ],
+)
+def test_the_switch_on_a_cpu(choice, workload, is_on):
+    kernels = select_kernels("xla", workload, jax.devices("cpu")[0], quantize_activations=choice)
+    assert ("prefill_matmul" in kernels.report()) == is_on
