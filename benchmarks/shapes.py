@@ -111,6 +111,7 @@ def config_of(shapes: Shapes) -> dict[str, Any]:
         "num_experts": shapes.experts,
         "num_experts_per_tok": CHOSEN_EXPERTS,
         "moe_intermediate_size": shapes.expert_width,
+        "intermediate_size": CHOSEN_EXPERTS * shapes.expert_width,
         "norm_topk_prob": True,
         **dict(zip(head_keys, shapes.heads, strict=True)),
     }

@@ -80,6 +80,11 @@ class Kernels:
     def fuses(self, tokens: int) -> bool:
         return bool(self.fused) and tokens <= SMALL_STEP
 
+    def unrolls(self, tokens: int) -> bool:
+        """Whether to unroll a step's layers. For an interpreter that takes long to compile."""
+        is_native = any(one.implementation == "pallas-gpu" for one in self.fused.values())
+        return is_native and self.fuses(tokens)
+
     def rows_for(self, tokens: int) -> int:
         """What the operations need a step's arrays to be padded to."""
         return round_up(tokens, _FUSED_ROW_MULTIPLE) if self.fuses(tokens) else tokens

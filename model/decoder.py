@@ -56,7 +56,7 @@ class Decoder(nnx.Module):
             streams = Streams(jnp.repeat(x[:, None], config.streams.count, axis=1))
         else:
             streams = Streams(x[:, None], jnp.zeros((1, *x.shape), self.precision.dtype))
-        run = self._unrolled if step.kernels.fuses(step.tokens.most) else self._rolled
+        run = self._unrolled if step.kernels.unrolls(step.tokens.most) else self._rolled
         streams, cache = run(step, (streams, cache))
         return self.before_head(streams, jnp.int32(0), step, []).x[: step.tokens.most], cache
 
@@ -76,7 +76,11 @@ class Decoder(nnx.Module):
         pattern = _shortest_period(kinds)
 
         def run_layer(kind: _Kind, first: jax.Array, turn: Any, carry: _Carry) -> _Carry:
-            return self._layer(step, kind, tuple(jnp.asarray(indices)[first + turn]), carry)
+            own = tuple(jnp.asarray(indices)[first + turn])
+            (values, update), cache = self._layer(step, kind, own, carry)
+            if update is not None:  # a loop's carry must keep its shape
+                update = update.sum(0, keepdims=True).astype(self.precision.dtype)
+            return Streams(values, update), cache
 
         def run_period(period: jax.Array, carry: _Carry) -> _Carry:
             first = period * len(pattern)

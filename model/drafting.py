@@ -1,5 +1,6 @@
 """Runs the drafter after a step, and lets it guess on from its own guesses."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -36,22 +37,19 @@ def draft(
         step = Step.of(batch, places, model.config.rotary, kernels)
         return model.drafter(hidden, model.embed(step.batch.tokens), pages, step)
 
-    def guess_on(hidden: jax.Array, pages: Any) -> tuple[jax.Array, Any]:
-        guesses = [model.likeliest(hidden, kernels)]
-        sequences = jnp.where(inputs.room > 0, jnp.arange(rows), rows)
-        for depth in range(1, DRAFT_LENGTH):
-            positions = batch.layout.positions[last] + depth
-            # A row has room for at least one draft, whose place the later ones may take.
-            positions = jnp.minimum(positions, inputs.room - 1).clip(0)
-            layout = batch.layout._replace(sequences=sequences, positions=positions)
-            onward = Batch(guesses[-1], layout, last), inputs.places[..., last] + depth
-            hidden, pages = advance(hidden, pages, *onward)
-            guesses.append(model.likeliest(hidden, kernels))
-        return jnp.stack(guesses, 1), pages
-
-    def rest(_: jax.Array, pages: Any) -> tuple[jax.Array, Any]:
-        return jnp.zeros((rows, DRAFT_LENGTH), jnp.int32), pages
+    def likeliest(hidden: jax.Array) -> jax.Array:
+        guess = functools.partial(model.likeliest, hidden, kernels)
+        return jnp.asarray(lax.cond(inputs.is_wanted, guess, lambda: jnp.zeros(rows, jnp.int32)))
 
     hidden, pages = advance(hidden, cache.drafter, batch, inputs.places)
-    guesses, pages = lax.cond(inputs.is_wanted, guess_on, rest, hidden[last], pages)
-    return guesses, cache._replace(drafter=pages)
+    guesses = [likeliest(hidden := hidden[last])]
+    # Unwanted depths run as padding, since a branch around them would copy the cache.
+    sequences = jnp.where((inputs.room > 0) & inputs.is_wanted, jnp.arange(rows), rows)
+    for depth in range(1, DRAFT_LENGTH):
+        # A row has room for at least one draft, whose place the later ones may take.
+        positions = jnp.minimum(batch.layout.positions[last] + depth, inputs.room - 1).clip(0)
+        layout = batch.layout._replace(sequences=sequences, positions=positions)
+        onward = Batch(guesses[-1], layout, last), inputs.places[..., last] + depth
+        hidden, pages = advance(hidden, pages, *onward)
+        guesses.append(likeliest(hidden))
+    return jnp.stack(guesses, 1), cache._replace(drafter=pages)

@@ -117,7 +117,8 @@ def _key(block: jax.Array, refs: _Refs, _queries_ref: Any) -> None:
         value = load(heads.values.at[token, own])
         value = jnp.where(jnp.abs(value) < jnp.inf, value, 0)  # as the reference says
         for ref, pieces in ((keys_ref, key), (values_ref, [value])):
-            ref[place] = to_cache(joined(pieces, width).astype(heads.dtype), ref.dtype)
+            rounded = joined(pieces, width).astype(heads.dtype)
+            ref[place] = to_cache(rounded.astype(jnp.float32), ref.dtype)
 
 
 def _rotated(ref: Any, norm: NormWeights | None, token: jax.Array, refs: _Refs) -> list[jax.Array]:

@@ -15,6 +15,8 @@ from callwright.kernels_pallas.grouped_matmul import Product
 from callwright.kernels_pallas.grouped_matmul.activations import DTYPES, SPAN, to_levels
 from callwright.kernels_pallas.hopper import launch, load, sigmoid, unravel
 
+_SPANS_IN_FLIGHT = 8
+
 
 def quantize_rows(products: Sequence[Product], **options: Any) -> list[list[jax.Array]]:
     """For each, its levels [tiles, rows, in] and scales [tiles, in / SPAN, rows]."""
@@ -29,16 +31,21 @@ def quantize_rows(products: Sequence[Product], **options: Any) -> list[list[jax.
             source = (
                 x_ref.at[tile, row] if sources_ref is None else x_ref.at[sources_ref[tile, row]]
             )
-            starts = range(0, width, SPAN)
-            spans = [load(source.at[start : start + SPAN]) for start in starts]
-            if product.is_gated:
-                ups = [load(source.at[width + start : width + start + SPAN]) for start in starts]
-                spans = [gate * sigmoid(gate) * up for gate, up in zip(spans, ups, strict=True)]
-            for number, span in enumerate(spans):
-                span = span.astype(product.dtype).astype(jnp.float32)
-                levels, scale = to_levels(span, jnp.abs(span).max(), product.weight.encoding)
-                levels_ref[tile, row, pl.ds(number * SPAN, SPAN)] = levels
-                scales_ref[tile, number, row] = scale
+            at_once = max(n for n in range(1, _SPANS_IN_FLIGHT + 1) if width // SPAN % n == 0)
+
+            def read(number: jax.Array) -> jax.Array:
+                x = load(source.at[pl.ds(number * SPAN, SPAN)])
+                if product.is_gated:
+                    x *= sigmoid(x) * load(source.at[pl.ds(width + number * SPAN, SPAN)])
+                return x.astype(product.dtype).astype(jnp.float32)
+
+            @pl.loop(0, width // SPAN, step=at_once)
+            def _(first: jax.Array) -> None:
+                numbers = [first + offset for offset in range(at_once)]
+                for number, span in zip(numbers, list(map(read, numbers)), strict=True):
+                    levels, scale = to_levels(span, jnp.abs(span).max(), product.weight.encoding)
+                    levels_ref[tile, row, pl.ds(number * SPAN, SPAN)] = levels
+                    scales_ref[tile, number, row] = scale
 
     jobs, outputs = [], []
     for index, product in enumerate(products):

@@ -36,7 +36,8 @@ STEP = ALIGNMENT
 """The inputs of one pipeline step."""
 
 _PIPELINE_BYTES = 100 * 1024  # so that two blocks share a multiprocessor
-_MOST_STAGES = 8
+_MOST_BYTES = 200 * 1024  # what a block may take, where that would give too few stages
+_WANTED_STAGES, _MOST_STAGES = 3, 8
 
 
 class Slabs(NamedTuple):
@@ -77,6 +78,9 @@ def multiply(slabs: Slabs, x_terms: Sequence[Any], tile: jax.Array | int) -> lis
         *_scale_inputs(slabs),
     ]
 
+    # A product can run on while the next slab is dequantized, if its stage is kept a step longer.
+    overlap = int(len(firsts) > 1 and _stage_count(inputs) > 2)
+
     def run(*total_refs: Any) -> list[jax.Array]:
         def step(indices: Any, *refs: Any) -> None:
             count = len(slabs.indices)
@@ -90,11 +94,10 @@ def multiply(slabs: Slabs, x_terms: Sequence[Any], tile: jax.Array | int) -> lis
                     matrix -= zero_points
                 matrix = matrix * factors[0] if factors else matrix
                 accumulate(total_ref, bfloat16_terms(matrix, len(x_refs)), transposed(x_refs))
-                # This product runs while the next slab is dequantized, in other registers.
-                plgpu.wgmma_wait(int(len(total_refs) > 1))
+                plgpu.wgmma_wait(overlap)
             plgpu.commit_smem()  # the pipeline will overwrite what was read
 
-        _run_pipeline(step, slabs.steps, inputs, delay=int(len(total_refs) > 1))
+        _run_pipeline(step, slabs.steps, inputs, delay=overlap)
         return [ref[...] for ref in total_refs]
 
     totals = pl.run_scoped(run, *[plgpu.ACC((WGMMA_ROWS, rows), jnp.float32)] * len(firsts))
@@ -150,18 +153,22 @@ def _run_pipeline(
     step: Any, steps: int, inputs: list[tuple[Any, Any]], delay: int = 0, carry: Any = None
 ) -> Any:
     """`delay` keeps a stage for so many more steps, for a product that still reads it."""
-    stage_bytes = sum(
-        math.prod(filter(None, spec.block_shape)) * ref.dtype.itemsize for ref, spec in inputs
-    )
     for _, spec in inputs:
         spec.delay_release = delay
     return plgpu.emit_pipeline(
         step,
         grid=(steps,),
         in_specs=[spec for _, spec in inputs],
-        max_concurrent_steps=max(2 + delay, min(_MOST_STAGES, _PIPELINE_BYTES // stage_bytes)),
+        max_concurrent_steps=_stage_count(inputs),
         init_carry=carry,
     )(*(ref for ref, _ in inputs))
+
+
+def _stage_count(inputs: list[tuple[Any, Any]]) -> int:
+    size: int = sum(
+        math.prod(filter(None, s.block_shape)) * ref.dtype.itemsize for ref, s in inputs
+    )
+    return max(min(_MOST_STAGES, _PIPELINE_BYTES // size), min(_WANTED_STAGES, _MOST_BYTES // size))
 
 
 def _first_outputs(slabs: Slabs) -> list[jax.Array]:

@@ -30,7 +30,7 @@ def as_tiles(x: jax.Array, tokens: TokenCount, matmul: MatmulKernel) -> tuple[ja
     """[tiles, rows, in], and how many of the tiles hold tokens."""
     height = matmul.tile_rows(len(x), 1)
     tiles = pad_axis(x, 0, round_up(len(x), height)).reshape(-1, height, x.shape[1])
-    return tiles, -(-tokens.actual[0] // height)
+    return tiles, jnp.maximum(-(-tokens.actual[0] // height), 1)
 
 
 def as_rows(tiles: jax.Array, rows: int) -> jax.Array:

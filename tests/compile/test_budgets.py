@@ -66,7 +66,7 @@ def test_on_a_mesh_no_device_gets_the_whole_vocabulary(config):
     mesh = model.partition.mesh(devices_of(target))
     text = plan.compile_sampler(model, kernels, limits, mesh, 4).as_text()
     assert "[4,124160]" in text
-    assert not re.search(r"248320|,1940,128", text)
+    assert not re.search(r"248320\]|,1940,128", text)
 
 
 @pytest.mark.parametrize("target", ["h100"], indirect=True)

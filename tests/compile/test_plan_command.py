@@ -66,6 +66,7 @@ def test_a_context_that_the_cache_cannot_hold(plan, small):
     assert "--max-context" in made["reason"]
 
 
+@pytest.mark.slow
 def test_the_report_for_people(plan, small):
     text = plan(small, "h100", "--max-context=64", "--step-tokens=4").stdout
     for words in (

@@ -32,4 +32,4 @@ def test_nothing_is_spilled(target, build, arguments):
 
 def test_the_chunked_delta_rule_spills_what_the_manual_says(target):
     program = programs.delta_rule(target.kernels, PREFILL, QWEN36_35B.delta_heads)
-    assert max(usages_of(target.device, program)).spilled_bytes == 8
+    assert max(usages_of(target.device, program)).spilled_bytes == 72

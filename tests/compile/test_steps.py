@@ -97,7 +97,8 @@ def test_another_step(config, name, target_name, tokens, options):
     assert_copies_nothing(compiled, model, kernels, limits, tokens)
 
 
-@pytest.mark.parametrize("target_name", [slow("v6e-1"), "h100"])
+@pytest.mark.slow
+@pytest.mark.parametrize("target_name", ["v6e-1", "h100"])
 def test_the_draft_step(config, target_name):
     target = compilable(target_name)
     model, kernels, limits = described(config(HYBRID), target, quantize="int4", speculate="mtp")

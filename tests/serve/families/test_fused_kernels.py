@@ -44,7 +44,9 @@ def test_a_forced_call_and_transformers_scores(request, tmp_path):
     assert largest_gap(reference_model(folder), asked, engine.generate([asked])[0]) < 1e-3
 
     app, worker = create_app(), Worker(engine)
-    app.state.service = Service(worker, PromptBuilder(engine.checkpoint, tool_format="hermes_json"), 0)
+    app.state.service = Service(
+        worker, PromptBuilder(engine.checkpoint, tool_format="hermes_json"), 0
+    )
     with serving(app) as url:
         reply = openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions.create(
             model="any",
