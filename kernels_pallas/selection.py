@@ -150,7 +150,7 @@ def _prefill_matmul(
         and platform == "cpu"
         and all(integer.suits(one, dtype) for one in weights)
     ):
-        return dataclasses.replace(prefill, tile_heights=integer.PREFILL_TILE_ROWS)
+        return MatmulKernel("xla", matmul.reason, integer.prefill_matmul, integer.PREFILL_TILE_ROWS)
     platform = "tpu" if matmul.implementation == "interpret" else platform
     is_wanted = choice == "on" or (choice == "auto" and not is_plain)
     return (

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.grouped_matmul import activations
+from callwright.kernels_pallas.tile_loop import map_tiles
 from callwright.kernels_pallas.weight import Weight, WeightFormat
 
 TILE_ROWS = (1, 2, 4, 8, 16, 32)
 PREFILL_TILE_ROWS = (32, 256)
-"""For `multiply_8bit`. It is as quick on low tiles, and they hold less padding."""
+"""For `prefill_matmul`. It is as quick on low tiles, and they hold less padding."""
 ROWS_AT_ONCE = 4  # more spill from AVX2's registers
 
 _WAYS = 4
@@ -55,10 +57,23 @@ def multiply(weight: Weight, levels: jax.Array, groups: jax.Array) -> jax.Array:
     return jnp.stack(sums, axis=1).reshape(*levels.shape[:2], -1)
 
 
-def multiply_8bit(weight: Weight, levels: jax.Array, groups: jax.Array) -> jax.Array:
-    """One tile of int8 rows, by the library, which takes VNNI or AMX where the CPU has them."""
-    values = lax.dynamic_index_in_dim(weight.values, groups[0], keepdims=False)
-    return jnp.einsum("trk,ok->tro", levels, values, preferred_element_type=jnp.int32)
+def prefill_matmul(
+    x: jax.Array, weight: Weight, groups: jax.Array, count: jax.Array, out_dtype: DTypeLike
+) -> jax.Array:
+    """The grouped matmul in 8 bits, by a library that takes VNNI or AMX where the CPU has them.
+
+    A row has one scale, since a library's product cannot stop to scale its sums.
+    """
+
+    def multiply_tile(levels: jax.Array, groups: jax.Array) -> jax.Array:
+        values = lax.dynamic_index_in_dim(weight.values, groups[0], keepdims=False)
+        return jnp.einsum("trk,ok->tro", levels, values, preferred_element_type=jnp.int32)
+
+    assert weight.scales is not None
+    x = x.astype(jnp.float32)
+    levels, steps = activations.to_levels(x, jnp.abs(x).max(-1, keepdims=True), "int8")
+    sums = map_tiles(multiply_tile, (levels, groups), count, 1)
+    return (sums * steps * weight.scales[groups]).astype(out_dtype)
 
 
 def _add_each(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

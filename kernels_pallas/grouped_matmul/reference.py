@@ -47,14 +47,6 @@ def grouped_matmul(
     quantize_x: bool = False,
 ) -> jax.Array:
     """A GPU gets many tiles at once. A TPU must not: there, a gather copies the whole stack."""
-    if quantize_x and platform == "cpu" and integer.suits(weight, x.dtype):
-        assert weight.scales is not None
-        # One scale a row, since a library's product cannot stop to scale its sums.
-        wide = x.astype(jnp.float32)
-        levels, steps = activations.to_levels(wide, jnp.abs(wide).max(-1, keepdims=True), "int8")
-        multiply = functools.partial(integer.multiply_8bit, weight)
-        sums = map_tiles(multiply, (levels, groups), count, 1)
-        return (sums * steps * weight.scales[groups]).astype(out_dtype)
     if quantize_x and activations.suits(weight, x.dtype, platform):
         x = activations.rounded(x, weight.encoding)
     is_batched, height = platform == "gpu", x.shape[1]

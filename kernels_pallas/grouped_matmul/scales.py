@@ -1,4 +1,4 @@
-"""Scales and zero points in the form that both Pallas kernels read."""
+"""Scales and zero points in the form that the TPU kernel reads."""
 
 import jax
 import jax.numpy as jnp

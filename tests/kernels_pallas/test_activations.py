@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from callwright.kernels_pallas import checks
+from callwright.kernels_pallas.grouped_matmul import integer
 from callwright.kernels_pallas.kernels import kernels_for, with_options
 from callwright.kernels_pallas.samples import random_normal, random_weight
 from callwright.kernels_pallas.selection import select_kernels
@@ -32,13 +33,20 @@ def rounded(x, encoding, span):
 
 @pytest.mark.parametrize(
     ("kernels", "name", "span"),
-    [("xla", "int8", 256), ("tpu", "int8", 128), ("gpu", "int8", 128), ("gpu", "fp8-blocks", 128)],
+    [
+        ("xla", "int8", 256),
+        ("xla", "fp8", 128),
+        ("tpu", "int8", 128),
+        ("gpu", "int8", 128),
+        ("gpu", "fp8-blocks", 128),
+    ],
     indirect=["kernels"],
 )
 def test_rows_are_rounded_and_then_multiplied_exactly(kernels, name, span):
     weight = random_weight(workload_of(name).weights[0])
     x = random_normal((16, 256), jnp.bfloat16).at[:, 3].multiply(30)
     run = with_options(kernels.grouped_matmul, quantize_x=True).run
+    run = integer.prefill_matmul if span == 256 else run
     actual = jax.jit(run, static_argnums=4)(
         x[None], weight, jnp.array([1]), jnp.int32(1), jnp.float32
     )

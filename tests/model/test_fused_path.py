@@ -1,7 +1,6 @@
 """Trained Granite on the fused Hopper kernels, in the interpreter, against transformers.
 
-A layer takes most of a minute, so by default the model is cut to its first. GRANITE_LAYERS=24 runs
-it whole.
+A layer takes over a minute, so the model is cut to its first, or to GRANITE_LAYERS of its 24.
 """
 
 import os

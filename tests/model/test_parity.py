@@ -60,9 +60,20 @@ def moe(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("moe"))
 
 
-@pytest.mark.parametrize("backend", [*BACKENDS[:-1], pytest.param("gpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", BACKENDS[:-1])
 def test_every_implementation(request, moe, backend):
     assert gap_to_transformers(moe, kernels_under_test(backend, request.config)) < 1e-3
+
+
+@pytest.mark.slow
+def test_the_fused_gpu_kernels(request, moe):
+    """On few tokens, since the interpreter takes seconds for each."""
+    kernels, sequences = (
+        kernels_under_test("gpu", request.config),
+        [SEQUENCES[0][:5], SEQUENCES[1][:2]],
+    )
+    actual = stepped_logprobs(load(moe), kernels, sequences, chunk=2, decoded=1)
+    assert largest_gap(actual, reference_logprobs(moe, *sequences)) < 1e-3
 
 
 @pytest.mark.slow

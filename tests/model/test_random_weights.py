@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from callwright.kernels_pallas.kernels import kernels_for
+from callwright.kernels_pallas.moe import reference as moe_reference
 from callwright.kernels_pallas.tiling import tile_by_group
-from callwright.model import feed_forward
 from callwright.model.families import read_config
 from callwright.model.quantize import Precision
 from callwright.model.random_weights import fill_randomly
@@ -35,7 +35,7 @@ def test_routing_spreads_over_the_experts_in_every_layer(shared, monkeypatch, na
         return tile_by_group(experts, *rest, **options)
 
     choices = []
-    monkeypatch.setattr(feed_forward, "tile_by_group", recording)
+    monkeypatch.setattr(moe_reference, "tile_by_group", recording)
     values = json.loads((shared / "qwen" / "configs" / f"{name}.json").read_text())
     config = read_config(values.get("text_config", values) | NARROW)
     model = Transformer(config, Precision.named("bfloat16", quantize))

@@ -54,7 +54,7 @@ def test_quantizing_barely_raises_perplexity(granite, tokens, reference, quantiz
 @pytest.mark.slow
 @pytest.mark.parametrize("quantize", ["int8", "fp8"])
 def test_8_bit_activations_cost_under_one_percent(granite, tokens, reference, quantize):
-    """On a CPU, int8 has a scale a row, which is coarser than an accelerator's."""
+    """With the weights' own cost. At int8 it is a CPU's rounding, and at fp8 a Hopper GPU's."""
     actual = our_logprobs(load(granite, "bfloat16", quantize), tokens, "on", chunk=256)
     rise = perplexity(actual, tokens) / perplexity(reference, tokens) - 1
     print(f"{quantize} weights and activations: {rise:+.2%}")

@@ -13,6 +13,7 @@ from callwright.serve.engine import Engine, EngineOptions, Request
 from callwright.serve.engine.limits import Limits
 from callwright.serve.engine.worker import Worker
 from callwright.serve.prompts import PromptBuilder
+from callwright.toolcalls import DIALECTS
 from tests.backends import kernels_under_test
 from tests.checkpoints import reference_model, write_checkpoint
 from tests.serve.constraints.rig import function, required
@@ -45,7 +46,7 @@ def test_a_forced_call_and_transformers_scores(request, tmp_path):
 
     app, worker = create_app(), Worker(engine)
     app.state.service = Service(
-        worker, PromptBuilder(engine.checkpoint, tool_format="hermes_json"), 0
+        worker, PromptBuilder(engine.checkpoint, tool_format=DIALECTS["hermes_json"]), 0
     )
     with serving(app) as url:
         reply = openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions.create(
