@@ -81,7 +81,7 @@ class Kernels:
         return bool(self.fused) and tokens <= SMALL_STEP
 
     def unrolls(self, tokens: int) -> bool:
-        """Whether to unroll a step's layers. For an interpreter that takes long to compile."""
+        """Whether to unroll a step's layers. Never when interpreted: it would compile slowly."""
         is_native = any(one.implementation == "pallas-gpu" for one in self.fused.values())
         return is_native and self.fuses(tokens)
 

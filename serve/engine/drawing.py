@@ -26,7 +26,7 @@ class Draw:
         """Those that have something to report, once `accept` has run."""
         self._sampler = sampler
         self._orders: dict[int, Order] = {}
-        self._chains: list[tuple[int, Generation, list[int]]] = []
+        self._chains: list[tuple[Generation, list[int]]] = []
 
     def add(
         self,
@@ -40,16 +40,17 @@ class Draw:
         for depth, row in enumerate(rows):
             self._orders[row] = Order(slot, masks[depth], depth, drafts[depth - 1] if depth else 0)
         self.drafts[rows[0]] = drafts[: len(rows) - 1]
-        self._chains.append((rows[0], generation, rows))
+        self._chains.append((generation, rows))
 
     def send(self, logits: jax.Array) -> None:
-        top = max((one.request.top_logprobs for _, one, _ in self._chains), default=0)
+        top = max((one.request.top_logprobs for one, _ in self._chains), default=0)
         self.feed, self._fetch = self._sampler.sample(logits, self._orders, top)
 
     def accept(self) -> dict[int, int]:
         """Wait for the tokens, and append them. Returns how many drafts each chunk accepted."""
         sampled = self._fetch()
-        for index, generation, rows in self._chains:
+        for generation, rows in self._chains:
+            index = rows[0]  # a chunk's first row of logits has the chunk's own index
             own = [sampled[row] for row in rows if row in sampled]
             self.accepted[index] = len(own) - 1
             try:

@@ -74,7 +74,7 @@ class StepLoop:
         chunks, generations = current.chunks, current.generations
         rows = [row for row, chunk in enumerate(chunks) if chunk.job.id in self.generations]
 
-        # All this overlaps the forward pass. Nothing waits for the device until `accept`.
+        # This overlaps the forward pass. A plain decode step first waits for it in `accept`.
         for row in rows:
             self._update_slot(chunks[row], generations[row])
         self._commit(current, rows)
