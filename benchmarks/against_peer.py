@@ -14,11 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from callwright.sampling import SamplingParams
-from callwright.serve.api.chat_request import ChatBody
+from callwright.serve.api.chat.request import ChatBody
 from callwright.serve.bench import agent
+from callwright.serve.cli.serve import DEFAULT_MODEL
 from callwright.serve.engine import Engine, EngineOptions, Request
 from callwright.serve.prompts import PromptBuilder
-from callwright.serve.serve_command import DEFAULT_MODEL
 from tests.checkpoints import TEXT
 
 Job = list[tuple[list[list[int]], int]]

@@ -11,16 +11,16 @@ import numpy as np
 
 from benchmarks.shapes import CHOSEN_EXPERTS, Matrix
 from benchmarks.timing import TURNS, copies_to_stay_cold, seconds_per_turn
-from callwright.kernels_pallas.gated_delta.schedule import schedule_of
-from callwright.kernels_pallas.kernels import Kernels
-from callwright.kernels_pallas.samples import (
+from callwright.kernels_pallas.checks.samples import (
     random_attention,
     random_delta,
     random_normal,
     random_weight,
 )
-from callwright.kernels_pallas.tiling import tile_by_group
-from callwright.kernels_pallas.weight import Weight, WeightFormat
+from callwright.kernels_pallas.common.tiling import tile_by_group
+from callwright.kernels_pallas.common.weight import Weight, WeightFormat
+from callwright.kernels_pallas.gated_delta.schedule import schedule_of
+from callwright.kernels_pallas.registry import Kernels
 
 
 @dataclasses.dataclass(frozen=True)

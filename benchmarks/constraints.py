@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.sampling import SamplingParams
+from callwright.serve.cli.serve import DEFAULT_MODEL
 from callwright.serve.engine import Engine, EngineOptions, Request
 from callwright.serve.prompts import Conversation, Message, PromptBuilder
-from callwright.serve.serve_command import DEFAULT_MODEL
 from callwright.serve.tokenizer import tokenizer_of
 from callwright.toolcalls import DIALECTS, Call
 from tests.vocabularies import write_qwen_tokenizer

@@ -15,18 +15,18 @@ import tempfile
 import time
 from pathlib import Path
 
-from callwright.serve.serve_command import DEFAULT_MODEL
+from callwright.serve.cli.serve import DEFAULT_MODEL
 
 
 def measure(model_name: str, quantize: str, output: str | None) -> dict[str, float]:
     import jax
 
-    from callwright.model.checkpoint import Checkpoint
-    from callwright.model.loading import load_weights
-    from callwright.model.parameters import bytes_per_device
-    from callwright.model.saving import convert
-    from callwright.model.storage import Store
-    from callwright.serve.engine.deployment import model_for
+    from callwright.model.checkpoint.files import Checkpoint
+    from callwright.model.checkpoint.formats.orbax.save import convert
+    from callwright.model.checkpoint.load import load_weights
+    from callwright.model.checkpoint.storage import Store
+    from callwright.model.sharding.parameters import bytes_per_device
+    from callwright.serve.engine.runner.deployment import abstract_model
     from callwright.serve.options import EngineOptions
 
     def peak() -> int:
@@ -35,7 +35,7 @@ def measure(model_name: str, quantize: str, output: str | None) -> dict[str, flo
     jax.numpy.zeros(1).block_until_ready()
     before, start = peak(), time.perf_counter()
     checkpoint, options = Checkpoint(model_name), EngineOptions(quantize=quantize)
-    model = model_for(checkpoint.read_json("config.json"), checkpoint.manifest, options, 1)
+    model = abstract_model(checkpoint.read_json("config.json"), checkpoint.manifest, options, 1)
     if output:
         convert(checkpoint, model, Store(output))
     else:

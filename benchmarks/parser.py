@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
 from callwright.toolcalls.events import Call
-from callwright.toolcalls.parser import Parser
+from callwright.toolcalls.parser.streaming import Parser
 from callwright.toolcalls.toolbox import Toolbox
 
 TOOLS = Toolbox([{"name": "save", "parameters": {"properties": {"body": {"type": "string"}}}}])

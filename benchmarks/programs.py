@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from benchmarks.shapes import FORMATS, MOST_CONTEXT, MOST_SEQUENCES, Matrix, Shapes
-from callwright.kernels_pallas.checks import scheduled
+from callwright.kernels_pallas.checks.compare import scheduled
+from callwright.kernels_pallas.common.tiling import tile_by_group
+from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
-from callwright.kernels_pallas.kernels import Kernels
 from callwright.kernels_pallas.paged_attention import FP8_BITS, KVPages, TokenLayout
-from callwright.kernels_pallas.tiling import tile_by_group
-from callwright.kernels_pallas.weight import WeightFormat
+from callwright.kernels_pallas.registry import Kernels
 
 
 class Program(NamedTuple):

@@ -5,8 +5,8 @@ import time
 from callwright.serve.bench.client import Client
 from callwright.serve.bench.local import served
 from callwright.serve.bench.measures import prompt_of
+from callwright.serve.cli.serve import DEFAULT_MODEL
 from callwright.serve.options import EngineOptions
-from callwright.serve.serve_command import DEFAULT_MODEL
 
 WARM_ROUNDS = 3
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from callwright.kernels_pallas.weight import WeightFormat
+from callwright.kernels_pallas.common.weight import WeightFormat
+from callwright.model.checkpoint.quantize import Precision
 from callwright.model.families import read_config
-from callwright.model.quantize import Precision
 from callwright.model.transformer import Transformer
 
 CHOSEN_EXPERTS = 8

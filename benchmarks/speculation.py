@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 from callwright.sampling import SamplingParams
+from callwright.serve.cli.serve import DEFAULT_MODEL
 from callwright.serve.engine import Engine, EngineOptions, Request
 from callwright.serve.prompts import Conversation, Message, PromptBuilder
-from callwright.serve.serve_command import DEFAULT_MODEL
 
 ROUNDS, TOKENS = 3, 128
 _CODE = (Path(__file__).parents[1] / "kernels_pallas" / "tile_loop.py").read_text()

@@ -16,7 +16,7 @@ keep_off_the_hardware()
 
 from benchmarks.programs import Program, programs_of  # noqa: E402
 from benchmarks.shapes import QWEN3_30B, QWEN36_35B  # noqa: E402
-from callwright.kernels_pallas.kernels import kernels_for  # noqa: E402
+from callwright.kernels_pallas.registry import kernels_for  # noqa: E402
 from callwright.serve.planning.compilers import compile_for_one, devices_of  # noqa: E402
 
 STEP_TOKENS = (1, 64, 2048)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from callwright.kernels_pallas.kernels import compiler_options
+from callwright.kernels_pallas.registry import compiler_options
 
 PLATFORM = jax.default_backend()
 ON_CPU = PLATFORM == "cpu"

@@ -8,8 +8,8 @@ import numpy as np
 
 from benchmarks.cases import Attention, Case, Matmul
 from benchmarks.timing import ON_CPU, TURNS, seconds_per_turn
-from callwright.kernels_pallas.samples import random_normal
-from callwright.kernels_pallas.weight import Weight, decode
+from callwright.kernels_pallas.checks.samples import random_normal
+from callwright.kernels_pallas.common.weight import Weight, decode
 
 # Named, because left to choose it would fall back to XLA without saying so.
 _IMPLEMENTATION = "xla" if ON_CPU else "mosaic"

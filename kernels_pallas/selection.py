@@ -8,12 +8,13 @@ from typing import Any, Literal, TypeVar, get_args
 
 import jax
 
-from callwright.kernels_pallas import checks
-from callwright.kernels_pallas.checks import COMPARISON, Trial
+from callwright.kernels_pallas.checks import compare
+from callwright.kernels_pallas.checks.compare import COMPARISON, Trial
+from callwright.kernels_pallas.checks.workload import Workload
+from callwright.kernels_pallas.common.kernel import Implementation, Kernel
 from callwright.kernels_pallas.errors import KernelError
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel, activations, integer
-from callwright.kernels_pallas.implementation import Implementation, Kernel
-from callwright.kernels_pallas.kernels import (
+from callwright.kernels_pallas.registry import (
     REFERENCES,
     Kernels,
     Operations,
@@ -25,7 +26,6 @@ from callwright.kernels_pallas.kernels import (
     matmul_kernel,
     with_options,
 )
-from callwright.kernels_pallas.workload import Workload
 
 KernelChoice = Literal["auto", "xla", "pallas", "interpret", "interpret-gpu"]
 ActivationChoice = Literal["auto", "on", "off"]
@@ -96,9 +96,9 @@ class _Selector:
     def kernels(self) -> Kernels:
         has_delta = self._workload.delta_heads is not None
         kernels = Kernels(
-            self._basic("grouped_matmul", matmul_kernel, checks.check_matmul),
-            self._basic("paged_attention", attention_kernel, checks.check_attention),
-            self._basic("gated_delta", delta_kernel, checks.check_delta) if has_delta else None,
+            self._basic("grouped_matmul", matmul_kernel, compare.check_matmul),
+            self._basic("paged_attention", attention_kernel, compare.check_attention),
+            self._basic("gated_delta", delta_kernel, compare.check_delta) if has_delta else None,
         )
         names = _operations_used(self._workload) if has_fused_kernels(self._native) else ()
         return dataclasses.replace(kernels, fused={one: self._fused(one, kernels) for one in names})
@@ -106,7 +106,7 @@ class _Selector:
     def prefill_matmul(self, kernel: _Kernel, unquantized: _Kernel) -> _Kernel:
         reference = with_options(self._plain.grouped_matmul, quantize_x=True)
         given: Any = kernel, reference, self._workload, self._trial
-        check = functools.partial(checks.check_prefill_matmul, *given)
+        check = functools.partial(compare.check_prefill_matmul, *given)
         return self._checked("prefill_matmul", kernel, check, unquantized)
 
     def _basic(self, name: str, build: Callable[..., _Kernel], check: Any) -> _Kernel:
@@ -120,7 +120,7 @@ class _Selector:
             return dataclasses.replace(unfused, reason=f"it needs the Pallas {_NEEDS[name]}")
         kernel = fused_kernel(name, self._native)
         given = dataclasses.replace(basic, fused={name: kernel}), self._plain, self._workload
-        check = functools.partial(checks.check_fused, name, *given, self._trial)
+        check = functools.partial(compare.check_fused, name, *given, self._trial)
         return self._checked(name, kernel, check, unfused)
 
     def _checked(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from callwright.model.rotary import RotaryConfig
+from callwright.model.layers.rope import RotaryConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,16 +10,16 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from callwright.model.attention import Attention
-from callwright.model.cache import Cache
+from callwright.model.batch import Step
+from callwright.model.cache.state import Cache
+from callwright.model.checkpoint.quantize import Precision
 from callwright.model.config import ModelConfig
-from callwright.model.delta_net import DeltaNet
-from callwright.model.feed_forward import DenseMlp, Experts
-from callwright.model.ngram_layer import NgramLayer
-from callwright.model.quantize import Precision
-from callwright.model.residual import Streams, residual
-from callwright.model.sharding import Partition
-from callwright.model.step import Step
+from callwright.model.layers.attention import Attention
+from callwright.model.layers.gated_delta_net import DeltaNet
+from callwright.model.layers.moe import DenseMlp, Experts
+from callwright.model.layers.ngram_embedding import NgramLayer
+from callwright.model.layers.residual import Streams, residual
+from callwright.model.sharding.partition import Partition
 
 _Carry = tuple[Streams, Cache]
 _Item = TypeVar("_Item")

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from callwright.kernels_pallas.kernels import Kernels
-from callwright.kernels_pallas.operands import SMALL_STEP, TokenCount
-from callwright.kernels_pallas.weight import pad_axis
-from callwright.model.cache import Cache
+from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, TokenCount
+from callwright.kernels_pallas.common.weight import pad_axis
+from callwright.kernels_pallas.registry import Kernels
+from callwright.model.batch import Batch, Step
+from callwright.model.cache.state import Cache
+from callwright.model.checkpoint.quantize import Precision
 from callwright.model.config import ModelConfig
 from callwright.model.decoder import Decoder
-from callwright.model.drafter import Drafter
-from callwright.model.linear import Linear, project
-from callwright.model.quantize import Precision
-from callwright.model.sharding import ONE_DEVICE, Partition
-from callwright.model.step import Batch, Step
-from callwright.model.vision import VisionTower
+from callwright.model.layers.linear import Linear, project
+from callwright.model.layers.mtp import MTPHead
+from callwright.model.layers.vision import VisionTower
+from callwright.model.sharding.partition import ONE_DEVICE, Partition
 
 
 class Transformer(Decoder):
@@ -34,7 +34,7 @@ class Transformer(Decoder):
         self.embedding = table()
         self.vision = VisionTower(config.vision, hidden, precision.dtype) if config.vision else None
         self.head = None if config.tied_embeddings else table()
-        self.drafter = Drafter(config, precision, partition) if config.has_drafter else None
+        self.drafter = MTPHead(config, precision, partition) if config.has_drafter else None
 
     def __call__(self, batch: Batch, cache: Cache, kernels: Kernels) -> tuple[jax.Array, Cache]:
         """The last hidden state of every token [tokens, hidden], and the cache with them added."""
@@ -56,7 +56,7 @@ class Transformer(Decoder):
     def own_logits(self, hidden: jax.Array, kernels: Kernels) -> jax.Array:
         """[rows, hidden] -> float32 [rows, this device's words], with -inf for their padding."""
         rows, words = len(hidden), self.output_head.outputs
-        if rows > SMALL_STEP:  # logits keep their precision, however many there are
+        if rows > MAX_DECODE_TOKENS:  # logits keep their precision, however many there are
             kernels = dataclasses.replace(kernels, prefill_matmul=None, fused={})
         operations = kernels.operations(rows)
         x, tokens = pad_axis(hidden, 0, kernels.rows_for(rows)), TokenCount.exactly(rows)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from callwright.kernels_pallas.weight import Weight
-from callwright.kernels_pallas.workload import Layers, Mlp, Projection, Routing, Workload
+from callwright.kernels_pallas.checks.workload import Layers, Mlp, Projection, Routing, Workload
+from callwright.kernels_pallas.common.weight import Weight
 from callwright.model.decoder import Decoder
-from callwright.model.linear import Linear, linears_of
-from callwright.model.parameters import local_part
+from callwright.model.layers.linear import Linear, linears_of
+from callwright.model.sharding.parameters import local_part
 from callwright.model.transformer import Transformer
 
 

@@ -9,7 +9,7 @@ from jax import lax
 
 from callwright.sampling.largest import largest
 from callwright.sampling.spans import Array
-from callwright.sampling.state import Settings, State
+from callwright.sampling.state import SamplerSettings, SamplerState
 
 _FEW = 64  # above the usual top-k of 20, 40 or 50
 _PATTERN_BITS = 30  # 1.0 is 0x3F800000
@@ -17,7 +17,7 @@ _BITS_A_PASS = 6
 _BLOCKS = 32
 
 
-def penalize(logits: jax.Array, state: State, settings: Settings) -> jax.Array:
+def penalize(logits: jax.Array, state: SamplerState, settings: SamplerSettings) -> jax.Array:
     in_output = state.output_counts > 0
     factor = jnp.where(in_output | state.in_prompt, settings.repetition_penalty[:, None], 1.0)
     logits = jnp.where(logits > 0, logits / factor, logits * factor)
@@ -26,7 +26,7 @@ def penalize(logits: jax.Array, state: State, settings: Settings) -> jax.Array:
     return logits + settings.logit_bias
 
 
-def truncate(logits: jax.Array, settings: Settings) -> jax.Array:
+def truncate(logits: jax.Array, settings: SamplerSettings) -> jax.Array:
     """Apply top-k, top-p and min-p to logits whose largest is 0. Tokens tied at a cut all stay."""
     odds, few = jnp.exp(logits), min(_FEW, logits.shape[1])
     is_cut = (settings.temperature > 0) & ((settings.top_k > 0) | (settings.top_p < 1))
@@ -40,7 +40,7 @@ def truncate(logits: jax.Array, settings: Settings) -> jax.Array:
     return jnp.where((odds > 0) & (odds >= least[:, None]), logits, -jnp.inf)
 
 
-def _cut_among_largest(odds: jax.Array, count: int, settings: Settings) -> jax.Array:
+def _cut_among_largest(odds: jax.Array, count: int, settings: SamplerSettings) -> jax.Array:
     """The least odds to keep, for rows whose top-k is at most `count`."""
     top, _ = largest(odds, count)
     kth = jnp.where(jnp.arange(count) < settings.top_k[:, None], top, 1).min(-1)
@@ -51,7 +51,7 @@ def _cut_among_largest(odds: jax.Array, count: int, settings: Settings) -> jax.A
     return jnp.maximum(kth, jnp.where(suffices, top, 0).max(-1))
 
 
-def _cut_by_search(odds: jax.Array, settings: Settings) -> jax.Array:
+def _cut_by_search(odds: jax.Array, settings: SamplerSettings) -> jax.Array:
     kth = jnp.where(settings.top_k > 0, _highest_cut(odds, jnp.ones_like(odds), settings.top_k), 0)
     kept = jnp.where(odds >= kth[:, None], odds, 0)
     by_mass = _highest_cut(odds, kept, settings.top_p * kept.sum(-1))

@@ -11,7 +11,7 @@ from callwright.sampling.filters import penalize, truncate
 from callwright.sampling.mask import Mask, unpack_mask
 from callwright.sampling.processors import Processor, apply_processor, observe_token
 from callwright.sampling.spans import Array, fire
-from callwright.sampling.state import Settings, State
+from callwright.sampling.state import SamplerSettings, SamplerState
 
 
 class Choice(NamedTuple):
@@ -23,11 +23,11 @@ class Choice(NamedTuple):
 
 def sample(
     logits: jax.Array,
-    state: State,
-    settings: Settings,
+    state: SamplerState,
+    settings: SamplerSettings,
     mask: Mask,
     processors: Sequence[Processor] = (),
-) -> tuple[Choice, State]:
+) -> tuple[Choice, SamplerState]:
     """Choose what follows logits [rows, vocabulary].
 
     The new state includes a drawn token. It does not include a span: as with any injected text,
@@ -38,7 +38,9 @@ def sample(
     return choose(logits, state._replace(processors=processed), settings, mask, processors)
 
 
-def constrain(logits: jax.Array, state: State, settings: Settings, mask: Mask) -> jax.Array:
+def constrain(
+    logits: jax.Array, state: SamplerState, settings: SamplerSettings, mask: Mask
+) -> jax.Array:
     logits = penalize(logits, state, settings)
     return jnp.where(unpack_mask(mask.tokens, logits.shape[1]), logits, -jnp.inf)
 
@@ -46,7 +48,7 @@ def constrain(logits: jax.Array, state: State, settings: Settings, mask: Mask) -
 def process(
     logits: jax.Array,
     states: dict[str, Any],
-    settings: Settings,
+    settings: SamplerSettings,
     processors: Sequence[Processor],
     rows: jax.Array | bool = True,
 ) -> tuple[jax.Array, dict[str, Any]]:
@@ -60,8 +62,12 @@ def process(
 
 
 def choose(
-    logits: jax.Array, state: State, settings: Settings, mask: Mask, processors: Sequence[Processor]
-) -> tuple[Choice, State]:
+    logits: jax.Array,
+    state: SamplerState,
+    settings: SamplerSettings,
+    mask: Mask,
+    processors: Sequence[Processor],
+) -> tuple[Choice, SamplerState]:
     """Draw from the final logits, and let a span take the token's place."""
     peaks = logits.max(-1)
     drawn = lax.cond(
@@ -84,29 +90,29 @@ def choose(
 
 
 def observe(
-    state: State,
-    settings: Settings,
+    state: SamplerState,
+    settings: SamplerSettings,
     tokens: Array,
     counts: Array,
     processors: Sequence[Processor] = (),
-) -> State:
+) -> SamplerState:
     """Add injected tokens to the state: the first `counts` [rows] of `tokens` [rows, any]."""
 
-    def add(index: jax.Array, state: State) -> State:
+    def add(index: jax.Array, state: SamplerState) -> SamplerState:
         column = jnp.asarray(tokens)[:, index]
         return _add_token(state, settings, column, index < counts, processors)
 
-    result: State = lax.fori_loop(0, counts.max(), add, state)
+    result: SamplerState = lax.fori_loop(0, counts.max(), add, state)
     return result
 
 
 def _add_token(
-    state: State,
-    settings: Settings,
+    state: SamplerState,
+    settings: SamplerSettings,
     tokens: jax.Array,
     rows: jax.Array,
     processors: Sequence[Processor],
-) -> State:
+) -> SamplerState:
     counts = jnp.asarray(state.output_counts).at[jnp.arange(len(tokens)), tokens].add(rows)
     is_due = state.spans.is_due | (rows[:, None] & (settings.spans.after == tokens[:, None]))
     return state._replace(
@@ -122,7 +128,7 @@ def _add_token(
     )
 
 
-def _draw(logits: jax.Array, state: State, settings: Settings) -> jax.Array:
+def _draw(logits: jax.Array, state: SamplerState, settings: SamplerSettings) -> jax.Array:
     """The Gumbel-max draw of `jax.random.categorical`, from logits whose largest is 0."""
     # A tiny temperature sends the rest to -inf, and nothing to +inf.
     temperature, is_random = settings.temperature[:, None], settings.temperature[:, None] > 0

@@ -21,7 +21,7 @@ from callwright.sampling.spans import (
 )
 
 
-class Settings(NamedTuple):
+class SamplerSettings(NamedTuple):
     """What stays fixed for a request. Settings are data, so no request compiles anything."""
 
     temperature: Array
@@ -38,7 +38,7 @@ class Settings(NamedTuple):
     processors: dict[str, ProcessorSettings]
 
 
-class State(NamedTuple):
+class SamplerState(NamedTuple):
     """What each output token changes."""
 
     step: Array  # output tokens so far
@@ -55,12 +55,12 @@ def make_settings(
     *,
     end_tokens: Sequence[int] = (),
     processors: Sequence[Processor] = (),
-) -> Settings:
+) -> SamplerSettings:
     """One row of settings."""
     bias = np.zeros((1, vocabulary_size), np.float32)
     bias[0, list(params.logit_bias)] = list(params.logit_bias.values())
     top_k = params.top_k if 0 < params.top_k < vocabulary_size else 0
-    return Settings(
+    return SamplerSettings(
         temperature=np.array([params.temperature], np.float32),
         top_k=np.array([top_k], np.int32),
         top_p=np.array([params.top_p], np.float32),
@@ -81,9 +81,9 @@ def make_settings(
 
 def make_state(
     prompt: Sequence[int], vocabulary_size: int, *, processors: Sequence[Processor] = ()
-) -> State:
+) -> SamplerState:
     """One row of state, before any output."""
-    return State(
+    return SamplerState(
         step=np.zeros(1, np.int32),
         output_counts=np.zeros((1, vocabulary_size), np.int32),
         in_prompt=np.bincount(np.array(prompt, np.int32), minlength=vocabulary_size)[None] > 0,

@@ -15,7 +15,7 @@ from jax import lax
 from callwright.sampling.mask import Mask
 from callwright.sampling.processors import Processor, observe_token, select_rows
 from callwright.sampling.sampler import Choice, choose, constrain, process
-from callwright.sampling.state import Settings, State
+from callwright.sampling.state import SamplerSettings, SamplerState
 
 MAX_DRAFT_TOKENS = 15
 
@@ -30,12 +30,12 @@ class Drafts(NamedTuple):
 
 def verify(
     logits: jax.Array,
-    state: State,
-    settings: Settings,
+    state: SamplerState,
+    settings: SamplerSettings,
     mask: Mask,
     drafts: Drafts,
     processors: Sequence[Processor] = (),
-) -> tuple[Choice, State, jax.Array, jax.Array]:
+) -> tuple[Choice, SamplerState, jax.Array, jax.Array]:
     """As `sample`. Also which rows count, and which is the last of its request to count."""
     is_together, depth = drafts.request[:, None] == drafts.request, drafts.depth
     is_child = is_together & (depth[:, None] + 1 == depth)
@@ -67,7 +67,9 @@ def verify(
     return choice, state, counts, counts & ~(is_child & counts).any(1)
 
 
-def _after_drafts(state: State, settings: Settings, drafts: Drafts, is_before: jax.Array) -> State:
+def _after_drafts(
+    state: SamplerState, settings: SamplerSettings, drafts: Drafts, is_before: jax.Array
+) -> SamplerState:
     rows, is_draft = jnp.arange(len(is_before))[:, None], drafts.depth > 0
     is_due = settings.spans.after == drafts.token[:, None]
     return state._replace(

@@ -1,5 +1,5 @@
 """`python -m callwright.serve` is the `callwright` command."""
 
-from callwright.serve.cli import main
+from callwright.serve.cli.commands import main
 
 raise SystemExit(main())

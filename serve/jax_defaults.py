@@ -4,7 +4,7 @@ import os
 
 import jax
 
-from callwright.model.storage import cache_folder
+from callwright.model.checkpoint.storage import cache_folder
 from callwright.serve.planning.targets import GPU_MEMORY_SHARE
 
 

@@ -12,23 +12,23 @@ from typing import Any
 import jax
 import uvicorn
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.sampling.processors import Processor
 from callwright.serve.api.access import is_loopback
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import READER_SECONDS, Service
-from callwright.serve.banner import banner
-from callwright.serve.engine.deployment import follow
+from callwright.serve.cli.banner import banner
+from callwright.serve.cli.plugins import load_plugin
+from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.engine import Engine
-from callwright.serve.engine.hosts import joined
-from callwright.serve.engine.worker import Worker
+from callwright.serve.engine.runner.deployment import follow
+from callwright.serve.engine.runner.hosts import joined
 from callwright.serve.errors import StartupError
 from callwright.serve.jax_defaults import keep_compiled_steps, take_gpu_memory
-from callwright.serve.logs import guard_log
 from callwright.serve.options import EngineOptions, HostOptions
-from callwright.serve.plugins import load_plugin
 from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.server_options import ServerOptions
+from callwright.serve.telemetry.logs import guard_log
 
 _LAST_SECONDS = 3  # for errors to be sent, and again for a step to end
 # Longer than clients and load balancers keep a connection, or one could close as it is reused.
@@ -66,7 +66,7 @@ def run_server(
             engine = Engine(checkpoint, options, processors=loaded, hosts=hosts)
             prompts.warm_up()
             stall_seconds = server_options.stall_seconds(jax.default_backend(), options.kernels)
-            service = Service(Worker(engine, stall_seconds), prompts, int(time.time()))
+            service = Service(AsyncEngine(engine, stall_seconds), prompts, int(time.time()))
             guard_log(log_prompts=server_options.log_prompts)
             with contextlib.suppress(KeyboardInterrupt):
                 http.app.state.service = service

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tokenizers
 
-from callwright.model.checkpoint import Checkpoint, read_text
+from callwright.model.checkpoint.files import Checkpoint, read_text
 from callwright.model.errors import CheckpointError
 
 # Byte-level BPE spells a printable byte as itself, and the others as U+0100 onward, in order.

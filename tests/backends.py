@@ -5,7 +5,7 @@ import functools
 import jax
 import pytest
 
-from callwright.kernels_pallas.kernels import Kernels, kernels_for, with_options
+from callwright.kernels_pallas.registry import Kernels, kernels_for, with_options
 from tests.conftest import unavailable
 
 BACKENDS = ("xla", "xla-batched", "tpu", "gpu")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from callwright.serve.cli import _parser
+from callwright.serve.cli.commands import _parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -2,7 +2,7 @@
 
 from callwright.toolcalls.dialects import DIALECTS, Dialect
 from callwright.toolcalls.events import Call, Content, Diagnostic, Reasoning
-from callwright.toolcalls.parser import Parser, parse
+from callwright.toolcalls.parser.streaming import Parser, parse
 from callwright.toolcalls.toolbox import Toolbox
 
 __all__ = [

@@ -5,8 +5,8 @@ from typing import Any
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Code, Parsed
 from callwright.toolcalls.json_text import read_strict_json
-from callwright.toolcalls.parser import parse
-from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
+from callwright.toolcalls.parser.streaming import parse
+from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.toolbox import Toolbox
 
 _NOT_REPAIRS = (Code.SCHEMA_BREACH, Code.REHEARSED_CALL, Code.UNKNOWN_TOOL, Code.MALFORMED_CALL)

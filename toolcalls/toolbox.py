@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from callwright.toolcalls.events import Call
-from callwright.toolcalls.schema import Schema
+from callwright.toolcalls.schema.document import Schema
 
 _PREFIX_END = re.compile(r"[.:/]")
 

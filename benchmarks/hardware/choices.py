@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from callwright.kernels_pallas.kernels import Kernels, with_options
+from callwright.kernels_pallas.registry import Kernels, with_options
 from callwright.serve.engine import Engine
-from callwright.serve.engine.programs import Programs
+from callwright.serve.engine.runner.programs import ModelPrograms
 
 
 def flipped_scheduling(engine: Engine) -> Any:
@@ -35,6 +35,6 @@ def without_8bit_prefill(engine: Engine) -> Any:
 def _with_kernels(engine: Engine, kernels: Kernels) -> Iterator[None]:
     """On the same weights and cache. Only the steps that run are compiled."""
     shard = engine.deployment.shard
-    programs = Programs(engine.deployment.model, kernels, engine.limits, shard.programs.mesh)
+    programs = ModelPrograms(engine.deployment.model, kernels, engine.limits, shard.programs.mesh)
     with mock.patch.object(shard, "programs", programs):
         yield

@@ -12,7 +12,7 @@ import jax
 from callwright.sampling import SamplingParams
 from callwright.sampling.grammar import Matcher, Vocabulary
 from callwright.serve.engine import Engine, Request
-from callwright.serve.engine.steering import Allowed
+from callwright.serve.engine.constraint import Allowed
 
 QWEN_SAMPLING = SamplingParams(temperature=0.6, top_k=20, top_p=0.95)
 

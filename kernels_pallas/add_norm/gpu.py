@@ -17,9 +17,9 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.add_norm import Normalized
-from callwright.kernels_pallas.hopper import WANTED_BLOCKS, launch, load, unravel
-from callwright.kernels_pallas.operands import NormWeights, TokenCount
-from callwright.kernels_pallas.precision import dot_transposed
+from callwright.kernels_pallas.common.hopper import WANTED_BLOCKS, launch, load, unravel
+from callwright.kernels_pallas.common.operands import NormWeights, TokenCount
+from callwright.kernels_pallas.common.precision import dot_transposed
 
 _MOST_PRODUCTS = 64 * 512  # each reads its row of the matrix again
 _VALUES_IN_FLIGHT = 8192  # 64 registers a thread

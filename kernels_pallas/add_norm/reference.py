@@ -6,8 +6,8 @@ import jax
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.add_norm import Normalized
-from callwright.kernels_pallas.operands import NormWeights, TokenCount
-from callwright.kernels_pallas.precision import dot_transposed
+from callwright.kernels_pallas.common.operands import NormWeights, TokenCount
+from callwright.kernels_pallas.common.precision import dot_transposed
 
 
 def add_norm(

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 
-from callwright.kernels_pallas.operands import NormWeights, static
+from callwright.kernels_pallas.common.operands import NormWeights, static
 
 UNIT_EPSILON = 1e-6
 

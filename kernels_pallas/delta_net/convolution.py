@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from callwright.kernels_pallas.common.rows import read_rows, write_rows
 from callwright.kernels_pallas.gated_delta.schedule import Schedule
-from callwright.kernels_pallas.rows import read_rows, write_rows
 
 
 def convolve(

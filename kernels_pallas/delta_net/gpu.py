@@ -10,11 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.delta_net import DeltaState, DeltaWeights, Projected, prefill_gpu
-from callwright.kernels_pallas.delta_net.stages_gpu import Channels, Window, gated_norm
-from callwright.kernels_pallas.gated_delta.gpu import advance_state
-from callwright.kernels_pallas.gated_delta.schedule import GatedDelta, Schedule
-from callwright.kernels_pallas.hopper import (
+from callwright.kernels_pallas.common.hopper import (
     PER_COLUMN,
     PER_ROW,
     WGMMA_ROWS,
@@ -23,7 +19,11 @@ from callwright.kernels_pallas.hopper import (
     sigmoid,
     unravel,
 )
-from callwright.kernels_pallas.operands import SMALL_STEP
+from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS
+from callwright.kernels_pallas.delta_net import DeltaState, DeltaWeights, Projected, prefill_gpu
+from callwright.kernels_pallas.delta_net.stages_gpu import Channels, Window, gated_norm
+from callwright.kernels_pallas.gated_delta.gpu import advance_state
+from callwright.kernels_pallas.gated_delta.schedule import GatedDelta, Schedule
 
 
 class _Sequence(NamedTuple):
@@ -45,7 +45,7 @@ def delta_net(
     **options: Any,
 ) -> tuple[jax.Array, DeltaState]:
     rows, layout = len(projected.mixed), schedule.layout
-    if rows > SMALL_STEP:
+    if rows > MAX_DECODE_TOKENS:
         return prefill_gpu.delta_net(projected, weights, state, layer, schedule, rule, **options)
     state_refs = [jax.new_ref(part) for part in state]
     per_sequence = layout.slots, schedule.starts, layout.lengths, layout.committed

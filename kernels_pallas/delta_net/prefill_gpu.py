@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from callwright.kernels_pallas.common.hopper import full, launch, unravel, vector_layout
 from callwright.kernels_pallas.delta_net import DeltaState, DeltaWeights, Projected
 from callwright.kernels_pallas.delta_net.reference import decays_and_rates
 from callwright.kernels_pallas.delta_net.stages_gpu import Channels, Window, gated_norm
 from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.schedule import GatedDelta, Schedule
-from callwright.kernels_pallas.hopper import full, launch, unravel, vector_layout
 
 _RUN = 16  # tokens of one block
 

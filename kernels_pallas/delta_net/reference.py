@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from callwright.kernels_pallas.common.weight import pad_axis
 from callwright.kernels_pallas.delta_net import UNIT_EPSILON, DeltaState, DeltaWeights, Projected
 from callwright.kernels_pallas.delta_net.convolution import convolve
 from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.schedule import GatedDelta, Schedule
-from callwright.kernels_pallas.weight import pad_axis
 
 
 def delta_net(

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from callwright.kernels_pallas.common.hopper import joined, load, sigmoid
 from callwright.kernels_pallas.delta_net import UNIT_EPSILON
-from callwright.kernels_pallas.hopper import joined, load, sigmoid
 
 Window = list[list[jax.Array]]
 """For each head, the convolution's inputs from the oldest on."""

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 
-from callwright.kernels_pallas.operands import NormWeights, static
+from callwright.kernels_pallas.common.operands import NormWeights, static
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Heads:
+class AttentionHeads:
     """Projections [rows, heads * size], and what is to be done with them."""
 
     queries: jax.Array

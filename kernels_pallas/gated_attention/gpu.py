@@ -14,8 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.gated_attention import Heads, reference
-from callwright.kernels_pallas.hopper import (
+from callwright.kernels_pallas.common.hopper import (
     WGMMA_ROWS,
     full,
     joined,
@@ -25,7 +24,8 @@ from callwright.kernels_pallas.hopper import (
     unravel,
     vector_layout,
 )
-from callwright.kernels_pallas.operands import SMALL_STEP, NormWeights, TokenCount
+from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, NormWeights, TokenCount
+from callwright.kernels_pallas.gated_attention import AttentionHeads, reference
 from callwright.kernels_pallas.paged_attention import KVPages, PagedAttention, TokenLayout, to_cache
 from callwright.kernels_pallas.paged_attention.gpu import attend_splits, query_tiles
 from callwright.kernels_pallas.paged_attention.query_tiles import MASKED
@@ -44,7 +44,7 @@ class _Refs(NamedTuple):
 
 
 def gated_attention(
-    heads: Heads,
+    heads: AttentionHeads,
     rotation: jax.Array,
     cache: KVPages,
     layer: jax.Array,
@@ -54,7 +54,7 @@ def gated_attention(
     attend: PagedAttention,
     **options: Any,
 ) -> tuple[jax.Array, KVPages]:
-    if tokens.most > SMALL_STEP:
+    if tokens.most > MAX_DECODE_TOKENS:
         operands = heads, rotation, cache, layer, layout, tokens
         return reference.gated_attention(*operands, attend=attend)
     most, sharing = tokens.most, heads.count // heads.kv_count
@@ -82,7 +82,9 @@ def gated_attention(
     return mixed, cache
 
 
-def _tiled_place(heads: Heads, per_tile: int, place: jax.Array, head: jax.Array) -> list[jax.Array]:
+def _tiled_place(
+    heads: AttentionHeads, per_tile: int, place: jax.Array, head: jax.Array
+) -> list[jax.Array]:
     """The tile, KV head and row of one head of a token."""
     sharing = heads.count // heads.kv_count
     (tile, offset), (kv_head, rank) = unravel(place, per_tile), unravel(head, sharing)

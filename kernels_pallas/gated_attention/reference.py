@@ -3,15 +3,15 @@
 import jax
 import jax.numpy as jnp
 
-from callwright.kernels_pallas.gated_attention import Heads
-from callwright.kernels_pallas.operands import TokenCount
+from callwright.kernels_pallas.common.operands import TokenCount
+from callwright.kernels_pallas.common.weight import pad_axis
+from callwright.kernels_pallas.gated_attention import AttentionHeads
 from callwright.kernels_pallas.paged_attention import KVPages, PagedAttention, TokenLayout
 from callwright.kernels_pallas.paged_attention.writing import write_tokens
-from callwright.kernels_pallas.weight import pad_axis
 
 
 def gated_attention(
-    heads: Heads,
+    heads: AttentionHeads,
     rotation: jax.Array,
     cache: KVPages,
     layer: jax.Array,
@@ -26,7 +26,11 @@ def gated_attention(
 
 
 def rotate_and_cache(
-    heads: Heads, rotation: jax.Array, cache: KVPages, layer: jax.Array, layout: TokenLayout
+    heads: AttentionHeads,
+    rotation: jax.Array,
+    cache: KVPages,
+    layer: jax.Array,
+    layout: TokenLayout,
 ) -> tuple[jax.Array, KVPages]:
     """Queries [rows, heads, the cache's head size], and the cache with the keys and values."""
     rows = len(heads.queries)
@@ -47,7 +51,7 @@ def rotate_and_cache(
     )
 
 
-def apply_gate(heads: Heads, mixed: jax.Array) -> jax.Array:
+def apply_gate(heads: AttentionHeads, mixed: jax.Array) -> jax.Array:
     """[rows, heads, the cache's head size] -> [rows, heads * size]."""
     rows, mixed = len(mixed), mixed[..., : heads.size]
     if heads.has_gate:

@@ -17,9 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from callwright.kernels_pallas.gated_delta import DeltaInputs
-from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Chunked
-from callwright.kernels_pallas.hopper import (
+from callwright.kernels_pallas.common.hopper import (
     PER_COLUMN,
     PER_ROW,
     WGMMA_ROWS,
@@ -37,7 +35,9 @@ from callwright.kernels_pallas.hopper import (
     transposed,
     unravel,
 )
-from callwright.kernels_pallas.precision import bfloat16_terms
+from callwright.kernels_pallas.common.precision import bfloat16_terms
+from callwright.kernels_pallas.gated_delta import DeltaInputs
+from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Chunked
 
 _TERMS = 2  # the state is float32, and its errors would add up
 _SQUARE = CHUNK, CHUNK

@@ -7,10 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.gated_delta import DeltaInputs
-from callwright.kernels_pallas.gated_delta.chunked_gpu import scan
-from callwright.kernels_pallas.gated_delta.schedule import Schedule, whole_chunks
-from callwright.kernels_pallas.hopper import (
+from callwright.kernels_pallas.common.hopper import (
     PER_COLUMN,
     PER_ROW,
     WGMMA_ROWS,
@@ -20,6 +17,9 @@ from callwright.kernels_pallas.hopper import (
     load,
     unravel,
 )
+from callwright.kernels_pallas.gated_delta import DeltaInputs
+from callwright.kernels_pallas.gated_delta.chunked_gpu import scan
+from callwright.kernels_pallas.gated_delta.schedule import Schedule, whole_chunks
 
 HEAD_ALIGNMENT = 64
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from callwright.kernels_pallas.common.weight import pad_axis, round_up
 from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
-from callwright.kernels_pallas.weight import pad_axis, round_up
 
 CHUNK = 64
 

@@ -11,10 +11,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from callwright.kernels_pallas.common.precision import dot_transposed
 from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.chunks import Chunks, scan_prepared
 from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Visits, run_both
-from callwright.kernels_pallas.precision import dot_transposed
 
 HEAD_ALIGNMENT = 128
 

@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.implementation import Kernel
-from callwright.kernels_pallas.operands import Matrices
-from callwright.kernels_pallas.weight import Weight
+from callwright.kernels_pallas.common.kernel import Kernel
+from callwright.kernels_pallas.common.operands import Matrices
+from callwright.kernels_pallas.common.weight import Weight
 
 GroupedMatmul = Callable[[jax.Array, Weight, jax.Array, jax.Array, DTypeLike], jax.Array]
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.weight import ALIGNMENT, FP8_LARGEST, Encoding, Weight
+from callwright.kernels_pallas.common.weight import ALIGNMENT, FP8_LARGEST, Encoding, Weight
 
 SPAN = ALIGNMENT
 DTYPES = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}

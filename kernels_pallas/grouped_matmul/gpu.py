@@ -15,13 +15,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.hopper import WGMMA_ROWS, launch, store_transposed, unravel
+from callwright.kernels_pallas.common.operands import Matrices
+from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
+from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight
 from callwright.kernels_pallas.grouped_matmul import Product, activations, wgmma
 from callwright.kernels_pallas.grouped_matmul.quantize_gpu import quantize_rows
 from callwright.kernels_pallas.grouped_matmul.wgmma import STEP, Slabs, slab_outputs, split_count
-from callwright.kernels_pallas.hopper import WGMMA_ROWS, launch, store_transposed, unravel
-from callwright.kernels_pallas.operands import Matrices
-from callwright.kernels_pallas.precision import bfloat16_terms, term_count
-from callwright.kernels_pallas.weight import ALIGNMENT, Weight
 
 TILE_ROWS = (8, 16, 32, 64, 128)
 """The tile heights to choose from. Beyond 128 the accumulators outgrow the registers."""

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.tile_loop import map_tiles
+from callwright.kernels_pallas.common.weight import Weight, WeightFormat
 from callwright.kernels_pallas.grouped_matmul import activations
-from callwright.kernels_pallas.tile_loop import map_tiles
-from callwright.kernels_pallas.weight import Weight, WeightFormat
 
 TILE_ROWS = (1, 2, 4, 8, 16, 32)
 PREFILL_TILE_ROWS = (32, 256)

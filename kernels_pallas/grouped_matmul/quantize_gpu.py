@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from callwright.kernels_pallas.common.hopper import launch, load, sigmoid, unravel
 from callwright.kernels_pallas.grouped_matmul import Product
 from callwright.kernels_pallas.grouped_matmul.activations import DTYPES, SPAN, to_levels
-from callwright.kernels_pallas.hopper import launch, load, sigmoid, unravel
 
 _SPANS_IN_FLIGHT = 8
 

@@ -12,16 +12,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.grouped_matmul import activations, integer
-from callwright.kernels_pallas.precision import precision_for
-from callwright.kernels_pallas.tile_loop import map_tiles
-from callwright.kernels_pallas.weight import (
+from callwright.kernels_pallas.common.precision import precision_for
+from callwright.kernels_pallas.common.tile_loop import map_tiles
+from callwright.kernels_pallas.common.weight import (
     ALIGNMENT,
     Weight,
     decode_planes,
     dequantize,
     join_planes,
 )
+from callwright.kernels_pallas.grouped_matmul import activations, integer
 
 TILE_ROWS = {
     "cpu": (1, 2, 4, 8, 16, 32, 64),

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from callwright.kernels_pallas.weight import ALIGNMENT, Weight
+from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight
 
 
 def row_scales(weight: Weight, groups: jax.Array) -> tuple[list[jax.Array], jax.Array]:

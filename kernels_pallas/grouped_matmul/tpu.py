@@ -10,10 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.precision import dot_transposed
+from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, decode
 from callwright.kernels_pallas.grouped_matmul import activations
 from callwright.kernels_pallas.grouped_matmul.scales import row_scales
-from callwright.kernels_pallas.precision import dot_transposed
-from callwright.kernels_pallas.weight import ALIGNMENT, Weight, decode
 
 TILE_ROWS = (16, 32, 64, 128, 256)
 """The tile heights to choose from. 16 rows of bfloat16 fill one register."""

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from callwright.kernels_pallas.hopper import (
+from callwright.kernels_pallas.common.hopper import (
     PER_COLUMN,
     PER_ENTRY,
     PER_ROW,
@@ -29,8 +29,8 @@ from callwright.kernels_pallas.hopper import (
     swizzled,
     transposed,
 )
-from callwright.kernels_pallas.precision import bfloat16_terms
-from callwright.kernels_pallas.weight import ALIGNMENT, Weight, decode_planes
+from callwright.kernels_pallas.common.precision import bfloat16_terms
+from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, decode_planes
 
 STEP = ALIGNMENT
 """The inputs of one pipeline step."""

@@ -10,7 +10,7 @@ import dataclasses
 
 import jax
 
-from callwright.kernels_pallas.operands import Matrices, static
+from callwright.kernels_pallas.common.operands import Matrices, static
 
 
 @jax.tree_util.register_dataclass

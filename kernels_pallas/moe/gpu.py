@@ -14,9 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.grouped_matmul import MatmulKernel
-from callwright.kernels_pallas.grouped_matmul.wgmma import Slabs, multiply, slab_count, split_count
-from callwright.kernels_pallas.hopper import (
+from callwright.kernels_pallas.common.hopper import (
     PER_COLUMN,
     WANTED_BLOCKS,
     WGMMA_ROWS,
@@ -28,13 +26,15 @@ from callwright.kernels_pallas.hopper import (
     sigmoid,
     unravel,
 )
+from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, Matrices, TokenCount
+from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
+from callwright.kernels_pallas.common.weight import ALIGNMENT
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel
+from callwright.kernels_pallas.grouped_matmul.wgmma import Slabs, multiply, slab_count, split_count
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert, reference
 from callwright.kernels_pallas.moe.routing_gpu import choice_of, load_column, route
 from callwright.kernels_pallas.moe.sorting_gpu import sort_by_expert
-from callwright.kernels_pallas.operands import SMALL_STEP, Matrices, TokenCount
-from callwright.kernels_pallas.precision import bfloat16_terms, term_count
 from callwright.kernels_pallas.projection.gpu import as_terms, multiply_part, store_slab
-from callwright.kernels_pallas.weight import ALIGNMENT
 
 _IDLE = -1
 _MOST_PARTS = 16  # the next kernel reads them all
@@ -57,7 +57,7 @@ def moe(
     matmul: MatmulKernel,
     **options: Any,
 ) -> jax.Array:
-    if tokens.most > SMALL_STEP:
+    if tokens.most > MAX_DECODE_TOKENS:
         sort = functools.partial(sort_by_expert, **options)
         return reference.moe(x, routed, shared, tokens, matmul=matmul, sort=sort)
     hidden = _gate_up(x, routed, shared, tokens, options)

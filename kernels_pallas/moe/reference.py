@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from callwright.kernels_pallas.common.operands import TokenCount
+from callwright.kernels_pallas.common.tiling import Tiling, tile_by_group
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel, Product
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
-from callwright.kernels_pallas.operands import TokenCount
 from callwright.kernels_pallas.projection.reference import as_rows, as_tiles
-from callwright.kernels_pallas.tiling import Tiling, tile_by_group
 
 
 class Sorted(NamedTuple):

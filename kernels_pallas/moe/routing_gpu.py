@@ -7,10 +7,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.hopper import PER_COLUMN, full, iota, launch, load, vector_layout
+from callwright.kernels_pallas.common.hopper import (
+    PER_COLUMN,
+    full,
+    iota,
+    launch,
+    load,
+    vector_layout,
+)
+from callwright.kernels_pallas.common.operands import TokenCount
+from callwright.kernels_pallas.common.weight import round_up
 from callwright.kernels_pallas.moe import RoutedExperts
-from callwright.kernels_pallas.operands import TokenCount
-from callwright.kernels_pallas.weight import round_up
 
 _UNCHOSEN = -1.0
 

@@ -8,13 +8,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from callwright.kernels_pallas.hopper import iota, launch, vector_layout
+from callwright.kernels_pallas.common.hopper import iota, launch, vector_layout
+from callwright.kernels_pallas.common.operands import TokenCount
+from callwright.kernels_pallas.common.tiling import Tiling, most_tiles
+from callwright.kernels_pallas.common.weight import round_up
 from callwright.kernels_pallas.moe import RoutedExperts
 from callwright.kernels_pallas.moe.reference import Sorted, are_own
 from callwright.kernels_pallas.moe.routing_gpu import route
-from callwright.kernels_pallas.operands import TokenCount
-from callwright.kernels_pallas.tiling import Tiling, most_tiles
-from callwright.kernels_pallas.weight import round_up
 
 
 def sort_by_expert(

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.weight import decode, encode_fp8
+from callwright.kernels_pallas.common.weight import decode, encode_fp8
 
 FP8_BITS = jnp.int8
 """The dtype of an 8-bit cache. As in a `Weight`, it holds the bits of float8_e4m3fn."""

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from callwright.kernels_pallas.hopper import (
+from callwright.kernels_pallas.common.hopper import (
     PER_ROW,
     WANTED_BLOCKS,
     WGMMA_ROWS,
@@ -30,6 +30,8 @@ from callwright.kernels_pallas.hopper import (
     transposed,
     unravel,
 )
+from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
+from callwright.kernels_pallas.common.weight import round_up
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
 from callwright.kernels_pallas.paged_attention.query_tiles import (
     MASKED,
@@ -37,8 +39,6 @@ from callwright.kernels_pallas.paged_attention.query_tiles import (
     heads_per_kv_head,
     plan_tiles,
 )
-from callwright.kernels_pallas.precision import bfloat16_terms, term_count
-from callwright.kernels_pallas.weight import round_up
 
 PAGE_SIZE = 64
 HEAD_ALIGNMENT = 64

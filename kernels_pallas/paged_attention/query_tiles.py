@@ -5,9 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from callwright.kernels_pallas.common.tiling import Tiling, tile_by_group
+from callwright.kernels_pallas.common.weight import pad_axis, round_up
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
-from callwright.kernels_pallas.tiling import Tiling, tile_by_group
-from callwright.kernels_pallas.weight import pad_axis, round_up
 
 MASKED = -1e30
 """The score of a hidden key. With -inf, the running maximum of a softmax would give NaN."""

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from callwright.kernels_pallas.common.precision import precision_for
+from callwright.kernels_pallas.common.tile_loop import map_tiles
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
 from callwright.kernels_pallas.paged_attention.query_tiles import (
     MASKED,
     heads_per_kv_head,
     plan_tiles,
 )
-from callwright.kernels_pallas.precision import precision_for
-from callwright.kernels_pallas.tile_loop import map_tiles
 
 PAGE_SIZE = 16
 HEAD_ALIGNMENT = 1

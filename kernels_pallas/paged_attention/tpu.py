@@ -9,13 +9,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from callwright.kernels_pallas.common.precision import dot_transposed, precision_for
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
 from callwright.kernels_pallas.paged_attention.query_tiles import (
     MASKED,
     heads_per_kv_head,
     plan_tiles,
 )
-from callwright.kernels_pallas.precision import dot_transposed, precision_for
 
 PAGE_SIZE = 64
 HEAD_ALIGNMENT = 128

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from callwright.kernels_pallas.common.rows import write_rows
 from callwright.kernels_pallas.paged_attention import TokenLayout, to_cache
-from callwright.kernels_pallas.rows import write_rows
 
 
 def page_of(layout: TokenLayout, positions: jax.Array, pages: jax.Array) -> jax.Array:

@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from callwright.kernels_pallas.common.hopper import WGMMA_ROWS, launch, store_transposed, unravel
+from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, Matrices, TokenCount
+from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel
 from callwright.kernels_pallas.grouped_matmul.wgmma import (
     STEP,
@@ -16,9 +19,6 @@ from callwright.kernels_pallas.grouped_matmul.wgmma import (
     slab_count,
     split_count,
 )
-from callwright.kernels_pallas.hopper import WGMMA_ROWS, launch, store_transposed, unravel
-from callwright.kernels_pallas.operands import SMALL_STEP, Matrices, TokenCount
-from callwright.kernels_pallas.precision import bfloat16_terms, term_count
 from callwright.kernels_pallas.projection import reference
 
 
@@ -31,7 +31,7 @@ def projection(
     matmul: MatmulKernel,
     **options: Any,
 ) -> list[jax.Array]:
-    if tokens.most > SMALL_STEP:
+    if tokens.most > MAX_DECODE_TOKENS:
         return reference.projection(x, matrices, tokens, matmul=matmul, out_dtype=x.dtype)
     rows, inputs = x.shape
     counts = [slab_count(one.stack) for one in matrices]

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.operands import Matrices, TokenCount
+from callwright.kernels_pallas.common.weight import pad_axis, round_up
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel, Product
-from callwright.kernels_pallas.operands import Matrices, TokenCount
-from callwright.kernels_pallas.weight import pad_axis, round_up
 
 
 def projection(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from callwright.model.config import ExpertsConfig, ModelConfig
 from callwright.model.families.settings import Settings
-from callwright.model.rotary import RotaryConfig, Yarn
+from callwright.model.layers.rope import RotaryConfig, Yarn
 
 
 @dataclass(frozen=True)

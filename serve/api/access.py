@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from callwright.serve.api.wire import error_response
+from callwright.serve.api.common.wire import error_response
 from callwright.serve.server_options import ServerOptions
 
 _OPEN_TO_ALL = ("/", "/health")

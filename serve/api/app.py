@@ -12,22 +12,22 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from callwright.model.describing import quantization_of
+from callwright.model.checkpoint.describe import quantization_of
 from callwright.serve.api.access import Access
-from callwright.serve.api.chat_completions import ChatCompletion
-from callwright.serve.api.completions import Completion
-from callwright.serve.api.messages import MessagesReply, count_tokens
-from callwright.serve.api.recording import ID_HEADERS, Recording
-from callwright.serve.api.replies import computing, generating
-from callwright.serve.api.responses import ResponsesReply, count_input_tokens, stored_response
+from callwright.serve.api.chat.route import ChatCompletion
+from callwright.serve.api.common.replies import computing, generating
+from callwright.serve.api.common.wire import AsciiJsonResponse, Json, error_response
+from callwright.serve.api.completions.route import Completion
+from callwright.serve.api.messages.route import MessagesReply, count_tokens
+from callwright.serve.api.responses.route import ResponsesReply, count_input_tokens, stored_response
 from callwright.serve.api.service import Service, service_of
-from callwright.serve.api.utilities import apply_template, detokenize, tokenize
-from callwright.serve.api.wire import AsciiJsonResponse, Json, error_response
+from callwright.serve.api.tokenize import apply_template, detokenize, tokenize
 from callwright.serve.errors import GenerationError, RequestError
 from callwright.serve.limits import LIMITS
-from callwright.serve.metrics import CONTENT_TYPE, Metrics
 from callwright.serve.playground import playground
 from callwright.serve.server_options import ServerOptions
+from callwright.serve.telemetry.metrics import CONTENT_TYPE, Metrics
+from callwright.serve.telemetry.middleware import ID_HEADERS, Recording
 
 _POSTED = {
     "/v1/chat/completions": generating(ChatCompletion),

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
-from callwright.serve.api.extensions import SamplingFields
-from callwright.serve.api.response_store import ResponseStore
-from callwright.serve.chat import ReplyOptions, Turn
-from callwright.serve.conversation import Conversation
+from callwright.serve.api.common.extensions import SamplingFields
+from callwright.serve.api.responses.store import ResponseStore
+from callwright.serve.chat.conversation import Conversation
+from callwright.serve.chat.turn import ChatTurn, ReplyOptions
+from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.request import Output, Request
-from callwright.serve.engine.worker import Worker
-from callwright.serve.metrics import Metrics
 from callwright.serve.prompts.builder import PromptBuilder
-from callwright.serve.record import Record
+from callwright.serve.telemetry.metrics import Metrics
+from callwright.serve.telemetry.record import Record
 
 READER_SECONDS = 60
 """A client that takes none of its reply for this long is dropped."""
@@ -24,7 +24,7 @@ READER_SECONDS = 60
 
 @dataclass(frozen=True)
 class Service:
-    worker: Worker
+    worker: AsyncEngine
     prompts: PromptBuilder
     started: int
     keep_alive_seconds: float = 3
@@ -59,7 +59,7 @@ class Service:
         count: int = 1,
         stop: Sequence[str] = (),
         top_logprobs: int | None = None,
-    ) -> Turn:
+    ) -> ChatTurn:
         options = ReplyOptions(
             samplings=fields.samplings(self.engine.default_sampling, count),
             max_tokens=max_tokens,
@@ -70,7 +70,7 @@ class Service:
             previewed=previewed if fields.stream else (),
         )
         self.record.reply_id = turn_id
-        return Turn(self.record, self.worker, self.prompts, conversation, options)
+        return ChatTurn(self.record, self.worker, self.prompts, conversation, options)
 
 
 def service_of(request: HTTPConnection) -> Service:

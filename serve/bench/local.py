@@ -16,8 +16,8 @@ import tokenizers
 
 from callwright.serve.bench import agent
 from callwright.serve.bench.measures import WORDS
+from callwright.serve.cli.flags import as_flags
 from callwright.serve.errors import BenchError
-from callwright.serve.flags import as_flags
 from callwright.serve.options import EngineOptions
 
 _TEMPLATE = """\
@@ -58,7 +58,7 @@ def _wait_until_warm(url: str, server: subprocess.Popen[bytes]) -> None:
 
 def stand_in(config: Path, folder: Path) -> Path:
     """A checkpoint's small files, with a vocabulary of the model's size that suits our prompts."""
-    from callwright.model.checkpoint import read_json
+    from callwright.model.checkpoint.files import read_json
     from callwright.model.families import read_config
 
     size = read_config(read_json(config)).vocabulary_size

@@ -14,7 +14,7 @@ import numpy as np
 from callwright.sampling.grammar import GrammarError, Matcher, Vocabulary
 from callwright.sampling.mask import pack_mask, with_tokens
 from callwright.serve.constraints.stages import Offer
-from callwright.toolcalls.xml_exact import CLOSE_PARAMETER
+from callwright.toolcalls.parser.readers.xml_exact import CLOSE_PARAMETER
 
 _CLOSING_LINE = CLOSE_PARAMETER.encode()
 _BACKSLASH = b"\\"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from callwright.sampling.grammar import GrammarError, Matcher, Vocabulary
+from callwright.serve.chat.conversation import Grammar, JsonAnswer
 from callwright.serve.constraints.rehearsal import rehearse
-from callwright.serve.conversation import Grammar, JsonAnswer
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import LIMITS, check_limit, over_limit
 from callwright.serve.tokenizer import Tokenizer
@@ -20,8 +20,8 @@ from callwright.toolcalls.grammar.calls import (
     answer_grammar,
     arguments_grammar,
 )
-from callwright.toolcalls.schema import DanglingReferenceError, Schema
-from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
+from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
+from callwright.toolcalls.schema.document import DanglingReferenceError, Schema
 
 _KEPT = LIMITS.tools  # several agents' worth
 

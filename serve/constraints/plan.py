@@ -7,8 +7,8 @@ from typing import Literal
 from callwright.sampling.grammar import Matcher
 from callwright.serve.constraints.grammars import Grammars
 from callwright.toolcalls.events import Diagnostic
-from callwright.toolcalls.parser import AFTER_REASONING, Parser
-from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
+from callwright.toolcalls.parser.streaming import AFTER_REASONING, Parser
+from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.toolbox import Toolbox
 
 ReasoningState = Literal["none", "ahead", "open"]
@@ -48,7 +48,7 @@ class Opening:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Heads:
+class CallHeads:
     """Grammars from a call's opener to its arguments."""
 
     first: Matcher
@@ -58,12 +58,12 @@ class Heads:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class ConstraintPlan:
     grammars: Grammars
     new_parser: Callable[..., Parser]
     diagnostics: Sequence[Diagnostic]
     tools: Toolbox = field(default_factory=Toolbox)
-    heads: Heads | None = None
+    heads: CallHeads | None = None
     """None if calls are not constrained."""
     arguments: Mapping[str, Matcher] = field(default_factory=dict)
     inputs: Mapping[str, Matcher] = field(default_factory=dict)

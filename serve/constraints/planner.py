@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from callwright.sampling.grammar import Matcher
+from callwright.serve.chat.conversation import Conversation, Grammar, JsonAnswer, NamedTool
 from callwright.serve.constraints.grammars import Grammars, check_schema
-from callwright.serve.constraints.plan import Heads, Opening, Plan
+from callwright.serve.constraints.plan import CallHeads, ConstraintPlan, Opening
 from callwright.serve.constraints.stages import Following
-from callwright.serve.conversation import Conversation, Grammar, JsonAnswer, NamedTool
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
 from callwright.toolcalls.events import Code, Diagnostic
 from callwright.toolcalls.grammar.calls import forced_head, free_head, prose_after
-from callwright.toolcalls.parser import Constrained, Parser
+from callwright.toolcalls.parser.streaming import Constrained, Parser
 from callwright.toolcalls.toolbox import Toolbox
 
 _EFFORT_BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 32768}
@@ -23,7 +23,7 @@ _EFFORT_BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high
 
 def plan_turn(
     grammars: Grammars, conversation: Conversation, opening: Opening, *, auto_constraint: bool
-) -> Plan:
+) -> ConstraintPlan:
     tools, began = _callable_tools(conversation), time.monotonic()
     constrained = _constrained(conversation, tools, auto_constraint)
     new_parser = functools.partial(
@@ -41,7 +41,7 @@ def plan_turn(
         answer, diagnostics = (
             grammars.answer(conversation.answer) if conversation.answer else (None, [])
         )
-        plan = Plan(
+        plan = ConstraintPlan(
             grammars=grammars,
             new_parser=new_parser,
             diagnostics=diagnostics,
@@ -68,10 +68,10 @@ def plan_output(
     form: JsonAnswer | Grammar,
     new_parser: Callable[[], Parser] | None = None,
     begun: str = "",
-) -> Plan:
+) -> ConstraintPlan:
     """One grammar for everything that the model writes."""
     answer, diagnostics = grammars.answer(form)
-    return Plan(
+    return ConstraintPlan(
         grammars=grammars,
         new_parser=new_parser or functools.partial(Parser, Toolbox(), grammars.layout.dialect),
         diagnostics=diagnostics,
@@ -118,7 +118,7 @@ def _declared(conversation: Conversation) -> dict[str, Mapping[str, Any]]:
     return {tool["function"]["name"]: tool["function"] for tool in conversation.all_tools}
 
 
-def _check_other_tools(plan: Plan, conversation: Conversation, began: float) -> None:
+def _check_other_tools(plan: ConstraintPlan, conversation: Conversation, began: float) -> None:
     """A schema that is not enforced this turn is refused for the same faults as one that is."""
     declared = _declared(conversation)
     for name in _in_time((name for name in declared if name not in plan.arguments), began):
@@ -129,7 +129,7 @@ def _check_other_tools(plan: Plan, conversation: Conversation, began: float) -> 
             check_schema(schema, f"the tool {name!r}", "tools")
 
 
-def _with_calls(plan: Plan, conversation: Conversation, began: float) -> Plan:
+def _with_calls(plan: ConstraintPlan, conversation: Conversation, began: float) -> ConstraintPlan:
     grammars, layout = plan.grammars, plan.grammars.layout
     declared = _declared(conversation)
     strict = {name for name in plan.tools.names if declared[name].get("strict") is True}
@@ -160,7 +160,7 @@ def _with_calls(plan: Plan, conversation: Conversation, began: float) -> Plan:
     )
 
 
-def _heads(plan: Plan) -> Heads:
+def _heads(plan: ConstraintPlan) -> CallHeads:
     layout, compiled = plan.grammars.layout, plan.grammars.compile
     if plan.must_call:
         first = forced_head(layout, "\n" * bool(plan.begun) + layout.before_name, plan.tools.names)
@@ -168,14 +168,14 @@ def _heads(plan: Plan) -> Heads:
     else:
         first = free_head(layout, [layout.before_name] if plan.answer else layout.heads.values())
         further = free_head(layout, [layout.next_head])
-    return Heads(
+    return CallHeads(
         first=compiled(first),
         further=None if plan.is_single_call else compiled(further),
         prose=compiled(prose_after(layout.heads)),
     )
 
 
-def _check_begun(plan: Plan) -> None:
+def _check_begun(plan: ConstraintPlan) -> None:
     """Refuse a reply whose start, which the client wrote, no valid reply has."""
     if plan.must_call:
         parser, marker = plan.new_parser(), plan.grammars.layout.dialect.opener[:-1]

@@ -12,7 +12,7 @@ import numpy as np
 from callwright.sampling.grammar import GrammarError, Matcher, Vocabulary
 from callwright.sampling.mask import WORD_BITS, with_tokens
 from callwright.sampling.spans import InsteadOfEnd, Span
-from callwright.toolcalls.tags import THINK_CLOSE
+from callwright.toolcalls.parser.tags import THINK_CLOSE
 
 _REMEMBERED = 512  # characters; longer than any call's head
 

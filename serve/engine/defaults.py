@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.errors import CheckpointError
 from callwright.sampling.params import SamplingParams
 from callwright.serve.tokenizer import named_tokens, tokenizer_of

@@ -4,23 +4,23 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
-from callwright.model.checkpoint import Checkpoint
-from callwright.model.ngram_table import ngram_tables
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.ngram_table import ngram_tables
 from callwright.sampling.processors import Processor
 from callwright.serve.engine.checks import RequestChecker, check_processors
 from callwright.serve.engine.defaults import default_sampling, end_tokens
-from callwright.serve.engine.deployment import deploy, describe
-from callwright.serve.engine.generation import Generation
-from callwright.serve.engine.hosts import Hosts
 from callwright.serve.engine.images import image_format
 from callwright.serve.engine.loop import StepLoop
 from callwright.serve.engine.request import Output, Request, fold
-from callwright.serve.engine.runner import Runner
-from callwright.serve.engine.sampler_programs import SamplerPrograms
-from callwright.serve.engine.scheduler import Scheduler
-from callwright.serve.engine.slot_sampler import SlotSampler
-from callwright.serve.engine.snapshots import Snapshots
-from callwright.serve.engine.speculation import Speculator
+from callwright.serve.engine.request_state import RequestState
+from callwright.serve.engine.runner.deployment import deploy, describe
+from callwright.serve.engine.runner.hosts import Hosts
+from callwright.serve.engine.runner.model_runner import ModelRunner
+from callwright.serve.engine.sampler.programs import SamplerPrograms
+from callwright.serve.engine.sampler.slot_sampler import SlotSampler
+from callwright.serve.engine.scheduler.scheduler import Scheduler
+from callwright.serve.engine.scheduler.snapshots import Snapshots
+from callwright.serve.engine.speculative.speculator import Speculator
 from callwright.serve.errors import GenerationError
 from callwright.serve.options import EngineOptions
 from callwright.serve.tokenizer import tokenizer_of
@@ -55,7 +55,7 @@ class Engine:
         self.kernels = self.deployment.kernels
         self.limits = limits = self.deployment.limits
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
-        runner = Runner(self.deployment, tables)
+        runner = ModelRunner(self.deployment, tables)
         shard, encoder = self.deployment.shard, self.deployment.encoder
         words = config.vocabulary_size, shard.programs.logits_width, shard.logits_placement
         programs = SamplerPrograms(limits.max_batch, *words, self.end_tokens, processors)
@@ -116,7 +116,7 @@ class Engine:
         """Queue a request. Its outputs from `step` carry the id that this returns."""
         spans = self._checker.check(request)
         request_id = next(self._ids)
-        generation = Generation(
+        generation = RequestState(
             request_id, request, self.limits.max_context, self.tokenizer, self.end_tokens
         )
         generation.job.images = self._checker.place_images(request)

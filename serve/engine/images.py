@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.config import VisionConfig
 from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from callwright.serve.engine.drawing import Drawer
-from callwright.serve.engine.generation import Generation
 from callwright.serve.engine.request import Output
-from callwright.serve.engine.runner import Runner
-from callwright.serve.engine.sampler_steps import Slots
-from callwright.serve.engine.scheduler import Chunk, Scheduler
-from callwright.serve.engine.slot_sampler import SlotSampler
-from callwright.serve.engine.speculation import Speculator
+from callwright.serve.engine.request_state import RequestState
+from callwright.serve.engine.runner.model_runner import ModelRunner
+from callwright.serve.engine.sampler.drawing import Drawer
+from callwright.serve.engine.sampler.slot_sampler import SlotSampler
+from callwright.serve.engine.sampler.steps import Slots
+from callwright.serve.engine.scheduler.scheduler import Chunk, Scheduler
+from callwright.serve.engine.speculative.speculator import Speculator
 
 _IDLE_SECONDS = 0.01  # the longest that a step waits when no request can go on
 
@@ -26,7 +26,7 @@ class _Pass:
     """A forward pass that the device has been given. Row i is chunk i, of generation i."""
 
     chunks: Sequence[Chunk]
-    generations: Sequence[Generation]
+    generations: Sequence[RequestState]
     is_decoding: bool
     started: float
     logits: jax.Array
@@ -42,9 +42,13 @@ class StepLoop:
     """
 
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, sampler: SlotSampler, speculator: Speculator
+        self,
+        scheduler: Scheduler,
+        runner: ModelRunner,
+        sampler: SlotSampler,
+        speculator: Speculator,
     ) -> None:
-        self.generations: dict[int, Generation] = {}
+        self.generations: dict[int, RequestState] = {}
         # A CPU would run the pass on the host's own cores, and only add the rows that are dropped.
         self.runs_ahead = jax.default_backend() != "cpu"
         self._scheduler, self._speculator = scheduler, speculator
@@ -52,7 +56,7 @@ class StepLoop:
         self._ahead: _Pass | None = None
         self._parked: dict[int, Slots] = {}  # the sampler rows of preempted requests
 
-    def add(self, generation: Generation) -> None:
+    def add(self, generation: RequestState) -> None:
         self.generations[generation.job.id] = generation
         self._scheduler.add(generation.job)
 
@@ -104,7 +108,7 @@ class StepLoop:
     def _forward(
         self,
         chunks: Sequence[Chunk],
-        generations: Sequence[Generation],
+        generations: Sequence[RequestState],
         feed: jax.Array | None,
         *,
         is_decoding: bool,
@@ -162,7 +166,7 @@ class StepLoop:
         if self._ahead:
             self._ahead.started = now
 
-    def _report(self, generations: Sequence[Generation]) -> list[Output]:
+    def _report(self, generations: Sequence[RequestState]) -> list[Output]:
         outputs = [generation.report() for generation in generations]
         for output in outputs:
             if output.finish_reason:
@@ -178,7 +182,7 @@ class StepLoop:
             if (snapshot := self._scheduler.commit(chunk)) is not None:
                 self._runner.copy_state(chunk.job.slot, snapshot)
 
-    def _update_slot(self, chunk: Chunk, generation: Generation) -> None:
+    def _update_slot(self, chunk: Chunk, generation: RequestState) -> None:
         job, request = chunk.job, generation.request
         if chunk.admitted:
             if generation.cached_tokens is None:
@@ -192,7 +196,7 @@ class StepLoop:
             self._sampler.observe(job.slot, generation.unobserved)
             generation.unobserved.clear()
 
-    def _score(self, chunk: Chunk, generation: Generation, hidden: np.ndarray) -> None:
+    def _score(self, chunk: Chunk, generation: RequestState, hidden: np.ndarray) -> None:
         # After a preemption, the chunk may start among tokens that are scored already.
         first = max(chunk.start, chunk.job.reuse_limit or 0)
         following = chunk.job.tokens[first + 1 : chunk.end + 1]

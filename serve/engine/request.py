@@ -9,8 +9,8 @@ import numpy as np
 
 from callwright.sampling.logprobs import Logprobs
 from callwright.sampling.params import SamplingParams
+from callwright.serve.engine.constraint import Constraint
 from callwright.serve.engine.images import Image
-from callwright.serve.engine.steering import Constraint
 from callwright.serve.errors import RequestError
 
 FinishReason = Literal["stop", "length", "error"]

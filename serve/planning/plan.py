@@ -9,17 +9,22 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from callwright.kernels_pallas.checks import Trial
-from callwright.kernels_pallas.kernels import Kernels
+from callwright.kernels_pallas.checks.compare import Trial
+from callwright.kernels_pallas.registry import Kernels
 from callwright.kernels_pallas.selection import select_kernels
-from callwright.model.cache_layout import page_and_slot_bytes
-from callwright.model.describing import quantization_of
-from callwright.model.parameters import bytes_per_device
+from callwright.model.cache.layout import page_and_slot_bytes
+from callwright.model.checkpoint.describe import quantization_of
+from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
-from callwright.serve.engine.limits import Limits, check_cache_dtype, plan_limits, step_reserve
-from callwright.serve.engine.programs import Programs
-from callwright.serve.engine.sampler_programs import SamplerPrograms
+from callwright.serve.engine.runner.limits import (
+    EngineLimits,
+    check_cache_dtype,
+    plan_limits,
+    step_reserve,
+)
+from callwright.serve.engine.runner.programs import ModelPrograms
+from callwright.serve.engine.sampler.programs import SamplerPrograms
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
 from callwright.serve.planning.compilers import compile_for_one, compile_jitted, devices_of
@@ -44,7 +49,7 @@ class Memory:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class DeploymentPlan:
     target: str
     fits: bool
     reason: str | None
@@ -63,7 +68,7 @@ class Plan:
     ms_per_token_lower_bound: float
 
 
-def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Plan:
+def make_plan(model: Transformer, options: EngineOptions, target: Target) -> DeploymentPlan:
     devices = devices_of(target)
     check_cache_dtype(options, target.chip.platform)
     logger.info("Compiling the kernels for %s", target)
@@ -93,7 +98,7 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Pla
         mesh = model.partition.mesh(devices)
         memory, counts, reason = _with_steps(model, kernels, limits, mesh, memory)
     read = bytes_read_per_token(model, kernels)
-    return Plan(
+    return DeploymentPlan(
         target=str(target),
         fits=reason is None,
         reason=reason,
@@ -112,16 +117,26 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Pla
 
 
 def compile_step(
-    model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, tokens: int, **options: Any
+    model: Transformer,
+    kernels: Kernels,
+    limits: EngineLimits,
+    mesh: Mesh,
+    tokens: int,
+    **options: Any,
 ) -> Any:
-    programs = Programs(model, kernels, limits, mesh)
+    programs = ModelPrograms(model, kernels, limits, mesh)
     return compile_jitted(programs.forward, mesh, *programs.forward_operands(tokens), **options)
 
 
 def compile_sampler(
-    model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, tokens: int, **options: Any
+    model: Transformer,
+    kernels: Kernels,
+    limits: EngineLimits,
+    mesh: Mesh,
+    tokens: int,
+    **options: Any,
 ) -> Any:
-    programs = Programs(model, kernels, limits, mesh)
+    programs = ModelPrograms(model, kernels, limits, mesh)
     words = model.config.vocabulary_size, programs.logits_width, programs.logits_placement
     sampler = SamplerPrograms(limits.max_batch, *words)
     return compile_jitted(
@@ -131,7 +146,7 @@ def compile_sampler(
 
 def _limits(
     model: Transformer, kernels: Kernels, options: EngineOptions, memory: Memory
-) -> tuple[Limits | None, str | None]:
+) -> tuple[EngineLimits | None, str | None]:
     if memory.weights > memory.available:
         return (
             None,
@@ -150,7 +165,7 @@ def _limits(
 
 
 def _with_steps(
-    model: Transformer, kernels: Kernels, limits: Limits, mesh: Mesh, memory: Memory
+    model: Transformer, kernels: Kernels, limits: EngineLimits, mesh: Mesh, memory: Memory
 ) -> tuple[Memory, dict[str, Counts], str | None]:
     too_large = (
         "a step needs more memory than is left. Try less for --step-tokens or --cache-tokens"

@@ -1,6 +1,6 @@
 """From a conversation to prompt tokens and a constraint, through the checkpoint's own template."""
 
-from callwright.serve.conversation import (
+from callwright.serve.chat.conversation import (
     Conversation,
     Grammar,
     JsonAnswer,

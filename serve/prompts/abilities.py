@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from callwright.serve.conversation import Conversation, Effort
+from callwright.serve.chat.conversation import Conversation, Effort
 from callwright.serve.errors import RequestError, StartupError
 from callwright.serve.prompts.template import ChatTemplate
 from callwright.toolcalls.dialects import Dialect, detect_dialect
-from callwright.toolcalls.tags import THINK_CLOSE
+from callwright.toolcalls.parser.tags import THINK_CLOSE
 
 _EFFORTS = get_args(Effort)
 _TOOLS = [

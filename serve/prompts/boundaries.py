@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from callwright.serve.conversation import Message
+from callwright.serve.chat.conversation import Message
 from callwright.serve.errors import RequestError
 
 _NEXT_EXCHANGE = (Message("assistant", "."), Message("user", "."))

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.families import read_config
+from callwright.serve.chat.conversation import Conversation, Grammar, JsonAnswer, Message
 from callwright.serve.constraints.grammars import Grammars
-from callwright.serve.constraints.guide import TurnGuide
+from callwright.serve.constraints.matcher import TurnMatcher
 from callwright.serve.constraints.plan import Opening
 from callwright.serve.constraints.planner import plan_output, plan_turn
-from callwright.serve.conversation import Conversation, Grammar, JsonAnswer, Message
+from callwright.serve.engine.constraint import Constraint
 from callwright.serve.engine.defaults import end_tokens
 from callwright.serve.engine.images import Image, image_format
 from callwright.serve.engine.request import Request
-from callwright.serve.engine.steering import Constraint
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_prompt_text
 from callwright.serve.options import EngineOptions
@@ -30,8 +30,8 @@ from callwright.serve.prompts.template import ChatTemplate, template_source
 from callwright.serve.tokenizer import named_tokens, tokenizer_of
 from callwright.toolcalls.dialects import HERMES_JSON, Dialect
 from callwright.toolcalls.events import Diagnostic
-from callwright.toolcalls.parser import Parser
-from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
+from callwright.toolcalls.parser.streaming import Parser
+from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.toolbox import Toolbox
 
 _ORDINARY_MARKERS = (THINK_OPEN, THINK_CLOSE)
@@ -117,7 +117,7 @@ class PromptBuilder:
         )
         return Prompt(
             tokens=tokens,
-            constraint=functools.partial(TurnGuide, plan) if plan.needs_guide else None,
+            constraint=functools.partial(TurnMatcher, plan) if plan.needs_guide else None,
             new_parser=plan.new_parser,
             diagnostics=[*diagnostics, *plan.diagnostics],
             images=images,
@@ -127,7 +127,7 @@ class PromptBuilder:
     def constrain(self, form: JsonAnswer | Grammar) -> tuple[Constraint, Sequence[Diagnostic]]:
         """For a prompt of one's own. With no turn to speak of, the form governs all the output."""
         plan = plan_output(self._grammars, form)
-        return functools.partial(TurnGuide, plan), plan.diagnostics
+        return functools.partial(TurnMatcher, plan), plan.diagnostics
 
     def tokens(self, conversation: Conversation) -> list[int]:
         """The prompt alone, with no grammar compiled."""

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
-from callwright.serve.conversation import Message, PastCall
+from callwright.serve.chat.conversation import Message, PastCall
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Code, Diagnostic
 from callwright.toolcalls.history import recover_calls

@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from callwright.serve.conversation import Message
+from callwright.serve.chat.conversation import Message
 from callwright.serve.errors import RequestError
 from callwright.serve.prompts.abilities import Abilities
 from callwright.serve.prompts.escaping import Escaper, unguessable_mark
 from callwright.serve.prompts.template import ChatTemplate
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.json_text import write_json
-from callwright.toolcalls.tags import THINK_CLOSE, THINK_OPEN
+from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 
 _Turn = dict[str, Any]
 

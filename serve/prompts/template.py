@@ -12,7 +12,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from callwright.model.checkpoint import Checkpoint, read_text
+from callwright.model.checkpoint.files import Checkpoint, read_text
 from callwright.serve.errors import RequestError, StartupError
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.serve.tokenizer import tokenizer_of
 from tests import scripted
 from tests.checkpoints import write_checkpoint

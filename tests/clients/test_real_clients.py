@@ -16,7 +16,7 @@ import pytest
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
 from callwright.serve.engine import Engine, EngineOptions
-from callwright.serve.engine.worker import Worker
+from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.prompts import PromptBuilder
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import QWEN_XML
@@ -39,7 +39,7 @@ def server(shared, tmp_path_factory):
     prompts = PromptBuilder(
         engine.checkpoint, chat_template=shared / "qwen/templates/Qwen3.6.jinja"
     )
-    app, worker = create_app(), Worker(engine)
+    app, worker = create_app(), AsyncEngine(engine)
     app.state.service = Service(worker, prompts, 0)
     with serving(app) as url:
         yield url, engine

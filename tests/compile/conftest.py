@@ -25,7 +25,7 @@ def compilable(name):
 
 class OneChip:
     def __init__(self, name):
-        from callwright.kernels_pallas.kernels import kernels_for
+        from callwright.kernels_pallas.registry import kernels_for
         from callwright.serve.planning.compilers import devices_of
 
         (self.device,) = devices_of(compilable(name))

@@ -2,12 +2,12 @@
 
 import dataclasses
 
-from callwright.kernels_pallas.kernels import kernels_for, with_options
-from callwright.model.parameters import bytes_per_device
+from callwright.kernels_pallas.registry import kernels_for, with_options
+from callwright.model.sharding.parameters import bytes_per_device
 from callwright.serve.engine import EngineOptions
-from callwright.serve.engine.deployment import model_for
-from callwright.serve.engine.limits import plan_limits
-from callwright.serve.engine.programs import Programs
+from callwright.serve.engine.runner.deployment import abstract_model
+from callwright.serve.engine.runner.limits import plan_limits
+from callwright.serve.engine.runner.programs import ModelPrograms
 
 PLAIN, HYBRID, FLASH_NEXT = "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.8-Flash-Next.DERIVED"
 
@@ -15,7 +15,7 @@ PLAIN, HYBRID, FLASH_NEXT = "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.8-Flash-N
 def described(config, target, **options):
     """The model, its kernels and its limits."""
     options, platform = EngineOptions(**options), target.chip.platform
-    model = model_for(config, None, options, target.count)
+    model = abstract_model(config, None, options, target.count)
     kernels = kernels_for("xla" if options.kernels == "xla" else f"pallas-{platform}", platform)
     if options.kernels != "xla":
         prefill = with_options(kernels.grouped_matmul, quantize_x=True)
@@ -25,10 +25,10 @@ def described(config, target, **options):
 
 
 def forward_step(model, kernels, limits, mesh, tokens):
-    programs = Programs(model, kernels, limits, mesh)
+    programs = ModelPrograms(model, kernels, limits, mesh)
     return programs.forward, programs.forward_operands(tokens)
 
 
 def draft_step(model, kernels, limits, mesh, tokens):
-    programs = Programs(model, kernels, limits, mesh)
+    programs = ModelPrograms(model, kernels, limits, mesh)
     return programs.draft, programs.draft_operands(tokens)

@@ -13,8 +13,8 @@ import pytest
 from benchmarks.programs import Program
 from benchmarks.shapes import QWEN3_30B, QWEN36_35B, model_of
 from benchmarks.spills import usages_of
-from callwright.kernels_pallas import checks
-from callwright.kernels_pallas.kernels import Operations
+from callwright.kernels_pallas.checks import compare
+from callwright.kernels_pallas.registry import Operations
 from callwright.model.workload import workload_of
 from callwright.serve.planning import plan
 from callwright.serve.planning.compilers import compile_jitted, devices_of
@@ -84,7 +84,7 @@ def test_a_fused_kernel_compiles_and_spills_nothing_in_decode(target, shapes, op
             spilled.extend(usage.spilled_bytes for usage in usages)
 
     spilled, workload, kernels = [], workload_of(model_of(shapes)), target.kernels
-    checks.check_fused(operation, kernels, kernels, workload, checks.Trial("", compile_only))
+    compare.check_fused(operation, kernels, kernels, workload, compare.Trial("", compile_only))
     assert set(spilled) == {0}
 
 

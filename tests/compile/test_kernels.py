@@ -10,9 +10,9 @@ import pytest
 from benchmarks import programs
 from benchmarks.programs import integers
 from benchmarks.shapes import QWEN36_35B
-from callwright.kernels_pallas.kernels import with_options
-from callwright.kernels_pallas.weight import WeightFormat, round_up
-from callwright.model.quantize import Precision
+from callwright.kernels_pallas.common.weight import WeightFormat, round_up
+from callwright.kernels_pallas.registry import with_options
+from callwright.model.checkpoint.quantize import Precision
 
 FORMATS = {
     "float32": (WeightFormat(), jnp.float32),

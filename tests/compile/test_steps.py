@@ -7,12 +7,12 @@ import re
 import jax
 import pytest
 
-from callwright.model.cache_layout import empty_cache
-from callwright.model.parameters import local_part
+from callwright.model.cache.layout import empty_cache
+from callwright.model.sharding.parameters import local_part
 from callwright.serve.engine import EngineOptions
-from callwright.serve.engine.deployment import model_for
-from callwright.serve.engine.limits import step_reserve
-from callwright.serve.engine.sampler_programs import SamplerPrograms
+from callwright.serve.engine.runner.deployment import abstract_model
+from callwright.serve.engine.runner.limits import step_reserve
+from callwright.serve.engine.sampler.programs import SamplerPrograms
 from callwright.serve.planning import plan
 from callwright.serve.planning.compilers import compile_jitted, devices_of
 from callwright.serve.planning.launches import counted
@@ -66,7 +66,9 @@ def test_a_planned_deployment(monkeypatch, config, name, quantize, target_name):
 
     monkeypatch.setattr(plan, "compile_step", checked)
     target, options = compilable(target_name), EngineOptions(quantize=quantize, max_context=32768)
-    made = plan.make_plan(model_for(config(name), None, options, target.count), options, target)
+    made = plan.make_plan(
+        abstract_model(config(name), None, options, target.count), options, target
+    )
     print(made)
     assert (made.fits, made.tensor_parallel) == (True, target.count)
     assert {one["implementation"] for one in made.kernels.values()} == {

@@ -9,7 +9,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from benchmarks import programs
 from benchmarks.shapes import FORMATS, QWEN36_35B
-from callwright.kernels_pallas.kernels import kernels_for
+from callwright.kernels_pallas.registry import kernels_for
 from callwright.serve.planning.targets import target_named
 from tests.compile.deployments import HYBRID, described, draft_step, forward_step
 

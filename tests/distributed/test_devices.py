@@ -6,14 +6,14 @@ import jax
 import numpy as np
 import pytest
 
-from callwright.model.checkpoint import Checkpoint
-from callwright.model.parameters import bytes_per_device
-from callwright.model.saving import convert
-from callwright.model.sharding import Partition
-from callwright.model.storage import Store
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.formats.orbax.save import convert
+from callwright.model.checkpoint.storage import Store
+from callwright.model.sharding.parameters import bytes_per_device
+from callwright.model.sharding.partition import Partition
 from callwright.serve.engine import Engine, EngineOptions
-from callwright.serve.engine.deployment import model_for
-from callwright.serve.engine.limits import Limits
+from callwright.serve.engine.runner.deployment import abstract_model
+from callwright.serve.engine.runner.limits import EngineLimits
 from callwright.serve.prompts import PromptBuilder
 from tests.checkpoints import random_tokens, reference_model, write_checkpoint
 from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twins
@@ -26,7 +26,7 @@ PROMPTS = [random_tokens(100, 1), random_tokens(1), random_tokens(37, 2)]
 
 
 def start(folder, buckets=(4, 80), **options):
-    with mock.patch.object(Limits, "buckets", list(buckets)):
+    with mock.patch.object(EngineLimits, "buckets", list(buckets)):
         engine = Engine(folder, EngineOptions(**checks.OPTIONS | options))
     vars(engine.limits)["buckets"] = list(buckets)
     return engine
@@ -115,7 +115,7 @@ def test_a_converted_checkpoint_restores_onto_any_mesh(checkpoints, tmp_path, na
     options = EngineOptions(dtype="float32", quantize="int4")
     convert(
         source,
-        model_for(source.read_json("config.json"), None, options, 1),
+        abstract_model(source.read_json("config.json"), None, options, 1),
         Store(tmp_path / "out"),
     )
     for partition in (Partition(tensor=4), Partition(expert=2, tensor=2)):

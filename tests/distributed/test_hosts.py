@@ -117,7 +117,7 @@ def test_a_plain_model_and_then_an_orderly_stop(start, checkpoints, shared):
 
 def test_a_host_that_freezes_is_lost_too(start, checkpoints):
     impatient = (
-        "import callwright.serve.engine.hosts as hosts, callwright.serve.cli as cli;"
+        "import callwright.serve.engine.runner.hosts as hosts, callwright.serve.cli as cli;"
         "hosts.SILENCE_SECONDS = 8; raise SystemExit(cli.main())"
     )
     command = sys.executable, "-c", impatient

@@ -8,12 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas import checks
+from callwright.kernels_pallas.checks import compare
+from callwright.kernels_pallas.checks.samples import random_normal, random_weight
+from callwright.kernels_pallas.checks.workload import Workload
 from callwright.kernels_pallas.grouped_matmul import integer
-from callwright.kernels_pallas.kernels import kernels_for, with_options
-from callwright.kernels_pallas.samples import random_normal, random_weight
+from callwright.kernels_pallas.registry import kernels_for, with_options
 from callwright.kernels_pallas.selection import select_kernels
-from callwright.kernels_pallas.workload import Workload
 from tests.kernels_pallas.test_grouped_matmul import FORMATS, numpy_matrices
 
 
@@ -58,12 +58,12 @@ def test_rows_are_rounded_and_then_multiplied_exactly(kernels, name, span):
 
 @pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
 def test_the_gpu_gathers_and_gates_rows_as_it_rounds_them(kernels, monkeypatch):
-    monkeypatch.setattr(checks, "_FULL_STEP_OUTPUTS", 256)
+    monkeypatch.setattr(compare, "_FULL_STEP_OUTPUTS", 256)
     pair = (kernels.grouped_matmul, kernels_for("xla", "gpu").grouped_matmul)
     pair = (
         dataclasses.replace(with_options(one, quantize_x=True), tile_heights=(8,)) for one in pair
     )
-    checks.check_prefill_matmul(*pair, workload_of("fp8"))
+    compare.check_prefill_matmul(*pair, workload_of("fp8"))
 
 
 @pytest.mark.parametrize(

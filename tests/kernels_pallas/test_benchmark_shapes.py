@@ -5,9 +5,9 @@ import json
 import pytest
 
 from benchmarks.shapes import QWEN3_30B, QWEN36_35B, model_of
+from callwright.model.checkpoint.quantize import Precision
 from callwright.model.families import read_config
-from callwright.model.parameters import bytes_per_device
-from callwright.model.quantize import Precision
+from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
 

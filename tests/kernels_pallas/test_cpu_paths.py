@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from callwright.kernels_pallas.checks.samples import random_normal, random_weight
+from callwright.kernels_pallas.common.weight import Weight
 from callwright.kernels_pallas.grouped_matmul import integer
-from callwright.kernels_pallas.kernels import matmul_kernel
-from callwright.kernels_pallas.samples import random_normal, random_weight
-from callwright.kernels_pallas.weight import Weight
+from callwright.kernels_pallas.registry import matmul_kernel
 from tests.kernels_pallas.test_grouped_matmul import FORMATS, check, multiply, numpy_matrices
 
 KERNEL = matmul_kernel("xla", "cpu")

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from benchmarks.shapes import FORMATS, QWEN3_30B, QWEN36_35B, model_of
-from callwright.kernels_pallas.checks import COMPARISON
-from callwright.kernels_pallas.fused_samples import Samples
-from callwright.kernels_pallas.kernels import Operations, kernels_for
-from callwright.kernels_pallas.workload import Layers, Mlp, Projection, Routing, Workload
+from callwright.kernels_pallas.checks.compare import COMPARISON
+from callwright.kernels_pallas.checks.fused_samples import Samples
+from callwright.kernels_pallas.checks.workload import Layers, Mlp, Projection, Routing, Workload
+from callwright.kernels_pallas.registry import Operations, kernels_for
 from callwright.model.workload import workload_of
 
 pytestmark = pytest.mark.parametrize("kernels", ["gpu"], indirect=True)

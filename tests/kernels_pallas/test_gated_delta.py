@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas.checks import scheduled
-from callwright.kernels_pallas.samples import random_delta
-from callwright.kernels_pallas.weight import round_up
+from callwright.kernels_pallas.checks.compare import scheduled
+from callwright.kernels_pallas.checks.samples import random_delta
+from callwright.kernels_pallas.common.weight import round_up
 
 # Its plain form is the same on every platform.
 pytestmark = pytest.mark.parametrize("kernels", ["xla", "tpu", "gpu"], indirect=True)

@@ -4,10 +4,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas.kernels import compiler_options, matmul_kernel
-from callwright.kernels_pallas.samples import random_normal, random_weight
-from callwright.kernels_pallas.tiling import tile_by_group
-from callwright.kernels_pallas.weight import Weight, WeightFormat, dequantize
+from callwright.kernels_pallas.checks.samples import random_normal, random_weight
+from callwright.kernels_pallas.common.tiling import tile_by_group
+from callwright.kernels_pallas.common.weight import Weight, WeightFormat, dequantize
+from callwright.kernels_pallas.registry import compiler_options, matmul_kernel
 
 FORMATS = {
     "float": WeightFormat(),

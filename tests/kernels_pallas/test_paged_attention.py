@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from callwright.kernels_pallas.checks.samples import random_attention
 from callwright.kernels_pallas.paged_attention import FP8_BITS, from_cache, to_cache
-from callwright.kernels_pallas.samples import random_attention
 
 STEPS = {
     "decode at page edges": [(0, 1), (15, 16), (16, 17), (63, 64), (64, 65), (256, 257)],

@@ -7,16 +7,17 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks.shapes import TINY, model_of
-from callwright.kernels_pallas import checks, selection
-from callwright.kernels_pallas.kernels import (
+from callwright.kernels_pallas import selection
+from callwright.kernels_pallas.checks import compare
+from callwright.kernels_pallas.checks.workload import Workload
+from callwright.kernels_pallas.common.weight import WeightFormat
+from callwright.kernels_pallas.registry import (
     REFERENCES,
     attention_kernel,
     delta_kernel,
     matmul_kernel,
 )
 from callwright.kernels_pallas.selection import KernelError, select_kernels
-from callwright.kernels_pallas.weight import WeightFormat
-from callwright.kernels_pallas.workload import Workload
 from callwright.model.workload import workload_of
 from tests.backends import kernels_under_test
 
@@ -96,9 +97,9 @@ def test_a_fused_kernel_that_fails_falls_back_by_itself(request, monkeypatch, ca
             raise KernelError("its result is off by a lot")
 
     for name in ("check_matmul", "check_delta", "check_prefill_matmul"):
-        monkeypatch.setattr(checks, name, lambda *_: None)
-    monkeypatch.setattr(checks, "check_attention", lambda *_: 1 / 0)
-    monkeypatch.setattr(checks, "check_fused", check)
+        monkeypatch.setattr(compare, name, lambda *_: None)
+    monkeypatch.setattr(compare, "check_attention", lambda *_: 1 / 0)
+    monkeypatch.setattr(compare, "check_fused", check)
     hopper = SimpleNamespace(platform="gpu", device_kind="H100", compute_capability="9.0")
     kernels = select_kernels("auto", workload_of(model_of(TINY)), hopper)
     fallen = {k: v["reason"] for k, v in kernels.report().items() if v["implementation"] == "xla"}
@@ -121,7 +122,7 @@ def test_the_delta_rule_is_checked_and_reported_only_for_a_model_that_has_it():
     assert "gated_delta" in select_kernels("xla", hybrid).report()
 
     plain = delta_kernel("xla", "cpu")
-    checks.check_delta(plain, plain, hybrid)
+    compare.check_delta(plain, plain, hybrid)
     forgetful = dataclasses.replace(plain, run=lambda *given: (plain.run(*given)[0], given[1]))
     with pytest.raises(KernelError, match="off by"):
-        checks.check_delta(forgetful, plain, hybrid)
+        compare.check_delta(forgetful, plain, hybrid)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from callwright.kernels_pallas import checks
+from callwright.kernels_pallas.checks import compare
+from callwright.kernels_pallas.checks.workload import Workload
 from callwright.kernels_pallas.errors import KernelError
-from callwright.kernels_pallas.kernels import kernels_for
-from callwright.kernels_pallas.workload import Workload
+from callwright.kernels_pallas.registry import kernels_for
 from tests.kernels_pallas import test_grouped_matmul as matmul
 from tests.kernels_pallas import test_paged_attention as attention
 
@@ -77,15 +77,15 @@ def test_split_attention(kernels, splits, chunks, dtype, options):
 
 
 def test_the_start_up_check_takes_both_paths(kernels, splits):
-    trace = checks.Trial("", lambda kernel, _, operands: jax.eval_shape(kernel, *operands))
-    checks.check_matmul(kernels.grouped_matmul, PLAIN.grouped_matmul, WORKLOAD, trace)
-    checks.check_attention(kernels.paged_attention, PLAIN.paged_attention, WORKLOAD, trace)
+    trace = compare.Trial("", lambda kernel, _, operands: jax.eval_shape(kernel, *operands))
+    compare.check_matmul(kernels.grouped_matmul, PLAIN.grouped_matmul, WORKLOAD, trace)
+    compare.check_attention(kernels.paged_attention, PLAIN.paged_attention, WORKLOAD, trace)
     assert splits == [8, 1, 3, 1]
 
 
 def test_the_start_up_check_notices_a_lost_page(kernels, monkeypatch):
     operands = kernels.paged_attention, PLAIN.paged_attention, WORKLOAD
-    checks.check_attention(*operands)
+    compare.check_attention(*operands)
 
     module = gpu_module("paged_attention")
 
@@ -95,4 +95,4 @@ def test_the_start_up_check_notices_a_lost_page(kernels, monkeypatch):
 
     monkeypatch.setattr(module, "_split_bounds", faulty)
     with pytest.raises(KernelError, match="off by"):
-        checks.check_attention(*operands)
+        compare.check_attention(*operands)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas.tiling import tile_by_group
+from callwright.kernels_pallas.common.tiling import tile_by_group
 
 
 @pytest.mark.parametrize("size", [1, 4, 16])

@@ -4,16 +4,16 @@ import jax
 import numpy as np
 
 from callwright.kernels_pallas.gated_delta import StateLayout
-from callwright.kernels_pallas.kernels import compiler_options
 from callwright.kernels_pallas.paged_attention import TokenLayout
-from callwright.model.cache_layout import empty_cache
-from callwright.model.checkpoint import Checkpoint
-from callwright.model.describing import describe_model
+from callwright.kernels_pallas.registry import compiler_options
+from callwright.model.batch import Batch
+from callwright.model.cache.layout import empty_cache
+from callwright.model.checkpoint.describe import describe_model
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.load import load_weights
+from callwright.model.checkpoint.quantize import Precision
 from callwright.model.families import read_config
-from callwright.model.loading import load_weights
-from callwright.model.quantize import Precision
-from callwright.model.sharding import ONE_DEVICE
-from callwright.model.step import Batch
+from callwright.model.sharding.partition import ONE_DEVICE
 
 
 def load(folder, dtype="float32", quantize="none", cache="auto", partition=ONE_DEVICE):

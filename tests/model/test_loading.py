@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.quantize import Precision
 from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
-from callwright.model.quantize import Precision
 from callwright.model.transformer import Transformer
 from tests.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.model.stepping import load

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas.kernels import kernels_for
+from callwright.kernels_pallas.registry import kernels_for
 from tests.backends import BACKENDS, kernels_under_test
 from tests.checkpoints import edit_json, random_tokens, reference_logprobs, write_checkpoint
 from tests.model.stepping import load, stepped_logprobs

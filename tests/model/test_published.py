@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 import torch
 
-from callwright.kernels_pallas.kernels import kernels_for
-from callwright.kernels_pallas.weight import dequantize
-from callwright.model.checkpoint import Checkpoint
-from callwright.model.describing import describe_model, quantization_of
+from callwright.kernels_pallas.common.weight import dequantize
+from callwright.kernels_pallas.registry import kernels_for
+from callwright.model.checkpoint.describe import describe_model, quantization_of
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.formats.quantized import method_of
+from callwright.model.checkpoint.ngram_table import ngram_tables
+from callwright.model.checkpoint.quantize import Precision
 from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
-from callwright.model.linear import linears_of
-from callwright.model.ngram_table import ngram_tables
-from callwright.model.parameters import bytes_per_device
-from callwright.model.published import method_of
-from callwright.model.quantize import Precision
+from callwright.model.layers.linear import linears_of
+from callwright.model.sharding.parameters import bytes_per_device
 from tests.checkpoints import (
     edit_json,
     edit_tensors,

@@ -2,8 +2,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas.weight import dequantize
-from callwright.model.quantize import Precision, quantize
+from callwright.kernels_pallas.common.weight import dequantize
+from callwright.model.checkpoint.quantize import Precision, quantize
 
 ERRORS = {"int8": 0.008, "fp8": 0.03, "int4": 0.08}  # root mean square, for normal weights
 

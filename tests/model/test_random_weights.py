@@ -4,12 +4,12 @@ import jax
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas.kernels import kernels_for
+from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.moe import reference as moe_reference
-from callwright.kernels_pallas.tiling import tile_by_group
+from callwright.kernels_pallas.registry import kernels_for
+from callwright.model.checkpoint.quantize import Precision
+from callwright.model.checkpoint.random_weights import fill_randomly
 from callwright.model.families import read_config
-from callwright.model.quantize import Precision
-from callwright.model.random_weights import fill_randomly
 from callwright.model.transformer import Transformer
 from tests.model.stepping import stepped_logprobs
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
+from callwright.model.checkpoint.matching import map_tensors
+from callwright.model.checkpoint.quantize import Precision
+from callwright.model.checkpoint.weight_mapping import weight_mappings
 from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
-from callwright.model.quantize import Precision
-from callwright.model.targets import targets_of
-from callwright.model.tensor_map import map_tensors
 from callwright.model.transformer import Transformer
 
 # In billions, as the models' names round them. Flash-Next's leaves out its n-gram table.
@@ -55,7 +55,7 @@ def real_shapes(shared):
 def test_a_config_builds_with_the_parameters_that_transformers_gives_it(configs, name):
     assert configs.keys() == NOMINAL.keys()
     model, values = build(configs[name]), dict(configs[name])
-    count = sum(math.prod(target.shape) for _, target in targets_of(model, fused_experts=True))
+    count = sum(math.prod(target.shape) for _, target in weight_mappings(model, fused_experts=True))
     assert NOMINAL[name] - 0.5 < count / 1e9 < NOMINAL[name] + 1.5
 
     if ngrams := model.config.ngrams:

@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 
+from callwright.model.checkpoint.quantize import Precision
 from callwright.model.errors import MeshError
 from callwright.model.families import read_config
-from callwright.model.meshes import choose_partition
-from callwright.model.parameters import bytes_per_device
-from callwright.model.quantize import Precision
-from callwright.model.sharding import Partition
+from callwright.model.sharding.mesh import choose_partition
+from callwright.model.sharding.parameters import bytes_per_device
+from callwright.model.sharding.partition import Partition
 from callwright.model.transformer import Transformer
 
 

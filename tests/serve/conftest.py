@@ -7,7 +7,7 @@ import pytest
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
 from callwright.serve.engine import Engine, EngineOptions
-from callwright.serve.engine.worker import Worker
+from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.prompts import PromptBuilder
 from tests.checkpoints import write_checkpoint
 from tests.scripted import SCRIPT
@@ -31,7 +31,7 @@ def worker(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     write_checkpoint(folder, template=TEMPLATE, max_position_embeddings=65536)
     options = EngineOptions(dtype="float32", max_batch=4, step_tokens=256, max_context=49152)
-    worker = Worker(Engine(folder, options, processors=[SCRIPT]))
+    worker = AsyncEngine(Engine(folder, options, processors=[SCRIPT]))
     yield worker
     worker.stop()
 

@@ -6,7 +6,7 @@ import pytest
 
 from callwright.sampling import SamplingParams
 from callwright.serve.engine import Request
-from callwright.serve.engine.lookup import Lookup
+from callwright.serve.engine.speculative.ngram_proposer import NgramProposer
 
 
 def check_guessing(engine, requests):
@@ -30,7 +30,7 @@ def check_guessing(engine, requests):
             mock.patch.object(engine.ledger, "allows", return_value=True),
             mock.patch.object(engine._speculator, "mode", "lookup"),
             mock.patch.object(engine._loop, "runs_ahead", runs_ahead),
-            mock.patch.object(Lookup, "guess", guess),
+            mock.patch.object(NgramProposer, "guess", guess),
         ):
             quick, _, after_quick = run_and_follow_up(engine, requests)
         assert engine.ledger.guessed - guessed > engine.ledger.accepted - accepted > 10

@@ -1,6 +1,6 @@
 from callwright.toolcalls.dialects import QWEN_XML
 from callwright.toolcalls.events import Parsed
-from callwright.toolcalls.parser import Parser
+from callwright.toolcalls.parser.streaming import Parser
 from callwright.toolcalls.toolbox import Toolbox
 
 

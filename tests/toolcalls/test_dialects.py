@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from callwright.serve.plugins import load_dialect
+from callwright.serve.cli.plugins import load_dialect
 from callwright.toolcalls.dialects import DIALECTS, detect_dialect
 from callwright.toolcalls.events import Call, Code
 from tests.toolcalls.helpers import codes_of, parse_both_ways

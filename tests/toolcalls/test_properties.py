@@ -7,7 +7,7 @@ import pytest
 
 from callwright.toolcalls.dialects import DIALECTS, QWEN_XML
 from callwright.toolcalls.events import Call, Content, Diagnostic, Reasoning
-from callwright.toolcalls.parser import Parser
+from callwright.toolcalls.parser.streaming import Parser
 from callwright.toolcalls.toolbox import Toolbox
 from tests.toolcalls.helpers import TOOLS, parse_pieces
 from tests.toolcalls.test_rules import CASES

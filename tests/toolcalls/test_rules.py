@@ -7,7 +7,7 @@ import pytest
 
 from callwright.toolcalls.dialects import DIALECTS, GRANITE_JSON, HERMES_JSON, QWEN_XML
 from callwright.toolcalls.events import Call, Code, Content
-from callwright.toolcalls.parser import Parser
+from callwright.toolcalls.parser.streaming import Parser
 from callwright.toolcalls.toolbox import Toolbox
 from tests.toolcalls.helpers import TOOLS, calls_of, codes_of, parse_both_ways, parse_pieces
 

@@ -2,9 +2,9 @@ import pytest
 
 from callwright.toolcalls.dialects import QWEN_XML
 from callwright.toolcalls.events import Call
-from callwright.toolcalls.matching import matches
-from callwright.toolcalls.parser import parse
-from callwright.toolcalls.schema import DanglingReferenceError, Schema
+from callwright.toolcalls.parser.streaming import parse
+from callwright.toolcalls.schema.document import DanglingReferenceError, Schema
+from callwright.toolcalls.schema.patterns import matches
 from callwright.toolcalls.toolbox import Toolbox
 from tests.toolcalls.helpers import BACKTRACKING, NEAR_MISS, fanning_out
 
@@ -90,7 +90,7 @@ def test_a_remote_reference_is_never_fetched(tmp_path):
     ],
 )
 def test_a_schema_that_would_take_years_is_given_up_on(root, monkeypatch):
-    monkeypatch.setattr("callwright.toolcalls.schema._BRIEF_SECONDS", 0.05)
+    monkeypatch.setattr("callwright.toolcalls.schema.document._BRIEF_SECONDS", 0.05)
     arguments = {NEAR_MISS: NEAR_MISS, "x": 4 if "$defs" in root else "4"}
     tools = Toolbox([{"name": "f", "parameters": root}])
     for constrained in ("nothing", "calls"):

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from callwright.toolcalls.deadline import time_limit
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.grammar.json_values import JsonValues
 from callwright.toolcalls.grammar.rules import Rules, TooLargeError, either, literal
 from callwright.toolcalls.grammar.xml_parameters import XmlParameters
-from callwright.toolcalls.schema import Schema
-from callwright.toolcalls.shapes import Relaxation, Shape, Shapes
-from callwright.toolcalls.tags import THINK_CLOSE
-from callwright.toolcalls.xml_exact import OPEN_FUNCTION
+from callwright.toolcalls.parser.readers.xml_exact import OPEN_FUNCTION
+from callwright.toolcalls.parser.tags import THINK_CLOSE
+from callwright.toolcalls.schema.deadline import time_limit
+from callwright.toolcalls.schema.document import Schema
+from callwright.toolcalls.schema.shapes import Relaxation, Shape, Shapes
 
 # Bytes, so that a span can close the reasoning even in the middle of a character. To
 # llguidance, 0xFF begins a control token.

@@ -11,7 +11,7 @@ from callwright.toolcalls.grammar.objects import ObjectSyntax, object_body
 from callwright.toolcalls.grammar.rules import Member, Rules, either, fault_in, literal
 from callwright.toolcalls.grammar.scalars import json_string, number_rule, string_limits
 from callwright.toolcalls.json_text import write_json
-from callwright.toolcalls.shapes import ALL_TYPES, Shape, Shapes, read
+from callwright.toolcalls.schema.shapes import ALL_TYPES, Shape, Shapes, read
 
 _UNSUPPORTED = {
     "not": ALL_TYPES,

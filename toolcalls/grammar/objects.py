@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from callwright.toolcalls.grammar.patterns import searched
 from callwright.toolcalls.grammar.rules import Member, Rules, either, fault_in
-from callwright.toolcalls.shapes import Shape, Shapes, read
+from callwright.toolcalls.schema.shapes import Shape, Shapes, read
 
 _KEY_KEYWORDS = {"type", "pattern", "minLength", "maxLength", "description", "title"}
 

@@ -5,7 +5,7 @@ import re
 import llguidance
 
 from callwright.toolcalls.grammar.rules import ANY_TEXT, TooLargeError, either
-from callwright.toolcalls.matching import LONGEST_PATTERN
+from callwright.toolcalls.schema.patterns import LONGEST_PATTERN
 
 _LEAP_YEAR = r"(\d\d(0[48]|[2468][048]|[13579][26])|(0[48]|[2468][048]|[13579][26])00)"
 _YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"

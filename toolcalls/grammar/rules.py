@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import llguidance
 
-from callwright.toolcalls.deadline import seconds_left
+from callwright.toolcalls.schema.deadline import seconds_left
 
 ANY_TEXT = "/(?s:.*)/"
 _PARAMETER_BITS = 64  # what llguidance gives a rule to remember with

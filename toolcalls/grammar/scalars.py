@@ -10,7 +10,7 @@ from typing import Any
 from callwright.toolcalls.grammar.numbers import fractions_for, inclusive, number
 from callwright.toolcalls.grammar.patterns import check_length, format_pattern
 from callwright.toolcalls.grammar.rules import Rules, fault_in
-from callwright.toolcalls.shapes import Shape, Shapes, read
+from callwright.toolcalls.schema.shapes import Shape, Shapes, read
 
 Limits = list[tuple[str, Any]]
 

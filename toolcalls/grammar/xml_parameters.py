@@ -10,13 +10,13 @@ from callwright.toolcalls.grammar.patterns import searched
 from callwright.toolcalls.grammar.rules import ANY_TEXT, Member, Rules, either, fault_in, literal
 from callwright.toolcalls.grammar.scalars import Limits, json_string, string_limits
 from callwright.toolcalls.json_text import write_json
-from callwright.toolcalls.shapes import Shape, Shapes
-from callwright.toolcalls.xml_exact import (
+from callwright.toolcalls.parser.readers.xml_exact import (
     CLOSE_PARAMETER,
     OPEN_PARAMETER,
     OPENING_LINE,
     is_free_text,
 )
+from callwright.toolcalls.schema.shapes import Shape, Shapes
 
 _END = "\n" + CLOSE_PARAMETER
 _AS_JSON = frozenset({"integer", "number", "array", "object"})

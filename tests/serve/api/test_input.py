@@ -10,10 +10,10 @@ import httpx
 import pytest
 
 from callwright.serve import limits
-from callwright.serve.api.chat_request import ChatBody
-from callwright.serve.api.completions import CompletionBody
-from callwright.serve.api.messages_request import MessagesBody
-from callwright.serve.api.responses_request import ResponsesBody
+from callwright.serve.api.chat.request import ChatBody
+from callwright.serve.api.completions.route import CompletionBody
+from callwright.serve.api.messages.request import MessagesBody
+from callwright.serve.api.responses.request import ResponsesBody
 from callwright.serve.limits import LIMITS
 from callwright.serve.prompts import PromptBuilder
 from callwright.serve.tokenizer import Tokenizer

@@ -6,8 +6,8 @@ import httpx
 import openai
 import pytest
 
-from callwright.serve.api.response_store import ResponseStore
-from callwright.serve.api.responses import ResponsesReply
+from callwright.serve.api.responses.route import ResponsesReply
+from callwright.serve.api.responses.store import ResponseStore
 from callwright.serve.api.service import Service
 from callwright.serve.prompts import PromptBuilder
 from callwright.toolcalls import Call

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.sampling import SamplingParams
 from callwright.serve.engine import Request
 from callwright.serve.engine.defaults import end_tokens
-from callwright.serve.engine.generation import Generation
-from callwright.serve.engine.sampler_programs import SamplerPrograms
-from callwright.serve.engine.slot_sampler import Order, SlotSampler
+from callwright.serve.engine.request_state import RequestState
+from callwright.serve.engine.sampler.programs import SamplerPrograms
+from callwright.serve.engine.sampler.slot_sampler import Order, SlotSampler
 from callwright.serve.prompts import Conversation, Message, PromptBuilder
 from callwright.serve.tokenizer import tokenizer_of
 from callwright.toolcalls.events import Parsed
@@ -74,7 +74,7 @@ class Rig:
             constraint=prompt.constraint,
             logprobs=False,
         )
-        generation = Generation(0, request, 10**6, self.tokenizer, self._end_tokens)
+        generation = RequestState(0, request, 10**6, self.tokenizer, self._end_tokens)
         generation.begin(params.spans)
         params = dataclasses.replace(params, spans=generation.steering.spans)
         self._sampler.fill(0, self._sampler.new_row(params, params.seed, []))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from callwright.sampling import AtStart, SamplingParams, Span
+from callwright.serve.cli.plugins import load_dialect
 from callwright.serve.errors import RequestError
-from callwright.serve.plugins import load_dialect
 from callwright.serve.prompts import Grammar, JsonAnswer, NamedTool
 from callwright.toolcalls import Call
 from tests.serve.constraints.rig import function, required

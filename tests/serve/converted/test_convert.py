@@ -11,14 +11,15 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from callwright.model import filling, saving
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint import weight_loader
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.formats.orbax import save
+from callwright.model.checkpoint.ngram_table import ngram_tables
+from callwright.model.checkpoint.storage import Store
 from callwright.model.errors import CheckpointError
-from callwright.model.ngram_table import ngram_tables
-from callwright.model.parameters import parameters_of
-from callwright.model.storage import Store
+from callwright.model.sharding.parameters import parameters_of
 from callwright.serve.engine import EngineOptions
-from callwright.serve.engine.deployment import model_for
+from callwright.serve.engine.runner.deployment import abstract_model
 from tests.checkpoints import edit_json, random_tokens, write_checkpoint
 from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twins
 from tests.model.stepping import load
@@ -34,14 +35,14 @@ def original(tmp_path_factory):
 
 def convert(folder, output, **options):
     source, options = Checkpoint(folder), EngineOptions(**{"dtype": "float32"} | options)
-    model = model_for(source.read_json("config.json"), source.manifest, options, 1)
-    saving.convert(source, model, Store(output))
+    model = abstract_model(source.read_json("config.json"), source.manifest, options, 1)
+    save.convert(source, model, Store(output))
     return output
 
 
 @pytest.fixture(scope="module")
 def converted(original, tmp_path_factory):
-    with mock.patch.object(saving, "_PIECE_BYTES", 10_000):  # as if its arrays were large
+    with mock.patch.object(save, "_PIECE_BYTES", 10_000):  # as if its arrays were large
         return convert(original, tmp_path_factory.mktemp("converted"), quantize="int4")
 
 
@@ -65,7 +66,7 @@ def test_it_restores_to_the_bit_and_orbax_opens_it_too(original, converted):
 
 def test_an_accelerators_way_of_filling_gives_the_same(original, converted, monkeypatch):
     expected = load(converted)
-    monkeypatch.setattr(filling, "_allocate", filling._InDevice)
+    monkeypatch.setattr(weight_loader, "_allocate", weight_loader._InDevice)
     assert_same_weights(load(converted), expected)
     assert_same_weights(load(original, quantize="int4"), expected)
 

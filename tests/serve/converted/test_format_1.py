@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas.kernels import kernels_for
-from callwright.model.checkpoint import Checkpoint
-from callwright.model.ngram_table import ngram_tables
-from callwright.model.vision import VisionTower, cut_patches
+from callwright.kernels_pallas.registry import kernels_for
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.ngram_table import ngram_tables
+from callwright.model.layers.vision import VisionTower, cut_patches
 from tests.model.stepping import load, stepped_logprobs
 
 FOLDER = Path(__file__).parents[2] / "data" / "format-1"

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 import pytest
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.sampling import AtBudget, AtStart, Processor, SamplingParams, Span
 from callwright.serve.engine.checks import check_processors
+from callwright.serve.engine.constraint import Allowed
 from callwright.serve.engine.defaults import default_sampling
 from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.request import Request, fold
-from callwright.serve.engine.steering import Allowed
 from callwright.serve.errors import RequestError, StartupError
 from callwright.serve.options import EngineOptions
 from examples.budget_forcing import KEEP_THINKING

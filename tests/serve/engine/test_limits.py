@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from callwright.kernels_pallas.kernels import kernels_for
+from callwright.kernels_pallas.registry import kernels_for
+from callwright.model.checkpoint.quantize import Precision
 from callwright.model.families import read_config
-from callwright.model.quantize import Precision
 from callwright.model.transformer import Transformer
-from callwright.serve.engine.limits import check_cache_dtype, check_weights_fit, plan_limits
+from callwright.serve.engine.runner.limits import check_cache_dtype, check_weights_fit, plan_limits
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from callwright.serve.engine.scheduler import Job, Scheduler
-from callwright.serve.engine.snapshots import Snapshots
+from callwright.serve.engine.scheduler.scheduler import Job, Scheduler
+from callwright.serve.engine.scheduler.snapshots import Snapshots
 
 PAGE = 4
 

@@ -1,8 +1,8 @@
 import pytest
 
-from callwright.serve.engine.ledger import Ledger
-from callwright.serve.engine.lookup import Lookup
-from callwright.serve.engine.scheduler import Chunk, Job
+from callwright.serve.engine.scheduler.scheduler import Chunk, Job
+from callwright.serve.engine.speculative.ngram_proposer import NgramProposer
+from callwright.serve.engine.speculative.policy import SpeculationPolicy
 
 PLAIN, GUESSING = ([Chunk(Job(0, [0]), 0, 1, guess=guess)] for guess in ([], [1, 2, 3]))
 
@@ -20,8 +20,8 @@ PLAIN, GUESSING = ([Chunk(Job(0, [0]), 0, 1, guess=guess)] for guess in ([], [1,
     ],
 )
 def test_the_longest_and_then_the_latest_match_is_followed(tokens, expected):
-    assert Lookup().guess(tokens) == expected
-    growing = Lookup()
+    assert NgramProposer().guess(tokens) == expected
+    growing = NgramProposer()
     assert [growing.guess(tokens[: end + 1]) for end in range(len(tokens))][-1] == expected
 
 
@@ -31,7 +31,7 @@ def test_the_longest_and_then_the_latest_match_is_followed(tokens, expected):
     ids=["no guess", "a guess that it agrees with", "one that it does not"],
 )
 def test_a_guess_for_the_step_after_one_that_is_running(unverified, expected):
-    assert Lookup().guess([*range(1, 10), 1, 2, 3], unverified) == expected
+    assert NgramProposer().guess([*range(1, 10), 1, 2, 3], unverified) == expected
 
 
 def simulated_seconds(ledger, steps, cost, accepted):
@@ -46,7 +46,7 @@ def simulated_seconds(ledger, steps, cost, accepted):
 
 @pytest.mark.parametrize(("cost", "accepted"), [(3, 0), (1.1, 0), (5, 3)])
 def test_guessing_that_does_not_pay_costs_little_even_after_it_once_did(cost, accepted):
-    ledger = Ledger()
+    ledger = SpeculationPolicy()
     assert simulated_seconds(ledger, 1000, 2, 3) < 0.51
     assert simulated_seconds(ledger, 2000, cost, accepted) < 1.04
     assert simulated_seconds(ledger, 2000, 2, 3) < 0.53

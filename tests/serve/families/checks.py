@@ -10,7 +10,7 @@ from transformers import Qwen2VLImageProcessorPil
 
 from callwright.sampling import SamplingParams
 from callwright.serve.engine import Engine, EngineOptions, Request
-from callwright.serve.engine.limits import Limits
+from callwright.serve.engine.runner.limits import EngineLimits
 from callwright.serve.prompts import Conversation, Message, Picture
 from tests.checkpoints import IMAGE_TOKEN, random_tokens, reference_model
 from tests.scripted import SCRIPT
@@ -21,7 +21,7 @@ OPTIONS = {"dtype": "float32", "max_batch": 4, "step_tokens": 80, "image_tokens"
 
 def start(folder, **options):
     """With only two sizes of step to compile, one for each form of the delta rule."""
-    with mock.patch.object(Limits, "buckets", [4, 80]):
+    with mock.patch.object(EngineLimits, "buckets", [4, 80]):
         engine = Engine(folder, EngineOptions(**OPTIONS | options), processors=[SCRIPT])
     vars(engine.limits)["buckets"] = [4, 80]
     return engine

@@ -6,10 +6,10 @@ from unittest import mock
 import torch
 import transformers
 
-from callwright.model.drafting import DRAFT_LENGTH
+from callwright.model.mtp_draft import DRAFT_LENGTH
 from callwright.sampling import SamplingParams
 from callwright.serve.engine import Request
-from callwright.serve.engine.generation import Generation
+from callwright.serve.engine.request_state import RequestState
 from tests.checkpoints import TOKENIZER_SIZE, edit_tensors, random_tokens, reference_model
 from tests.serve.families.checks import largest_gap
 from tests.serve.guessing import tokens_of
@@ -61,7 +61,7 @@ def check_drafts(engine, model, head, *, runs_ahead=False):
         sampling = SamplingParams(processors={"script": {"tokens": tokens[len(prompt) :]}})
         return Request(prompt, sampling=sampling, max_tokens=24, ignore_eos=True, top_logprobs=5)
 
-    def drafted(generation, original=Generation.drafted):
+    def drafted(generation, original=RequestState.drafted):
         if generation.draft:
             drafts.append((list(generation.job.tokens), generation.draft))
         return original(generation)
@@ -71,7 +71,7 @@ def check_drafts(engine, model, head, *, runs_ahead=False):
     accepted = engine.ledger.accepted
     with (
         mock.patch.object(engine.ledger, "allows", return_value=True),
-        mock.patch.object(Generation, "drafted", drafted),
+        mock.patch.object(RequestState, "drafted", drafted),
         mock.patch.object(engine._loop, "runs_ahead", runs_ahead),
     ):
         pairs = [pair for one in rounds for pair in zip(one, engine.generate(one), strict=True)]

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.ngram_table import ngram_tables
 from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
-from callwright.model.ngram_table import ngram_tables
 from tests.checkpoints import write_checkpoint
 from tests.serve.families.checks import check_text, start
 

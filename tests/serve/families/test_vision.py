@@ -16,8 +16,8 @@ import safetensors.numpy
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
 from callwright.serve.engine import EngineOptions, Request
+from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.images import image_format
-from callwright.serve.engine.worker import Worker
 from callwright.serve.errors import RequestError
 from callwright.serve.prompts import Conversation, Message, Picture, PromptBuilder
 from callwright.serve.prompts.pictures import PictureReader
@@ -118,7 +118,11 @@ def bodies(in_result):
 def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatch, in_result):
     seen, submit = [], engine.submit
     monkeypatch.setattr(engine, "submit", lambda one: seen.append(one) or submit(one))
-    app, worker, limits = create_app(), Worker(engine), {"max_tokens": 1, "max_output_tokens": 1}
+    app, worker, limits = (
+        create_app(),
+        AsyncEngine(engine),
+        {"max_tokens": 1, "max_output_tokens": 1},
+    )
     app.state.service = Service(worker, prompts, 0)
     with serving(app) as url:
         for route, body in bodies(in_result).items():
@@ -140,7 +144,7 @@ def test_text_only_refuses_an_image(engine, templates, in_result):
     prompts = PromptBuilder(
         engine.checkpoint, options, chat_template=templates("Qwen3-VL-Thinking")
     )
-    app, worker = create_app(), Worker(engine)
+    app, worker = create_app(), AsyncEngine(engine)
     app.state.service = Service(worker, prompts, 0)
     with serving(app) as url:
         for route, body in bodies(in_result).items():

@@ -6,7 +6,7 @@ import logging
 import pytest
 
 from callwright.serve.api.service import Service
-from callwright.serve.engine.worker import Worker
+from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.prompts import PromptBuilder
 from callwright.serve.server import HttpServer
 from callwright.serve.server_options import ServerOptions
@@ -30,7 +30,7 @@ def start(engine, prompts, caplog):
     with contextlib.ExitStack() as stack:
 
         def started(stall_seconds=None, reader_seconds=60, **options):
-            worker = Worker(engine, stall_seconds)
+            worker = AsyncEngine(engine, stall_seconds)
             stack.callback(worker.stop)
             server = HttpServer(ServerOptions(port=0, **options))
             stack.callback(server.close)

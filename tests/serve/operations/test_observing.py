@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from callwright.serve.logs import GuardedFormatter
-from callwright.serve.outcomes import call_outcomes
+from callwright.serve.chat.outcomes import call_outcomes
+from callwright.serve.telemetry.logs import GuardedFormatter
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import DIALECTS, QWEN_XML
-from callwright.toolcalls.parser import Parser
+from callwright.toolcalls.parser.streaming import Parser
 from callwright.toolcalls.toolbox import Toolbox
 from tests.scripted import wanting
 from tests.serve.operations.clients import CHAT, ROUTES, ask

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from callwright.model.checkpoint import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.serve.tokenizer import tokenizer_of
 from tests import scripted
 from tests.checkpoints import edit_tensors, write_checkpoint

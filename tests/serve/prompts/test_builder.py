@@ -2,8 +2,8 @@
 
 import pytest
 
-from callwright.model.checkpoint import Checkpoint
-from callwright.serve.conversation import Conversation, Message, NamedTool, PastCall
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.serve.chat.conversation import Conversation, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError, StartupError
 from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.tokenizer import Tokenizer

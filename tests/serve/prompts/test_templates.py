@@ -7,8 +7,8 @@ import random
 import pytest
 import transformers
 
-from callwright.model.checkpoint import Checkpoint
-from callwright.serve.api.chat_request import ChatBody
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.serve.api.chat.request import ChatBody
 from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.tokenizer import tokenizer_of
 from callwright.toolcalls.dialects import QWEN_XML

@@ -1,0 +1,1 @@
+"""What the kernels share: the quantized weight type, tiling and precision."""

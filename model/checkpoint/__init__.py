@@ -1,0 +1,1 @@
+"""Loads, quantizes and saves weights. It runs no forward pass."""

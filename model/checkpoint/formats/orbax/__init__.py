@@ -1,0 +1,1 @@
+"""The converted checkpoints that `callwright convert` writes."""

@@ -1,0 +1,48 @@
+"""Reads a converted checkpoint onto any mesh.
+
+It goes through TensorStore, one layer down from Orbax. Orbax's own restore can cut an array only
+evenly, and devices here hold parts that are padded, overlapping or in several stretches.
+"""
+
+import itertools
+import math
+
+import tensorstore
+from jax.sharding import Mesh
+from tqdm import tqdm
+
+from callwright.model.checkpoint.formats.orbax.manifest import WEIGHTS
+from callwright.model.checkpoint.storage import Store
+from callwright.model.checkpoint.weight_loader import WeightLoader
+from callwright.model.errors import CheckpointError
+from callwright.model.layers.mtp import without_drafter
+from callwright.model.sharding.parameters import parameters_of, whole_shape
+from callwright.model.transformer import Transformer
+
+
+def restore(store: Store, model: Transformer, mesh: Mesh) -> None:
+    parameters, context = without_drafter(parameters_of(model)), tensorstore.Context()
+    database = {"driver": "ocdbt", "base": store.address(WEIGHTS)}
+
+    def opened(path: str) -> tensorstore.TensorStore:
+        spec = {"kvstore": database | {"path": path}, "fill_missing_data_reads": False}
+        return tensorstore.open({"driver": "zarr3", **spec}, read=True, context=context).result()
+
+    filling = WeightLoader(parameters.values(), mesh)
+    total = sum(math.prod(whole_shape(one)) for one in parameters.values())
+    progress = tqdm(total=total, desc="Restoring weights", unit="", unit_scale=True)
+    with progress, store.reporting("restore the weights in"):
+        for name, parameter in parameters.items():
+            (layers, *rest), first = whole_shape(parameter), 0
+            for number in itertools.count():
+                length, *own = (piece := opened(f"{name}.{number}")).shape
+                if own != rest or first + length > layers:
+                    raise CheckpointError(
+                        f"{name} has the shape {piece.shape}, but config.json implies "
+                        f"{(layers, *rest)}"
+                    )
+                filling.write(parameter, piece, (first, *[0] * len(rest)))
+                progress.update(piece.size)
+                if (first := first + length) == layers:
+                    break
+    filling.finish()

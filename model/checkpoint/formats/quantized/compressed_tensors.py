@@ -1,0 +1,76 @@
+"""compressed-tensors, as llm-compressor writes it: W4A16, W8A8 and FP8."""
+
+from collections.abc import Sequence
+
+from callwright.kernels_pallas.common.weight import Encoding
+from callwright.model.checkpoint.formats.quantized.method import (
+    Layout,
+    Method,
+    Scheme,
+    matches,
+    refuse,
+)
+from callwright.model.families.settings import Settings
+
+_ENCODINGS: dict[tuple[str, int], tuple[Encoding, str]] = {
+    ("int", 4): ("int4", "pack-quantized"),
+    ("int", 8): ("int8", "int-quantized"),
+    ("float", 8): ("fp8", "float-quantized"),
+}
+_LAYOUTS = [
+    Layout(values="weight_packed", packed_along="in"),
+    Layout(),
+]
+
+
+def read_compressed_tensors(settings: Settings) -> Method:
+    if (sparse := settings.section("sparsity_config").text("format", "dense")) != "dense":
+        refuse(f"compressed-tensors in the {sparse} format")
+    if settings.section("transform_config").keys():
+        refuse("compressed-tensors with a transform_config")
+    groups, ignored = settings.section("config_groups"), settings.texts("ignore")
+    schemes = [
+        (group.texts("targets"), _scheme(group, settings.text("format", "")))
+        for group in map(groups.section, groups.keys())
+        if "weights" in group
+    ]
+
+    def scheme_of(names: Sequence[str]) -> Scheme | None:
+        if _is_listed(ignored, names):
+            return None
+        # A module's name goes before its class.
+        found = (
+            one for by in (names, ["Linear"]) for listed, one in schemes if _is_listed(listed, by)
+        )
+        return next(found, None)
+
+    return Method(_LAYOUTS, [scheme for _, scheme in schemes], scheme_of)
+
+
+def _scheme(group: Settings, usual_format: str) -> Scheme:
+    weights, stored_as = group.section("weights"), group.text("format", usual_format)
+    kind, bits = weights.text("type", "int"), weights.count("num_bits", 8)
+    strategy = weights.text("strategy", "group" if "group_size" in weights else "tensor")
+    if (kind, bits) == ("float", 4):
+        refuse(f"{'NVFP4' if strategy == 'tensor_group' else 'MXFP4'} (compressed-tensors)")
+    encoding, expected = _ENCODINGS.get((kind, bits), (None, ""))
+    if encoding is None or stored_as not in (expected, "naive-quantized", "mixed-precision", ""):
+        refuse(f"compressed-tensors {kind}{bits} in the {stored_as} format")
+    if weights.value("actorder") in (True, "group", "dynamic"):
+        refuse("act-order GPTQ (compressed-tensors, with actorder by group)")
+    blocks = {
+        "tensor": (None, None),
+        "channel": (1, None),
+        "group": (1, weights.group_size()),
+        "block": weights.sides("block_structure"),
+    }
+    if (block := blocks.get(strategy)) is None:
+        refuse(f"compressed-tensors with the {strategy} strategy")
+    return Scheme(encoding, block, not weights.flag("symmetric", True), "bfloat16")
+
+
+def _is_listed(entries: Sequence[str], names: Sequence[str]) -> bool:
+    return any(
+        matches(entry[3:], names) if entry.startswith("re:") else entry in names
+        for entry in entries
+    )

@@ -1,0 +1,56 @@
+"""GPTQ at 4 bits, as GPTQModel and AutoGPTQ write it."""
+
+from collections.abc import Sequence
+
+from callwright.model.checkpoint.formats.quantized.method import (
+    Layout,
+    Method,
+    Scheme,
+    matches,
+    refuse,
+)
+from callwright.model.families.settings import Settings
+
+
+def read_gptq(settings: Settings) -> Method:
+    kind = settings.text("checkpoint_format", settings.text("format", "gptq"))
+    if kind not in ("gptq", "gptq_v2") or settings.flag("is_marlin_format"):
+        refuse(f"GPTQ repacked for {kind.replace('gptq', 'marlin')}")
+    dynamic = settings.section("dynamic")
+    rules = {
+        key: None if key.startswith("-:") else _scheme(settings.overlaid(dynamic.section(key)))
+        for key in dynamic.keys()  # noqa: SIM118
+    }
+    usual, has_head = _scheme(settings), settings.flag("lm_head")
+    schemes = [usual, *filter(None, rules.values())]
+
+    def scheme_of(names: Sequence[str]) -> Scheme | None:
+        if "lm_head" in names and not has_head:
+            return None
+        for key, scheme in rules.items():
+            if matches(key.removeprefix("-:").removeprefix("+:"), names):
+                return scheme
+        return usual
+
+    # GPTQModel subtracts from the packed word, so a zero point of 0 borrows from its neighbour.
+    borrows = "gptqmodel" in str(settings.section("meta").value("quantizer"))
+    layout = Layout(
+        values="qweight",
+        scales="scales",
+        zero_points="qzeros",
+        groups="g_idx",
+        is_transposed=True,
+        packed_along="in",
+        zeros_lowered=None if kind == "gptq_v2" else "as words" if borrows else "each",
+        is_symmetric=not any(scheme.has_zero_points for scheme in schemes),
+    )
+    return Method([layout], schemes, scheme_of)
+
+
+def _scheme(settings: Settings) -> Scheme:
+    if (bits := settings.count("bits", 4)) != 4:
+        refuse(f"GPTQ int{bits}")
+    span = settings.group_size()
+    if settings.flag("desc_act") and span and not settings.flag("static_groups"):
+        refuse("act-order GPTQ (desc_act)")
+    return Scheme("int4", (1, span), not settings.flag("sym", True))

@@ -1,0 +1,73 @@
+"""Matches a checkpoint's tensors to the model, and refuses those that do not fit."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+
+from callwright.model.checkpoint.ngram_table import NGRAM_TENSOR
+from callwright.model.checkpoint.weight_mapping import WeightMapping, weight_mappings
+from callwright.model.errors import CheckpointError
+from callwright.model.families import FAMILIES
+from callwright.model.layers.mtp import MTPHead
+from callwright.model.transformer import Transformer
+
+_NAMES_SHOWN = 5
+_TOWER = "model.visual."
+_DRAFTER = "mtp."
+
+
+def map_tensors(
+    model: Transformer | MTPHead,
+    shapes: Mapping[str, tuple[int, ...]],
+    optional: Collection[str] = (),
+) -> dict[str, WeightMapping]:
+    """Place a checkpoint's tensors. One that is missing, misshapen or unexpected is an error."""
+    family = FAMILIES[model.config.family]
+    stored = {family.common_name(name): name for name in shapes if not is_unused(model, name)}
+    fused = any(name.endswith("experts.gate_up_proj") for name in stored)
+    targets = dict(weight_mappings(model, fused_experts=fused))
+    _refuse("lacks", [name for name in targets if name not in stored])
+    others = (own for name, own in stored.items() if name not in targets)
+    _refuse("has unexpected", [name for name in others if name not in optional])
+
+    for name, target in targets.items():
+        if (shape := shapes[stored[name]]) == target.shape:
+            continue
+        if (
+            family.may_transpose_experts
+            and ".experts." in name
+            and (shape[0], *shape[:0:-1]) == target.shape
+        ):
+            targets[name] = dataclasses.replace(target, shape=shape, axes=(0, 2, 1))
+        else:
+            raise CheckpointError(
+                f"{stored[name]} has the shape {shape}, but config.json implies {target.shape}"
+            )
+    return {stored[name]: target for name, target in targets.items()}
+
+
+def stays_on_host(name: str) -> bool:
+    """An n-gram table is read from its file, and the drafter is loaded only when asked for."""
+    return bool(NGRAM_TENSOR.fullmatch(name)) or name.startswith(_DRAFTER)
+
+
+def is_unused(model: Transformer | MTPHead, name: str) -> bool:
+    """Whether the tensor belongs in the checkpoint, but not in this module."""
+    if isinstance(model, MTPHead):
+        return not name.startswith(_DRAFTER)
+    config = model.config
+    if table := NGRAM_TENSOR.fullmatch(name):
+        return config.ngrams is not None and int(table[1]) in config.ngrams.layers
+    if name.startswith(_TOWER):
+        return FAMILIES[config.family].may_have_tower and config.vision is None
+    is_tied_copy = name.startswith("lm_head.") and config.tied_embeddings
+    return is_tied_copy or (name.startswith(_DRAFTER) and config.delta is not None)
+
+
+def _refuse(fault: str, names: list[str]) -> None:
+    if names:
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        hints = {_TOWER: ". Try --text-only", _DRAFTER: ". Try --speculate lookup"}
+        hint = "".join(hints[part] for part in hints if all(n.startswith(part) for n in names))
+        raise CheckpointError(
+            f"the checkpoint {fault} tensors: {', '.join(names[:_NAMES_SHOWN])}{more}{hint}"
+        )

@@ -1,0 +1,59 @@
+"""Weights that are made on the devices, so that a real shape can be timed with no download."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import DTypeLike
+
+from callwright.kernels_pallas.common.weight import Encoding
+from callwright.model.layers.linear import linears_of
+from callwright.model.layers.rms_norm import RMSNorm
+from callwright.model.sharding.parameters import parameters_of, partition_spec, parts_together
+from callwright.model.transformer import Transformer
+
+_SPREADS: dict[Encoding, float] = {"int8": 74, "int4": 4.6, "fp8": 100}  # of random bytes, decoded
+# Layers add little to a token's embedding. If they added much, all tokens would come to look
+# alike, and pick the same few experts.
+_GAIN = 0.3
+
+
+def fill_randomly(model: Transformer, mesh: Mesh) -> None:
+    """Each array is a constant plus noise, or else random bytes."""
+    recipes: dict[int, tuple[float, float]] = {}
+    for linear in linears_of(model).values():
+        spread = 1 if linear is model.embedding else _GAIN * linear.inputs.size**-0.5
+        for stack in linear.stacks:
+            recipes[id(stack.values)] = 0, spread
+            if stack.scales is not None:
+                recipes[id(stack.scales)] = spread / _SPREADS[stack.format.encoding], 0
+            if stack.zero_points is not None:
+                recipes[id(stack.zero_points)] = -0.5, 0  # the mean of the levels
+    for _, module in nnx.iter_graph(model):
+        if isinstance(module, RMSNorm):
+            recipes[id(module.scale)] = 1 - module.offset, 0
+    for seed, parameter in enumerate(parameters_of(model).values()):
+        shape, dtype = parts_together(parameter), parameter.get_value().dtype
+        make = jax.jit(
+            functools.partial(_noise, shape, dtype),
+            out_shardings=NamedSharding(mesh, partition_spec(parameter)),
+        )
+        parameter.set_value(make(seed, *recipes.get(id(parameter), (0, shape[-1] ** -0.5))))
+
+
+def _noise(
+    shape: tuple[int, ...], dtype: DTypeLike, seed: jax.Array, mean: jax.Array, spread: jax.Array
+) -> jax.Array:
+    """A hash of each index. Unlike `jax.random`, it needs no memory beyond its result."""
+    bits = seed.astype(jnp.uint32)
+    for axis in range(len(shape)):
+        bits = (bits + lax.broadcasted_iota(jnp.uint32, shape, axis)) * jnp.uint32(0x9E3779B1)
+        bits = (bits ^ bits >> 15) * jnp.uint32(0x85EBCA6B)
+        bits ^= bits >> 13
+    levels = (bits >> 24).astype(jnp.int32) - 128
+    if dtype == jnp.int8:
+        return jnp.where(levels & 0x7F == 0x7F, 0, levels).astype(dtype)  # NaN in fp8
+    return (mean + spread * (levels + 0.5) / _SPREADS["int8"]).astype(dtype)

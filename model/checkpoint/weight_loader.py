@@ -1,0 +1,144 @@
+"""Allocates a model on its devices, and writes pieces of its arrays where they belong."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tensorstore
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+
+from callwright.kernels_pallas.registry import compiler_options
+from callwright.model.sharding.parameters import (
+    Parameter,
+    local_part,
+    partition_spec,
+    parts_together,
+    splits_of,
+)
+from callwright.model.sharding.partition import Split
+
+_HOST_ALIGNMENT = 64
+
+
+class WeightLoader:
+    """Each device gets only its own part of a piece, and hosts need not wait for each other."""
+
+    def __init__(self, parameters: Iterable[Parameter], mesh: Mesh) -> None:
+        self._mesh, self._parameters = mesh, list(parameters)
+        self._coordinates = {
+            device: dict(zip(mesh.axis_names, place, strict=True))
+            for place, device in np.ndenumerate(mesh.devices)
+            if device in mesh.local_devices
+        }
+        self._parts = {
+            (device, id(one)): _allocate(local_part(one), device)
+            for device in self._coordinates
+            for one in self._parameters
+        }
+
+    def holder(self, parameter: Parameter, index: Sequence[int]) -> Any:
+        """A device of this host that has this entry of the first axes, if any does."""
+        shape = [1] * len(index)
+        overlaps = self._overlaps(splits_of(parameter)[: len(index)], index, shape)
+        return next((device for device, _, _ in overlaps), None)
+
+    def write(self, parameter: Parameter, piece: Any, corner: Sequence[int]) -> None:
+        """`piece` starts at `corner` of the whole array, and may lack its first axes.
+
+        A `TensorStore` is read only as far as this host holds it.
+        """
+        lacking = len(corner) - len(piece.shape)
+        shape = (*[1] * lacking, *piece.shape)
+        for device, place, slices in self._overlaps(splits_of(parameter), corner, shape):
+            is_whole = all(one == slice(0, size) for one, size in zip(slices, shape, strict=True))
+            part = piece if is_whole else piece[slices[lacking:]]
+            self._parts[device, id(parameter)].write(part, place)
+
+    def finish(self) -> None:
+        for one in self._parameters:
+            parts = [self._parts[device, id(one)].finished() for device in self._coordinates]
+            sharding = NamedSharding(self._mesh, partition_spec(one))
+            one.set_value(
+                jax.make_array_from_single_device_arrays(parts_together(one), sharding, parts)
+            )
+
+    def _overlaps(
+        self, splits: Sequence[Split], corner: Sequence[int], shape: Sequence[int]
+    ) -> Iterator[tuple[Any, tuple[int, ...], tuple[slice, ...]]]:
+        """The blocks of a piece that devices hold: where each goes, and its slice of the piece."""
+
+        def along(device: Any, split: Split, first: int, size: int) -> Iterator[tuple[int, slice]]:
+            part = 0
+            for name in split.mesh_axes:
+                part = part * self._mesh.shape[name] + self._coordinates[device][name]
+            for place, run in split.runs[part]:
+                start, stop = max(run.start, first), min(run.stop, first + size)
+                if start < stop:
+                    yield place + start - run.start, slice(start - first, stop - first)
+
+        for device in self._coordinates:
+            axes = (along(device, *axis) for axis in zip(splits, corner, shape, strict=True))
+            for block in itertools.product(*axes):
+                place, slices = zip(*block, strict=True)
+                yield device, place, slices
+
+
+class _InDevice:
+    def __init__(self, like: Any, device: Any) -> None:
+        self._device = device
+        with jax.default_device(device):  # or it would be made on the first device, and copied
+            self._array: jax.Array = jax.device_put(jnp.zeros_like(like), device)
+
+    def write(self, part: Any, place: Sequence[int]) -> None:
+        part = jax.device_put(
+            part if isinstance(part, jax.Array) else np.asarray(part), self._device
+        )
+        update = _compiled_update(self._device.platform)
+        # Unawaited, pieces would pile up in the device's queue.
+        self._array = update(self.finished(), part, np.array(place, np.int32))
+
+    def finished(self) -> jax.Array:
+        return self._array.block_until_ready()
+
+
+class _InHost:
+    """A CPU takes an aligned NumPy array with no copy, and NumPy asks for huge pages."""
+
+    def __init__(self, like: Any, device: Any) -> None:
+        size = math.prod(like.shape) * like.dtype.itemsize
+        memory = np.zeros(size + _HOST_ALIGNMENT, np.uint8)
+        aligned = memory[-memory.ctypes.data % _HOST_ALIGNMENT :][:size]
+        self._array, self._device = aligned.view(like.dtype).reshape(like.shape), device
+
+    def write(self, part: Any, place: Sequence[int]) -> None:
+        lacking = len(place) - len(part.shape)
+        spans = (slice(at, at + n) for at, n in zip(place[lacking:], part.shape, strict=True))
+        target = self._array[*place[:lacking], *spans]
+        if isinstance(part, tensorstore.TensorStore):
+            source = tensorstore.cast(part.translate_to[0], target.dtype)
+            tensorstore.array(target, copy=False, write=True).write(source).result()
+        else:
+            target[...] = part
+
+    def finished(self) -> jax.Array:
+        array: jax.Array = jax.device_put(self._array, self._device, may_alias=True)
+        return array
+
+
+def _allocate(like: Any, device: Any) -> _InDevice | _InHost:
+    return (_InHost if device.platform == "cpu" else _InDevice)(like, device)
+
+
+@functools.cache
+def _compiled_update(platform: str) -> Callable[..., jax.Array]:
+    def update(whole: jax.Array, part: jax.Array, place: jax.Array) -> jax.Array:
+        part = jnp.array(part, whole.dtype, ndmin=whole.ndim)
+        return lax.dynamic_update_slice(whole, part, list(place))
+
+    return jax.jit(update, donate_argnums=0, compiler_options=compiler_options(platform))

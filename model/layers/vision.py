@@ -1,0 +1,164 @@
+"""The vision tower: from an image's patches to features that stand in for tokens."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.typing import DTypeLike
+
+from callwright.kernels_pallas.common.precision import precision_for
+from callwright.kernels_pallas.gated_attention.reference import rotate
+from callwright.model.config import VisionConfig
+from callwright.model.layers.rms_norm import Dense
+from callwright.model.layers.rope import RotaryConfig, rotation
+from callwright.model.sharding.parameters import parameter
+
+_COLOURS = 3
+_QUERIES_AT_ONCE = 256
+
+
+class Patches(NamedTuple):
+    """Those of one token are adjacent. Padding follows the image's own."""
+
+    pixels: jax.Array | np.ndarray  # [patches, colours, patch size ** 2], normalized
+    places: jax.Array | np.ndarray  # [patches, 2] row and column
+    grid: jax.Array | np.ndarray  # [2] how many rows and columns there are
+
+
+def cut_patches(pixels: np.ndarray, config: VisionConfig, token_count: int) -> Patches:
+    """From [height, width, colours], whose sides are whole tokens, padded to so many tokens."""
+    size, merge = config.patch_size, config.merge_size
+    rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
+
+    def in_token_order(per_patch: np.ndarray) -> np.ndarray:
+        blocks = per_patch.reshape(rows // merge, merge, columns // merge, merge, -1).swapaxes(1, 2)
+        flat = blocks.reshape(rows * columns, -1)
+        return np.pad(flat, [(0, token_count * merge**2 - len(flat)), (0, 0)])
+
+    patches = pixels.reshape(rows, size, columns, size, _COLOURS).transpose(0, 2, 4, 1, 3)
+    return Patches(
+        in_token_order(patches).reshape(-1, _COLOURS, size**2),
+        in_token_order(np.indices((rows, columns), np.int32).transpose(1, 2, 0)),
+        np.array([rows, columns], np.int32),
+    )
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, layers: int, size: int) -> None:
+        self.scale = parameter(layers, size)
+        self.bias = parameter(layers, size)
+
+    def __call__(self, x: jax.Array, layer: jax.Array | int) -> jax.Array:
+        x -= x.mean(-1, keepdims=True)
+        x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)
+        return x * self.scale[...][layer] + self.bias[...][layer]
+
+
+class Merger(nnx.Module):
+    """Joins a token's patches, and projects them to the decoder's width."""
+
+    def __init__(
+        self,
+        config: VisionConfig,
+        layers: int,
+        outputs: int,
+        dtype: DTypeLike,
+        *,
+        norms_joined: bool,
+    ) -> None:
+        self.width = width = config.hidden_size * config.merge_size**2
+        self.norm = LayerNorm(layers, width if norms_joined else config.hidden_size)
+        self.up = Dense(layers, width, width, dtype, bias=True)
+        self.down = Dense(layers, outputs, width, dtype, bias=True)
+
+    def __call__(self, x: jax.Array, layer: int) -> jax.Array:
+        x = self.norm(x.reshape(-1, self.norm.scale.shape[1]), layer).reshape(-1, self.width)
+        return self.down(jax.nn.gelu(self.up(x, layer), approximate=False), layer)
+
+
+class VisionTower(nnx.Module):
+    """Never quantized: it is a hundredth of the model, and runs once for an image."""
+
+    def __init__(self, config: VisionConfig, outputs: int, dtype: DTypeLike) -> None:
+        layers, hidden = config.layer_count, config.hidden_size
+        self.config, self.dtype = config, dtype
+        patch_inputs = _COLOURS * config.frames_per_patch * config.patch_size**2
+        self.embedding = Dense(1, hidden, patch_inputs, dtype, bias=True)
+        self.positions = parameter(1, config.position_count, hidden)
+        self.attention_norm, self.mlp_norm = LayerNorm(layers, hidden), LayerNorm(layers, hidden)
+        self.mixed = Dense(layers, 3 * hidden, hidden, dtype, bias=True)
+        self.output = Dense(layers, hidden, hidden, dtype, bias=True)
+        self.up = Dense(layers, config.mlp_width, hidden, dtype, bias=True)
+        self.down = Dense(layers, hidden, config.mlp_width, dtype, bias=True)
+        self.merger = Merger(config, 1, outputs, dtype, norms_joined=False)
+        deep = len(config.deep_layers)
+        self.deep_mergers = (
+            Merger(config, deep, outputs, dtype, norms_joined=True) if deep else None
+        )
+
+    def __call__(self, patches: Patches) -> jax.Array:
+        """[1 + deep layers, tokens, the decoder's hidden size]."""
+        config, (pixels, places, grid) = self.config, map(jnp.asarray, patches)
+        # A still image is a video whose frames are all the same.
+        frames = jnp.repeat(pixels[:, :, None], config.frames_per_patch, axis=2)
+        x = self.embedding(frames.reshape(len(frames), -1), 0) + self._positions(places, grid)
+        half = RotaryConfig(10_000.0, config.hidden_size // config.heads // 2)
+        turns = jnp.concatenate([rotation(half, axis) for axis in places.T], axis=-1)
+        is_real = jnp.arange(len(x)) < grid.prod()
+
+        def run_layer(
+            layer: jax.Array, carry: tuple[jax.Array, jax.Array]
+        ) -> tuple[jax.Array, jax.Array]:
+            x, tapped = carry
+            x += self._attend(self.attention_norm(x, layer), turns, is_real, layer)
+            x += self.down(jax.nn.gelu(self.up(self.mlp_norm(x, layer), layer)), layer)
+            is_tapped = jnp.array(config.deep_layers, int) == layer
+            return x, jnp.where(is_tapped[:, None, None], x, tapped)
+
+        tapped = jnp.zeros((len(config.deep_layers), *x.shape))
+        x, tapped = lax.fori_loop(0, config.layer_count, run_layer, (x, tapped))
+        features = [self.merger(x, 0)]
+        if self.deep_mergers is not None:
+            features += (self.deep_mergers(one, index) for index, one in enumerate(tapped))
+        return jnp.stack(features).astype(self.dtype)
+
+    def _positions(self, places: jax.Array, grid: jax.Array) -> jax.Array:
+        """The learned square of positions, stretched over the image and read bilinearly."""
+        side = math.isqrt(self.config.position_count)
+        table = self.positions[...].reshape(side, side, -1)
+        exact = places * (side - 1) / jnp.maximum(grid - 1, 1)
+        total = jnp.zeros((len(places), table.shape[-1]))
+        for corner in np.ndindex(2, 2):
+            nearby = exact.astype(int) + np.array(corner)
+            weights = (1 - jnp.abs(exact - nearby)).prod(-1, keepdims=True)
+            total += weights * table[tuple(jnp.minimum(nearby, side - 1).T)]
+        return total
+
+    def _attend(
+        self, x: jax.Array, turns: jax.Array, is_real: jax.Array, layer: jax.Array
+    ) -> jax.Array:
+        queries, keys, values = (
+            self.mixed(x, layer).reshape(len(x), 3, self.config.heads, -1).swapaxes(0, 1)
+        )
+        queries, keys, values = (
+            one.astype(self.dtype) for one in (rotate(queries, turns), rotate(keys, turns), values)
+        )
+
+        def product(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
+            precision = precision_for(self.dtype)
+            return jnp.einsum(
+                pattern, left, right, precision=precision, preferred_element_type=jnp.float32
+            )
+
+        def attend(query: jax.Array) -> jax.Array:
+            scores = product("hd,khd->hk", query, keys) * query.shape[-1] ** -0.5
+            return product(
+                "hk,khd->hd", jax.nn.softmax(scores, where=is_real).astype(self.dtype), values
+            )
+
+        mixed = lax.map(attend, queries, batch_size=min(_QUERIES_AT_ONCE, len(x)))
+        return self.output(mixed.reshape(x.shape), layer)

@@ -1,0 +1,1 @@
+"""Tensor and expert parallelism: logical axes, and the mesh that they map to."""

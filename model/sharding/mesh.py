@@ -1,0 +1,54 @@
+"""Chooses a mesh that divides the model."""
+
+from callwright.model.config import ModelConfig
+from callwright.model.errors import MeshError
+from callwright.model.sharding.partition import Partition
+
+
+def choose_partition(
+    config: ModelConfig,
+    device_count: int,
+    *,
+    tensor: int | None = None,
+    expert: int | None = None,
+    use_all: bool = False,
+) -> Partition:
+    """By default as many devices as can be used, with as many of them as can be splitting heads.
+
+    If one size is given, the other is 1, or with `use_all` whatever takes in every device.
+    """
+    counts = [device_count] if use_all else range(device_count, 0, -1)
+    candidates = (Partition(n // t, t) for n in counts for t in range(n, 0, -1) if n % t == 0)
+    possible = [one for one in candidates if not _obstacle(config, one)]
+    if possible and not (tensor or expert):
+        return possible[0]
+
+    rest = max(1, device_count // (tensor or expert or 1)) if use_all else 1
+    asked = Partition(expert or (rest if tensor else 1), tensor or rest)
+    if asked in possible:
+        return asked
+    obstacle = _obstacle(config, asked) or f"it takes {asked.device_count} devices"
+    raise MeshError(
+        f"{_flags(asked)} cannot run this model on {device_count} "
+        f"device{'s' * (device_count > 1)}: {obstacle}. "
+        f"The meshes that can: {'; '.join(map(_flags, possible)) or 'none'}"
+    )
+
+
+def _obstacle(config: ModelConfig, partition: Partition) -> str | None:
+    parts, delta = partition.tensor, config.delta
+    own, shared = {"attention": config.heads}, {"KV": config.kv_heads}
+    if delta:
+        own["DeltaNet"], shared["DeltaNet key"] = delta.heads, delta.key_heads
+    for kind, count in (own | shared).items():
+        if count % parts and (kind in own or parts % count):
+            return f"its {count} {kind} heads do not divide among {parts} devices"
+    if config.experts is None:
+        return "it has no experts" if partition.expert > 1 else None
+    if config.experts.count % partition.expert:
+        return f"its {config.experts.count} experts do not divide among {partition.expert} devices"
+    return None
+
+
+def _flags(partition: Partition) -> str:
+    return f"--tensor-parallel {partition.tensor} --expert-parallel {partition.expert}"

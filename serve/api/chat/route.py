@@ -1,0 +1,136 @@
+"""POST /v1/chat/completions."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+
+from callwright.serve.api.chat.request import ChatBody
+from callwright.serve.api.common.generation_fields import (
+    finite,
+    reply_header,
+    token_label,
+    usage_json,
+)
+from callwright.serve.api.common.replies import OpenAiCompletion
+from callwright.serve.api.common.tools import custom_input
+from callwright.serve.api.common.wire import Json, new_id, validated
+from callwright.serve.api.service import Service
+from callwright.serve.chat.blocks import Block, Change
+from callwright.serve.chat.turn import Progress
+from callwright.serve.engine.request import ScoredToken
+from callwright.toolcalls.events import as_json
+
+_FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls", None: None}
+_FIELDS = {"reasoning": "reasoning_content", "text": "content"}
+
+
+class ChatCompletion(OpenAiCompletion):
+    def __init__(self, service: Service, fields: Json) -> None:
+        self._body = body = validated(ChatBody, fields)
+        self.is_streamed, self._tokenizer = body.stream, service.engine.tokenizer
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self._header = reply_header("chatcmpl-", kind, service.model_name)
+        conversation, self._tools = body.read()
+        self._turn = service.turn(
+            self._header["id"],
+            conversation,
+            body,
+            count=body.n,
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            stop=body.stop,
+            top_logprobs=body.top_logprobs if body.logprobs else None,
+            previewed=self._tools.function_names if body.stream_arguments else (),
+        )
+        self._calls: list[list[Block]] = [[] for _ in range(body.n)]
+        self._unfinished = set(range(body.n))
+
+    async def events(self) -> AsyncGenerator[Json]:
+        for reply in range(self._body.n):
+            yield self._chunk(reply, {"role": "assistant", "content": ""})
+        async with contextlib.aclosing(self._turn.run()) as steps:
+            async for progress in steps:
+                reply = progress.reply
+                delta = self._delta(progress.changes, self._calls[reply])
+                if delta or self._body.logprobs:
+                    yield self._chunk(reply, delta, logprobs=self._logprobs([progress]))
+                if progress.finish:
+                    last = self._chunk(reply, {}, finish_reason=_FINISH_REASONS[progress.finish])
+                    if self._unfinished != {reply}:
+                        self._unfinished.remove(reply)
+                        yield last
+        if self._body.stream_options.include_usage:
+            yield last
+            last = {**self._header, "choices": [], "usage": usage_json(self._turn.usage)}
+        yield {**last, "diagnostics": as_json(self._turn.diagnostics)}
+
+    async def whole(self) -> Json:
+        replies: list[list[Progress]] = [[] for _ in range(self._body.n)]
+        async for progress in self._turn.run():
+            replies[progress.reply].append(progress)
+        choices = [
+            {
+                "index": index,
+                "message": self._message(self._turn.blocks(index)),
+                "logprobs": await asyncio.to_thread(self._logprobs, reply),
+                "finish_reason": _FINISH_REASONS[reply[-1].finish],
+            }
+            for index, reply in enumerate(replies)
+        ]
+        usage, diagnostics = usage_json(self._turn.usage), as_json(self._turn.diagnostics)
+        return {**self._header, "choices": choices, "usage": usage, "diagnostics": diagnostics}
+
+    def keep_alive(self) -> Json:
+        return self._chunk(min(self._unfinished), {})
+
+    def _message(self, blocks: Sequence[Block]) -> Json:
+        calls = [self._call(block, block.text) for block in blocks if block.call]
+        message: Json = {"role": "assistant", "content": None if calls else ""}
+        for kind, field in _FIELDS.items():
+            if text := "".join(block.text for block in blocks if block.kind == kind):
+                message[field] = text
+        return message | {"tool_calls": calls} if calls else message
+
+    def _delta(self, changes: Sequence[Change], begun: list[Block]) -> Json:
+        delta: Json = {}
+        growth: dict[Block, str] = {}
+        for change in changes:
+            growth[change.block] = growth.get(change.block, "") + change.text
+        for block, text in growth.items():
+            if not text:
+                continue
+            if block.kind != "call":
+                delta[_FIELDS[block.kind]] = delta.get(_FIELDS[block.kind], "") + text
+                continue
+            call: Json = {"function": {"arguments": text}}
+            if block not in begun:
+                begun.append(block)
+                call = self._call(block, text)
+            delta.setdefault("tool_calls", []).append({"index": len(begun) - 1, **call})
+        return delta
+
+    def _call(self, block: Block, arguments: str) -> Json:
+        kind = self._tools.origins[block.name].kind
+        fields = {"arguments": arguments}
+        if kind == "custom" and block.call:
+            fields = {"input": custom_input(block.call.arguments)}
+        return {"id": new_id("call_"), "type": kind, kind: {"name": block.name, **fields}}
+
+    def _chunk(self, reply: int, delta: Json, **fields: object) -> Json:
+        choice = {"index": reply, "delta": delta, "finish_reason": None, **fields}
+        return {**self._header, "choices": [choice]}
+
+    def _logprobs(self, progress: Sequence[Progress]) -> Json | None:
+        def entry(token: int, logprob: float) -> Json:
+            label, data = token_label(self._tokenizer, token), self._tokenizer.token_bytes(token)
+            return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
+
+        def with_alternatives(score: ScoredToken) -> Json:
+            top = [entry(*alternative) for alternative in score.top]
+            return entry(score.token, score.logprob) | {
+                "top_logprobs": top,
+                "forced": score.is_forced,
+            }
+
+        if not self._body.logprobs:
+            return None
+        return {"content": [with_alternatives(s) for one in progress for s in one.output.tokens]}

@@ -1,0 +1,127 @@
+"""POST /v1/messages, and its count of tokens."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Iterator
+
+from callwright.serve.api.common.content import seal
+from callwright.serve.api.common.replies import Reply
+from callwright.serve.api.common.wire import Failure, Json, new_id, validated
+from callwright.serve.api.messages.reader import MessagesReader
+from callwright.serve.api.messages.request import MessagesBody
+from callwright.serve.api.service import Service
+from callwright.serve.chat.blocks import Block, Change
+from callwright.serve.chat.turn import Progress
+from callwright.toolcalls.events import as_json
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "calls": "tool_use", None: None}
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+def count_tokens(service: Service, fields: Json) -> Json:
+    conversation = MessagesReader(validated(MessagesBody, fields)).read()
+    return {"input_tokens": len(service.prompts.tokens(conversation))}
+
+
+class MessagesReply(Reply):
+    def __init__(self, service: Service, fields: Json) -> None:
+        body = validated(MessagesBody, fields)
+        reader = MessagesReader(body)
+        self.is_streamed = body.stream
+        self._shows_thinking = body.thinking is None or body.thinking.display != "omitted"
+        self._header = {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": service.model_name,
+        }
+        self._turn = service.turn(
+            self._header["id"],
+            reader.read(),
+            body,
+            max_tokens=body.max_tokens,
+            stop=body.stop_sequences,
+            previewed=reader.tools.function_names if body.stream_arguments else reader.eager_tools,
+        )
+        self._index = -1
+
+    async def events(self) -> AsyncGenerator[Json]:
+        start: Json = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+        yield {"type": "message_start", "message": self._header | start}
+        async with contextlib.aclosing(self._turn.run()) as steps:
+            async for progress in steps:
+                for change in progress.changes:
+                    for event in self._block_events(change):
+                        yield event | {"index": self._index}
+        ending = {"delta": _stop(progress), "usage": self._usage()}
+        yield {"type": "message_delta", **ending, "diagnostics": self._diagnostics()}
+        yield {"type": "message_stop"}
+
+    async def whole(self) -> Json:
+        *_, last = [progress async for progress in self._turn.run()]
+        content = [self._content(block, is_whole=True) for block in self._turn.blocks(0)]
+        ending = {"usage": self._usage(), "diagnostics": self._diagnostics()}
+        return {**self._header, "content": content, **_stop(last), **ending}
+
+    def keep_alive(self) -> Json:
+        return {"type": "ping"}
+
+    def failed(self, failure: Failure) -> Json:
+        return failure.for_anthropic()
+
+    def _block_events(self, change: Change) -> Iterator[Json]:
+        block = change.block
+        if change.stage == "begin":
+            self._index += 1
+            yield {
+                "type": "content_block_start",
+                "content_block": self._content(block, is_whole=False),
+            }
+        elif change.stage == "end":
+            if block.kind == "reasoning":
+                yield _delta("signature_delta", "signature", seal(block.text))
+            yield {"type": "content_block_stop"}
+        elif block.kind != "reasoning" or self._shows_thinking:
+            yield _delta(*_DELTAS[block.kind], change.text)
+
+    def _content(self, block: Block, *, is_whole: bool) -> Json:
+        text = block.text if is_whole else ""
+        if block.kind == "text":
+            return {"type": "text", "text": text}
+        if block.kind == "reasoning":
+            shown = text if self._shows_thinking else ""
+            return {"type": "thinking", "thinking": shown, "signature": seal(text) if text else ""}
+        arguments = block.call.arguments if is_whole and block.call else {}
+        return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": arguments}
+
+    def _usage(self) -> Json:
+        usage = self._turn.usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.output_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+    def _diagnostics(self) -> Json:
+        """This protocol has a field of the same name already, and it is an object."""
+        return {"cache_miss_reason": None, "entries": as_json(self._turn.diagnostics)}
+
+
+def _delta(kind: str, field: str, text: str) -> Json:
+    return {"type": "content_block_delta", "delta": {"type": kind, field: text}}
+
+
+def _stop(last: Progress) -> Json:
+    stop = last.output.stop_string if last.finish == "stop" else None
+    reason = "stop_sequence" if stop else _STOP_REASONS[last.finish]
+    return {"stop_reason": reason, "stop_sequence": stop}

@@ -1,0 +1,95 @@
+"""A reply's blocks as Responses items, and the events that build each one."""
+
+from collections.abc import Iterator
+
+from callwright.serve.api.common.content import seal
+from callwright.serve.api.common.tools import Origin, custom_input
+from callwright.serve.api.common.wire import Json, new_id, without_nulls
+from callwright.serve.chat.blocks import Block, Change
+
+# For each type of item: its id's prefix, the stem of its events, and the field that they fill.
+_TYPES = {
+    "message": ("msg_", "response.output_text", "text"),
+    "reasoning": ("rs_", "response.reasoning_text", "text"),
+    "function_call": ("fc_", "response.function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc_", "response.custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc_", None, "arguments"),
+}
+_TYPE_OF_KIND = {
+    "text": "message",
+    "reasoning": "reasoning",
+    "function": "function_call",
+    "custom": "custom_tool_call",
+    "tool_search": "tool_search_call",
+}
+
+
+class Item:
+    def __init__(self, block: Block, origin: Origin | None, index: int) -> None:
+        self._block, self._origin, self._index = block, origin, index
+        self._type = _TYPE_OF_KIND[origin.kind if origin else block.kind]
+        prefix, self._stem, self._field = _TYPES[self._type]
+        self._id, self._call_id = new_id(prefix), new_id("call_")
+
+    def events(self, change: Change, *, is_cut: bool) -> Iterator[Json]:
+        """`is_cut` says that the token limit ended the item."""
+        has_part = self._origin is None
+        if change.stage == "begin":
+            yield self._item_event("added", self._item("", "in_progress"))
+            if has_part:
+                yield self._event("response.content_part.added", part=self._part(""))
+        elif change.stage == "grow" and self._stem:
+            # A custom tool's call is never shown in part, so its one piece is all of it.
+            text = self._text if self._type == "custom_tool_call" else change.text
+            yield self._text_event("delta", delta=text)
+        elif change.stage == "end":
+            is_whole = not is_cut if has_part else self._block.call is not None
+            if self._stem and (has_part or is_whole):
+                yield self._text_event("done", **{self._field: self._text})
+            if has_part:
+                yield self._event("response.content_part.done", part=self._part(self._text))
+            yield self._item_event(
+                "done", self._item(self._text, "completed" if is_whole else "incomplete")
+            )
+
+    @property
+    def so_far(self) -> Json:
+        part = {"content": [self._part(self._text)]} if self._origin is None else {}
+        return self._item(self._text, "in_progress") | part
+
+    @property
+    def _text(self) -> str:
+        if self._type == "custom_tool_call" and self._block.call:
+            return custom_input(self._block.call.arguments)
+        return self._block.text
+
+    def _item(self, text: str, status: str) -> Json:
+        item: Json = {"id": self._id, "type": self._type, "status": status}
+        content = [] if status == "in_progress" else [self._part(text)]
+        if self._type == "message":
+            return item | {"role": "assistant", "content": content}
+        if self._origin is None:
+            sealed = {"encrypted_content": seal(text)} if content else {}
+            return item | {"summary": [], "content": content, **sealed}
+        item["call_id"] = self._call_id
+        if self._type == "tool_search_call":
+            arguments = self._block.call.arguments if self._block.call else {}
+            return item | {"execution": "client", "arguments": arguments}
+        names = {"name": self._origin.name, "namespace": self._origin.namespace}
+        return item | without_nulls(names) | {self._field: text}
+
+    def _part(self, text: str) -> Json:
+        if self._type == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+
+    def _item_event(self, stage: str, item: Json) -> Json:
+        return {"type": f"response.output_item.{stage}", "output_index": self._index, "item": item}
+
+    def _text_event(self, stage: str, **fields: object) -> Json:
+        logprobs: Json = {"logprobs": []} if self._type == "message" else {}
+        return self._event(f"{self._stem}.{stage}", **fields, **logprobs)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        part = {"content_index": 0} if self._origin is None else {}
+        return {"type": kind, "item_id": self._id, "output_index": self._index, **part, **fields}

@@ -1,0 +1,57 @@
+"""Routes that show how text becomes a prompt."""
+
+from pydantic import AliasChoices, Field
+
+from callwright.serve.api.chat.request import ChatBody
+from callwright.serve.api.common.generation_fields import token_label
+from callwright.serve.api.common.wire import Fields, Json, Many, validated
+from callwright.serve.api.service import Service
+from callwright.serve.errors import RequestError
+from callwright.serve.limits import check_limit
+
+
+class TokenizeBody(Fields):
+    """Other servers have these routes under two sets of field names, so both are taken."""
+
+    content: str = Field(validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = Field(
+        False, validation_alias=AliasChoices("add_special", "add_special_tokens")
+    )
+
+
+class DetokenizeBody(Fields):
+    tokens: Many[int]
+
+
+def tokenize(service: Service, fields: Json) -> Json:
+    tokenizer = service.engine.tokenizer
+    if fields.get("messages") is not None:
+        tokens = _prompt_tokens(service, fields)
+    else:
+        body = validated(TokenizeBody, fields)
+        check_limit("text_characters", len(body.content), "content", "content")
+        tokens = tokenizer.encode(body.content, add_special_tokens=body.add_special)
+    pieces = ({"id": token, "piece": token_label(tokenizer, token)} for token in tokens)
+    return {
+        "tokens": list(pieces) if fields.get("with_pieces") else tokens,
+        "count": len(tokens),
+        "max_model_len": service.engine.limits.max_context,
+    }
+
+
+def detokenize(service: Service, fields: Json) -> Json:
+    tokens, size = validated(DetokenizeBody, fields).tokens, service.engine.config.vocabulary_size
+    for token in tokens:
+        if not 0 <= token < size:
+            message = f"tokens has the id {token}, but ids run from 0 to {size - 1}"
+            raise RequestError(message, param="tokens")
+    text = service.engine.tokenizer.decode(tokens)
+    return {"content": text, "prompt": text}
+
+
+def apply_template(service: Service, fields: Json) -> Json:
+    return {"prompt": service.engine.tokenizer.decode(_prompt_tokens(service, fields))}
+
+
+def _prompt_tokens(service: Service, fields: Json) -> list[int]:
+    return service.prompts.tokens(validated(ChatBody, fields).read()[0])

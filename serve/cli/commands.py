@@ -1,0 +1,53 @@
+"""The `callwright` command. Heavy imports wait until a subcommand needs them."""
+
+import argparse
+import importlib.metadata
+import logging
+import sys
+from collections.abc import Sequence
+
+from callwright.serve.cli.bench import add_bench_arguments, run_bench
+from callwright.serve.cli.convert import add_convert_arguments, run_convert
+from callwright.serve.cli.parse import add_parse_arguments, run_parse
+from callwright.serve.cli.plan import add_plan_arguments, run_plan
+from callwright.serve.cli.serve import add_serve_arguments, run_serve
+from callwright.serve.errors import EXPLAINED
+from callwright.serve.telemetry.logs import CLOCK, LINE
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    logging.basicConfig(format=LINE, datefmt=CLOCK)
+    logging.getLogger("callwright").setLevel(logging.INFO)
+    try:
+        return int(options.run(options))
+    except EXPLAINED as error:
+        print(f"callwright: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="callwright", description="An inference server that does not lose tool calls."
+    )
+    version = importlib.metadata.version("callwright")
+    parser.add_argument("--version", action="version", version=f"callwright {version}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, add_arguments, run, summary in (
+        ("serve", add_serve_arguments, run_serve, "serve a model over HTTP"),
+        ("plan", add_plan_arguments, run_plan, "tell whether a model fits a machine, with neither"),
+        ("bench", add_bench_arguments, run_bench, "time a server or a local model"),
+        ("convert", add_convert_arguments, run_convert, "save a checkpoint that loads quickly"),
+        (
+            "parse",
+            add_parse_arguments,
+            run_parse,
+            "find the calls in model output, loading no model",
+        ),
+    ):
+        command = commands.add_parser(name, help=summary, allow_abbrev=False)
+        command.set_defaults(run=run)
+        add_arguments(command)
+    return parser

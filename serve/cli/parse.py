@@ -1,0 +1,119 @@
+"""`callwright parse`: the server's parser, on text from a file or the terminal."""
+
+import argparse
+import dataclasses
+import functools
+import json
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from callwright.serve.cli.plugins import load_dialect
+from callwright.toolcalls.dialects import DIALECTS
+from callwright.toolcalls.events import Parsed
+from callwright.toolcalls.json_text import write_json
+from callwright.toolcalls.parser.streaming import Stopped, parse
+from callwright.toolcalls.toolbox import Toolbox
+
+
+class _Case(pydantic.BaseModel):
+    text: str
+    tools: list[dict[str, Any]]
+    format: str
+    starts_in_reasoning: bool
+    stopped: Stopped
+
+
+def add_parse_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Reads JSON Lines of {text, tools, format, starts_in_reasoning, stopped} on standard "
+        "input, and writes {content, reasoning, calls, diagnostics} for each. The flags give the "
+        "values that a line leaves out."
+    )
+    add = parser.add_argument
+    add("--text", action="store_true", help="read one pasted output instead, and explain it")
+    add(
+        "--tools", type=Path, metavar="FILE", help="a JSON list of tools, or a request that has one"
+    )
+    add("--tool", action="append", default=[], metavar="NAME", help="declare a tool by name alone")
+    add(
+        "--format",
+        default="qwen_xml",
+        help=f"{', '.join(DIALECTS)}, or file.py:NAME (default: %(default)s)",
+    )
+    add("--starts-in-reasoning", action="store_true", help="the prompt ended inside <think>")
+    add("--stopped", choices=("eos", "length"), default="eos", help="(default: %(default)s)")
+
+
+def run_parse(options: argparse.Namespace) -> int:
+    try:
+        defaults = vars(options) | {"tools": _declared_tools(options)}
+        del defaults["text"]
+        # A line of data may name a dialect, but only the command line may load code.
+        dialects = DIALECTS | {options.format: load_dialect(options.format)}
+        dialects[dialects[options.format].name] = dialects[options.format]
+        parse_case = functools.partial(_parse_case, defaults=defaults, dialects=dialects)
+        if options.text:
+            if sys.stdin.isatty():
+                print("Paste the model's output, then press Ctrl-D.", file=sys.stderr)
+            print(_explain(parse_case({"text": sys.stdin.buffer.read().decode("utf-8-sig")})))
+            return 0
+    except (OSError, ValueError) as error:
+        print(f"callwright: error: {error}", file=sys.stderr)
+        return 1
+
+    status = 0
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        if not line.strip():
+            continue
+        try:
+            result = dataclasses.asdict(parse_case(json.loads(line)))
+        except (ValueError, RecursionError) as error:
+            # Still one line out for each line in, so that the others keep their places.
+            result, status = {"error": f"line {number}: {error}"}, 1
+            hint = " (for a raw model output, use --text)" * isinstance(error, json.JSONDecodeError)
+            print(f"callwright: error: {result['error']}{hint}", file=sys.stderr)
+        print(json.dumps(result), flush=True)
+    return status
+
+
+def _declared_tools(options: argparse.Namespace) -> list[Any]:
+    tools = json.loads(options.tools.read_bytes()) if options.tools else []
+    if isinstance(tools, dict):
+        tools = tools.get("tools", [tools])
+    if not isinstance(tools, list):
+        raise ValueError(f"{options.tools} must hold a list of tools")
+    return [*tools, *({"name": name} for name in options.tool)]
+
+
+def _parse_case(fields: Any, defaults: dict[str, Any], dialects: dict[str, Any]) -> Parsed:
+    if not isinstance(fields, dict):
+        raise ValueError("expected a JSON object")
+    try:
+        case = _Case.model_validate(defaults | {k: v for k, v in fields.items() if v is not None})
+    except pydantic.ValidationError as error:
+        faults = (f"{fault['loc'][0]}: {fault['msg']}" for fault in error.errors())
+        raise ValueError("; ".join(faults)) from error
+    if case.format not in dialects:
+        raise ValueError(f"format must be one of {', '.join(dialects)}, not {case.format!r}")
+    return parse(
+        case.text,
+        Toolbox(case.tools),
+        dialects[case.format],
+        starts_in_reasoning=case.starts_in_reasoning,
+        stopped=case.stopped,
+    )
+
+
+def _explain(parsed: Parsed) -> str:
+    sections = {
+        "Reasoning": parsed.reasoning,
+        "Content": parsed.content,
+        "Calls": "\n".join(f"{c.name} {write_json(c.arguments)}" for c in parsed.calls) or "(none)",
+        "Diagnostics": "\n".join(f"{d.code}: {d.message}" for d in parsed.diagnostics),
+    }
+    shown = (f"{title}\n{textwrap.indent(text, '  ')}" for title, text in sections.items() if text)
+    return "\n".join(shown)

@@ -1,0 +1,83 @@
+"""The arguments and the output of `callwright plan`."""
+
+import argparse
+import dataclasses
+import json
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from callwright.serve.cli.flags import add_engine_flags, argument_type, engine_options
+from callwright.serve.planning.targets import keep_off_the_hardware, target_named
+
+if TYPE_CHECKING:
+    from callwright.serve.planning.plan import DeploymentPlan
+
+
+def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="as for serve, or a config.json by itself")
+    parser.add_argument(
+        "--target",
+        required=True,
+        type=argument_type(target_named),
+        help="v5e, v6e, h100 or h200, and how many chips, as in v6e-4",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    add_engine_flags(parser)
+
+
+def run_plan(arguments: argparse.Namespace) -> int:
+    keep_off_the_hardware()
+    from callwright.model.checkpoint.files import Checkpoint, read_json
+    from callwright.serve.engine.runner.deployment import abstract_model
+    from callwright.serve.planning.plan import make_plan
+
+    options, path = engine_options(arguments), Path(arguments.model).expanduser()
+    if path.suffix.lower() == ".json" or (path.is_file() and not path.suffix):
+        values, manifest = read_json(path), None
+    else:
+        checkpoint = Checkpoint(arguments.model)
+        values, manifest = checkpoint.read_json("config.json"), checkpoint.manifest
+    model = abstract_model(values, manifest, options, arguments.target.count)
+    plan = make_plan(model, options, arguments.target)
+    print(json.dumps(dataclasses.asdict(plan), indent=2) if arguments.json else as_text(plan))
+    return 0
+
+
+def as_text(plan: "DeploymentPlan") -> str:
+    sizes = (
+        f"  {name.replace('_', ' '):20}{size / 2**30:7.2f} GiB"
+        for name, size in vars(plan.memory_per_chip).items()
+        if size
+    )
+    kernels = (
+        f"  {name:20}{one['implementation']} ({one['reason']})"
+        for name, one in plan.kernels.items()
+    )
+    programs = [
+        f"  {name:20}{one.launches:,} launches, {one.graph_launches} CUDA graphs, "
+        f"{one.host_round_trips} host round trips, {one.intermediate_bytes / 1e9:.2f} GB written"
+        for name, one in plan.programs.items()
+    ]
+    verdict = (
+        f"Fits on {plan.target}." if plan.fits else f"Does not fit on {plan.target}: {plan.reason}."
+    )
+    bound = (
+        f"Lower bound: {plan.ms_per_token_lower_bound:.2f} ms a token, the time to read "
+        f"{plan.bytes_read_per_token / 1e9:.2f} GB a chip at the published bandwidth. It is not a "
+        "measurement, and real steps take longer."
+    )
+    lines = [
+        verdict,
+        f"Weights: {plan.quantize.replace('none', 'unquantized')}, with "
+        f"--tensor-parallel {plan.tensor_parallel} --expert-parallel {plan.expert_parallel}",
+        "Memory per chip:",
+        *sizes,
+        f"Cache: {plan.cache_tokens:,} tokens, for a context of {plan.max_context:,} and "
+        f"{plan.max_batch} requests at once",
+        "Kernels:",
+        *kernels,
+        *(["Programs, as compiled:", *programs] if programs else []),
+        textwrap.fill(bound, 100),
+    ]
+    return "\n".join(lines)

@@ -1,0 +1,144 @@
+"""Runs an engine on a thread of its own, for any number of asyncio clients."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import queue
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+
+from callwright.serve.engine.engine import Engine
+from callwright.serve.engine.request import Output, Request
+from callwright.serve.errors import GenerationError
+
+_Deliver = Callable[[Output], None]
+
+logger = logging.getLogger(__name__)
+
+
+class AsyncEngine:
+    """Only its thread touches the engine. Others send it commands, which run between steps."""
+
+    def __init__(self, engine: Engine, stall_seconds: float | None = None) -> None:
+        """An engine that has work, and gets nowhere for `stall_seconds`, has failed."""
+        self.engine = engine
+        self.failure: str | None = None
+        """Why the engine no longer runs. Anyone may be told, so it has no request's text."""
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._listeners: dict[int, _Deliver] = {}
+        self._clients: set[_Deliver] = set()
+        self._last_progress: float | None = None  # None while there is no work
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+        if stall_seconds:
+            threading.Thread(target=self._watch, args=(stall_seconds,), daemon=True).start()
+
+    def stop(self, seconds: float | None = None) -> bool:
+        """False if a step was still running after so many seconds."""
+        self._commands.put(None)
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def fail(self, reason: str) -> None:
+        """End every open request with an error. Any thread may call it, even if a step hangs."""
+        self.failure = self.failure or reason
+        for deliver in self._clients.copy():
+            deliver(_error(self.failure))
+
+    async def generate(
+        self, requests: Sequence[Request], observe: Callable[[int, Output], None]
+    ) -> AsyncGenerator[tuple[int, Output]]:
+        """Outputs as they come, each with its request's index. Closing this cancels the rest.
+
+        `observe` sees each one when it arrives, however far the reader lags.
+        """
+        loop = asyncio.get_running_loop()
+        outputs: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
+        ids: list[int] = []
+
+        def arrive(index: int, output: Output) -> None:
+            outputs.put_nowait((index, output))
+            observe(index, output)
+
+        def deliver(index: int, output: Output) -> None:
+            with contextlib.suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(arrive, index, output)
+
+        def submit() -> None:
+            try:
+                for index, request in enumerate(requests):
+                    ids.append(self.engine.submit(request))
+                    self._listeners[ids[-1]] = functools.partial(deliver, index)
+            except Exception as error:  # the engine has not taken that one, so it can go on
+                logger.exception("A request could not be submitted")
+                client(_error(f"the request could not be started: {error}"))
+
+        def cancel() -> None:
+            for request_id in ids:
+                if self._listeners.pop(request_id, None):
+                    self.engine.cancel(request_id)
+
+        self._clients.add(client := functools.partial(deliver, 0))
+        try:
+            if self.failure:
+                raise GenerationError(self.failure)
+            self._commands.put(submit)
+            unfinished = len(requests)
+            while unfinished:
+                index, output = await outputs.get()
+                if output.error:
+                    raise output.refusal or GenerationError(output.error)
+                unfinished -= output.finish_reason is not None
+                yield index, output
+        finally:
+            self._clients.remove(client)
+            self._commands.put(cancel)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                if not self._run_commands():
+                    return
+                self._step()
+            except BaseException as error:  # a Rust library's panic is no Exception
+                # The cache was donated to the failed step, so there is no going on.
+                logger.exception("The engine failed")
+                self.fail(f"the engine failed with {type(error).__name__}; see the server's log")
+
+    def _run_commands(self) -> bool:
+        """Wait for work if there is none. False once told to stop."""
+        while (is_idle := self.failure or self.engine.is_idle) or not self._commands.empty():
+            if is_idle:
+                self._last_progress = None
+            if (command := self._commands.get()) is None:
+                return False
+            self._last_progress = self._last_progress or time.monotonic()
+            command()
+        return True
+
+    def _step(self) -> None:
+        running = self.engine.scheduler.running
+        before = [job.computed for job in running]
+        outputs = self.engine.step()
+        # A prefill has no outputs, but an engine that only spins has stalled as well.
+        if outputs or before != [job.computed for job in self.engine.scheduler.running]:
+            self._last_progress = time.monotonic()
+        for output in outputs:
+            if deliver := self._listeners.get(output.request_id):
+                if output.finish_reason:
+                    del self._listeners[output.request_id]
+                deliver(output)
+
+    def _watch(self, seconds: float) -> None:
+        while self._thread.is_alive() and not self.failure:
+            time.sleep(min(seconds / 4, 1))
+            if (last := self._last_progress) and time.monotonic() - last > seconds:
+                reason = f"the engine stalled for {seconds:g} seconds; see --step-timeout"
+                logger.error("Failing: %s", reason)
+                self.fail(reason)
+
+
+def _error(message: str) -> Output:
+    return Output(request_id=-1, finish_reason="error", error=message)

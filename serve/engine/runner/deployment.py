@@ -1,0 +1,133 @@
+"""Puts a model on its devices. Every host does this, and they must come to the same result."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from callwright.kernels_pallas.registry import Kernels
+from callwright.kernels_pallas.selection import check_choice, select_kernels
+from callwright.model.checkpoint.describe import describe_model
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.formats.orbax.manifest import Manifest
+from callwright.model.checkpoint.load import load_weights
+from callwright.model.checkpoint.quantize import Precision
+from callwright.model.checkpoint.random_weights import fill_randomly
+from callwright.model.families import read_config
+from callwright.model.sharding.mesh import choose_partition
+from callwright.model.sharding.parameters import bytes_per_device
+from callwright.model.transformer import Transformer
+from callwright.model.workload import workload_of
+from callwright.serve.engine.images import ImageFormat
+from callwright.serve.engine.runner.hosts import Hosts
+from callwright.serve.engine.runner.image_encoder import ImageEncoder
+from callwright.serve.engine.runner.limits import (
+    EngineLimits,
+    check_cache_dtype,
+    check_weights_fit,
+    free_bytes,
+    plan_limits,
+)
+from callwright.serve.engine.runner.worker import Worker, own_copy
+from callwright.serve.errors import StartupError
+from callwright.serve.options import EngineOptions
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    hosts: Hosts
+    model: Transformer
+    kernels: Kernels
+    limits: EngineLimits
+    shard: Worker
+    encoder: ImageEncoder | None
+
+
+def abstract_model(
+    values: dict[str, Any],
+    manifest: Manifest | None,
+    options: EngineOptions,
+    device_count: int,
+    *,
+    use_all: bool = False,
+) -> Transformer:
+    """The model of a config.json under these options, with no weights yet."""
+    config = read_config(values)
+    config = dataclasses.replace(config, vision=None) if options.text_only else config
+    if options.speculate == "mtp":
+        if config.delta is None or config.streams:
+            raise StartupError(
+                f"--speculate mtp is for the Qwen3.5 family, and this model is {config.family}. "
+                "Try --speculate lookup"
+            )
+        config = dataclasses.replace(config, has_drafter=True)
+    if (options.max_context or 0) > config.max_context:
+        raise StartupError(
+            f"--max-context {options.max_context} is beyond this model's {config.max_context} "
+            "tokens. A YaRN `rope_scaling` in its config.json extends that"
+        )
+    sizes = {"tensor": options.tensor_parallel, "expert": options.expert_parallel}
+    partition = choose_partition(config, device_count, use_all=use_all, **sizes)
+    precision = Precision.named(options.dtype, options.quantize, options.kv_cache_dtype)
+    return describe_model(config, precision, partition, values=values, manifest=manifest)
+
+
+def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Transformer:
+    """Refuse all that can be refused before the weights are fetched."""
+    values = checkpoint.read_json("config.json")
+    converted = checkpoint.manifest.id if checkpoint.manifest else None
+    hosts.agree(options=options, config=values, conversion=converted)
+    model = abstract_model(
+        values, checkpoint.manifest, options, jax.device_count(), use_all=hosts.count > 1
+    )
+    if options.random_weights and model.config.ngrams:
+        raise StartupError("--random-weights cannot make this model's n-gram table")
+    check_cache_dtype(options, jax.default_backend())
+    check_choice(options.kernels, jax.local_devices()[0])
+    check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
+    return model
+
+
+def deploy(
+    checkpoint: Checkpoint,
+    model: Transformer,
+    options: EngineOptions,
+    hosts: Hosts,
+    image_format: ImageFormat | None = None,
+) -> Deployment:
+    """`image_format` is for the first host, which alone runs the vision tower."""
+    partition, mesh = model.partition, model.partition.mesh(jax.devices())
+    logger.info(
+        "Using %d of %d devices (--tensor-parallel %d --expert-parallel %d), each with %.1f GiB",
+        *(mesh.size, jax.device_count(), partition.tensor, partition.expert),
+        bytes_per_device(model) / 2**30,
+    )
+    if options.random_weights:
+        logger.warning("The weights are random, so replies mean nothing")
+        fill_randomly(model, mesh)
+    else:
+        load_weights(checkpoint, model, mesh)
+    kernels = select_kernels(
+        options.kernels, workload_of(model), quantize_activations=options.quantize_activations
+    )
+    for operation, entry in kernels.report().items():
+        logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])
+    hosts.agree(kernels=[entry["implementation"] for entry in kernels.report().values()])
+
+    encoder = ImageEncoder(own_copy(model.vision), image_format) if image_format else None
+    tower_bytes = max(hosts.gather(encoder.working_bytes if encoder else 0))
+    free = free_bytes(mesh.local_devices)
+    limits = plan_limits(model, kernels, options, free and min(hosts.gather(free)), tower_bytes)
+    return Deployment(hosts, model, kernels, limits, Worker(model, kernels, limits, mesh), encoder)
+
+
+def follow(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> None:
+    """On every host but the first: repeat its calls on the model, until it stops."""
+    shard = deploy(checkpoint, describe(checkpoint, options, hosts), options, hosts).shard
+    logger.info("Loaded, and stepping with the first host")
+    for method, arguments in hosts.received():
+        getattr(shard, method)(*arguments)

@@ -1,0 +1,54 @@
+"""The inputs of a step that only some models have: image features and n-gram embeddings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from callwright.model.checkpoint.ngram_table import NgramTable
+from callwright.model.config import ModelConfig
+from callwright.serve.engine.runner.packing import ACCEPTED, SAMPLED
+from callwright.serve.engine.scheduler.scheduler import Chunk
+
+_LONGEST_NGRAM = 64  # more than any table looks back
+
+
+def feature_shape(config: ModelConfig, bucket: int) -> tuple[int, int, int] | None:
+    vision = config.vision
+    return (1 + len(vision.deep_layers), bucket, config.hidden_size) if vision else None
+
+
+def pack_features(chunks: Sequence[Chunk], bucket: int) -> np.ndarray | None:
+    """None with no image: zeros that stay on the device take its place."""
+    features, offset = None, 0
+    for chunk in chunks:
+        for placed in chunk.job.images:
+            first, last = max(placed.start, chunk.start), min(placed.end, chunk.end)
+            if first < last:
+                own = chunk.job.features[placed.start].result()
+                if features is None:
+                    features = np.zeros((len(own), bucket, own.shape[2]), own.dtype)
+                here = slice(offset + first - chunk.start, offset + last - chunk.start)
+                features[:, here] = own[:, first - placed.start : last - placed.start]
+                if last == placed.end:
+                    del chunk.job.features[placed.start]
+        offset += chunk.size
+    return features
+
+
+def pack_ngrams(
+    chunks: Sequence[Chunk], tables: Sequence[NgramTable], bucket: int, feed: Any
+) -> np.ndarray:
+    """`feed` is on the host, if any chunk needs it."""
+    windows = []
+    for row, chunk in enumerate(chunks):
+        past = chunk.job.tokens[max(chunk.start - _LONGEST_NGRAM, 0) : chunk.start]
+        own = chunk.job.tokens[chunk.start : chunk.end]
+        if chunk.unverified is not None:
+            own = [*chunk.unverified[: feed[row, ACCEPTED]], feed[row, SAMPLED]]
+        windows.append(([*past, *own, *chunk.guess], len(past)))
+    embeddings = [
+        np.concatenate([table.embed(tokens, start, len(tokens)) for tokens, start in windows])
+        for table in tables
+    ]
+    return np.pad(embeddings, [(0, 0), (0, bucket - len(embeddings[0])), (0, 0)])

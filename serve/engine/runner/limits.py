@@ -1,0 +1,163 @@
+"""How much the engine takes on at once, from the options and the device's memory."""
+
+import functools
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from callwright.kernels_pallas.registry import Kernels
+from callwright.model.cache.layout import page_and_slot_bytes
+from callwright.model.config import ModelConfig
+from callwright.model.sharding.parameters import bytes_per_device
+from callwright.model.transformer import Transformer
+from callwright.serve.errors import StartupError
+from callwright.serve.options import EngineOptions
+
+_CPU_CACHE_BYTES = 1 << 30
+_CPU_STATE_BYTES = 6 << 30  # what recurrent state takes its shares of
+_SNAPSHOTS_PER_REQUEST = 16
+_INTERPRETED_CACHE_TOKENS = 2048  # an interpreter copies the whole cache on every call
+_PLAIN_STEP_BYTES = 3 << 29  # for activations and logits
+_STEP_TOKENS = 2048
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineLimits:
+    max_context: int
+    max_batch: int
+    step_tokens: int
+    page_size: int
+    page_count: int
+    snapshot_count: int | None = None
+    """None for a model with no recurrent state."""
+
+    @property
+    def state_slots(self) -> int:
+        """One for each running request, then the empty one, then the snapshots."""
+        return 0 if self.snapshot_count is None else self.max_batch + 1 + self.snapshot_count
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.page_count * self.page_size
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.max_context // self.page_size)
+
+    @functools.cached_property
+    def buckets(self) -> list[int]:
+        """The token counts that steps are padded to, each compiled once."""
+        sizes = {4**power for power in range(self.step_tokens.bit_length())} | {2, self.max_batch}
+        return sorted({min(size, self.step_tokens) for size in sizes} | {self.step_tokens})
+
+    def rows_for(self, bucket: int) -> int:
+        return min(bucket, self.max_batch)
+
+
+def step_reserve(config: ModelConfig) -> int:
+    """Bytes for a step of the default size. The compile tests hold real steps to this."""
+    floats = 0  # for each token
+    if delta := config.delta:
+        floats += delta.heads * 4 * (delta.key_size + delta.value_size)
+    if streams := config.streams:
+        floats += 8 * streams.count * config.hidden_size
+    return _PLAIN_STEP_BYTES + 4 * _STEP_TOKENS * floats
+
+
+def check_weights_fit(model: Transformer, devices: Sequence[Any]) -> None:
+    """Refuse a model before its weights are downloaded. `devices` are this host's."""
+    needed, device = bytes_per_device(model), devices[0]
+    if device.platform == "cpu":
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
+    else:
+        available = device.memory_stats()["bytes_limit"]
+    if needed > available:
+        raise StartupError(
+            f"the weights need {needed / 2**30:.1f} GiB on each device ({device.device_kind}), "
+            f"which has {available / 2**30:.1f} GiB. `callwright plan` tells what would fit, with "
+            "--quantize or on more devices"
+        )
+
+
+def check_cache_dtype(options: EngineOptions, platform: str) -> None:
+    if options.kv_cache_dtype == "fp8" and platform == "tpu" and jax.__version_info__ < (0, 12, 1):
+        raise StartupError(
+            f"on a TPU, --kv-cache-dtype fp8 needs jax 0.12.1 or later. The compiler of "
+            f"{jax.__version__} would copy the whole cache in every step"
+        )
+
+
+def free_bytes(devices: Sequence[Any]) -> int | None:
+    """On the fullest device. None for a CPU."""
+    if devices[0].platform == "cpu":
+        return None
+    stats = [device.memory_stats() for device in devices]
+    return int(min(one["bytes_limit"] - one["bytes_in_use"] for one in stats))
+
+
+def plan_limits(
+    model: Transformer,
+    kernels: Kernels,
+    options: EngineOptions,
+    free: int | None,
+    tower_bytes: int = 0,
+) -> EngineLimits:
+    """Fill in what was not given. `free` is what the weights leave of a device; None on a CPU."""
+    on_cpu, free = free is None, _CPU_STATE_BYTES if free is None else free
+    attention = kernels.paged_attention
+    max_context, cache_tokens = options.max_context, options.cache_tokens
+    context = max_context or model.config.max_context
+    bytes_per_page, bytes_per_slot = page_and_slot_bytes(model, kernels)
+    reserve = step_reserve(model.config) + tower_bytes  # the tower runs beside the steps
+    max_batch, snapshot_count = options.max_batch or (8 if on_cpu else 64), None
+    if bytes_per_slot:
+        fifth = max(free - reserve, 0) // 5 // bytes_per_slot
+        max_batch = options.max_batch or max(1, min(max_batch, fifth))
+        snapshot_count = min(fifth, _SNAPSHOTS_PER_REQUEST * max_batch)
+        if options.snapshot_mib:
+            snapshot_count = (options.snapshot_mib << 20) // bytes_per_slot
+        free -= (max_batch + 1 + snapshot_count) * bytes_per_slot
+
+    def pages_for(tokens: int) -> int:
+        return -(-tokens // attention.page_size)
+
+    if on_cpu:
+        page_count = _CPU_CACHE_BYTES // bytes_per_page
+        if attention.implementation != "xla":
+            page_count = min(page_count, pages_for(_INTERPRETED_CACHE_TOKENS))
+        page_count = max(page_count, pages_for(max_context or 1))
+    else:
+        page_count = int(0.95 * (free - reserve)) // bytes_per_page
+        needed = pages_for(cache_tokens or 1) * bytes_per_page
+        if needed > free or (page_count < 1 and not cache_tokens):
+            raise StartupError(
+                f"only {max(free, 0) / 2**30:.1f} GiB of device memory is left for the cache. Try "
+                "--quantize, or less for --cache-tokens, --max-batch or --snapshot-mib"
+            )
+    most_usable = max_batch * pages_for(context)
+    page_count = pages_for(cache_tokens) if cache_tokens else min(page_count, most_usable)
+
+    capacity = page_count * attention.page_size
+    if capacity < context:
+        logger.log(
+            logging.WARNING if max_context else logging.INFO,
+            "The cache holds %d tokens, so the context is cut to that from %d. See --cache-tokens",
+            capacity,
+            context,
+        )
+    return EngineLimits(
+        max_context=min(context, capacity),
+        max_batch=max_batch,
+        step_tokens=min(
+            options.step_tokens or max(max_batch, 256 if on_cpu else _STEP_TOKENS), capacity
+        ),
+        page_size=attention.page_size,
+        page_count=page_count,
+        snapshot_count=snapshot_count,
+    )

@@ -1,0 +1,96 @@
+"""Turns the scheduler's chunks into calls on the model, on every host."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from callwright.model.checkpoint.ngram_table import NgramTable
+from callwright.serve.engine.request import ScoredToken, scored_tokens
+from callwright.serve.engine.runner.deployment import Deployment
+from callwright.serve.engine.runner.extra_inputs import pack_features, pack_ngrams
+from callwright.serve.engine.runner.packing import FEED_WIDTH, NEWEST_PAGES, Packed
+from callwright.serve.engine.scheduler.scheduler import Chunk, Job
+
+_SCORED_AT_ONCE = 64  # prompt tokens; each needs a row of logits
+
+
+class ModelRunner:
+    def __init__(self, deployment: Deployment, ngram_tables: Sequence[NgramTable]) -> None:
+        self._deployment, self._ngram_tables = deployment, ngram_tables
+        self._packer = deployment.shard.programs.packer
+        self._page_counts = [0] * deployment.limits.max_batch  # in each slot's table on the device
+
+    def warm_up(self) -> Iterator[jax.Array]:
+        """Compile every shape that a request can reach, yielding its logits. Page 0 is spoiled."""
+        limits = self._deployment.limits
+        chunks = [Chunk(Job(0, [0], pages=array("i", [0]), slot=0), 0, 1, admitted=True)]
+        for bucket in tqdm(limits.buckets[::-1], desc="Compiling", unit="shape"):
+            logits, hidden = self.forward(chunks, bucket=bucket)
+            if self._deployment.model.drafter is not None:
+                self.draft(np.zeros((limits.max_batch, FEED_WIDTH), np.int32), is_wanted=False)
+            yield logits
+        self.score(np.asarray(hidden), [0], 0)
+        if limits.state_slots:
+            self.copy_state(0, 0)
+
+    def forward(
+        self, chunks: Sequence[Chunk], feed: Any = None, *, bucket: int | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Logits, a row for each chunk and guess, and the hidden states of their tokens.
+
+        `feed`, from the sampler, is for chunks whose tokens have not reached the host yet.
+        """
+        for chunk in chunks:
+            self._prepare_slot(chunk)
+        bucket = bucket or self._packer.bucket_for(chunks)
+        features = pack_features(chunks, bucket) if self._packer.reads_images else None
+        packed = Packed(self._packer.pack(chunks, bucket), features)
+        if tables := self._ngram_tables:
+            # The table is in host memory, so this much of a step cannot overlap the last.
+            on_host = None if feed is None else np.asarray(feed)
+            packed = packed._replace(ngrams=pack_ngrams(chunks, tables, bucket, on_host))
+        logits, hidden = self._call("forward", packed, self._for_all_hosts(feed))
+        return logits, hidden
+
+    def draft(self, feed: Any, *, is_wanted: bool) -> jax.Array:
+        """Let the drafter read the last forward pass, and perhaps add its drafts to the feed."""
+        drafted: jax.Array = self._call("draft", self._for_all_hosts(feed), is_wanted)
+        return drafted
+
+    def waits(self) -> list[Future[Any]]:
+        return self._deployment.encoder.waits() if self._deployment.encoder else []
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._call("copy_state", source, target)
+
+    def score(self, hidden: np.ndarray, tokens: Sequence[int], top: int) -> list[ScoredToken]:
+        """Score tokens that are known already, each after the hidden state beside it."""
+        spare = -len(tokens) % _SCORED_AT_ONCE
+        hidden = np.pad(hidden[: len(tokens)], [(0, spare), (0, 0)])
+        targets = np.array([*tokens, *[0] * spare], np.int32)
+        scored = []
+        for start in range(0, len(targets), _SCORED_AT_ONCE):
+            span = slice(start, start + _SCORED_AT_ONCE)
+            logprobs = jax.device_get(self._call("score", hidden[span], targets[span]))
+            scored += scored_tokens(targets[span], logprobs, top, np.zeros(_SCORED_AT_ONCE, bool))
+        return scored[: len(tokens)]
+
+    def _prepare_slot(self, chunk: Chunk) -> None:
+        slot, pages = chunk.job.slot, chunk.job.pages
+        if chunk.restore_from is not None:
+            self.copy_state(chunk.restore_from, slot)
+        if chunk.admitted or len(pages) > self._page_counts[slot] + NEWEST_PAGES:
+            self._call("set_page_table", slot, np.array(pages, np.int32))
+        self._page_counts[slot] = len(pages)
+
+    def _for_all_hosts(self, feed: Any) -> Any:
+        return feed if feed is None or self._deployment.hosts.count == 1 else np.asarray(feed)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        self._deployment.hosts.send((method, arguments))
+        return getattr(self._deployment.shard, method)(*arguments)

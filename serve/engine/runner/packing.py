@@ -1,0 +1,170 @@
+"""A step as one array of integers, so that it takes one upload, and the `Batch` made from that.
+
+With asynchronous scheduling the host packs a step before it knows what the last one sampled. Such
+a row is "fed": the device fills in its token, and skips the draft tokens that were rejected.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from callwright.kernels_pallas.gated_delta import StateLayout
+from callwright.kernels_pallas.paged_attention import TokenLayout
+from callwright.model.batch import Batch, ImageInputs
+from callwright.model.mtp_draft import DRAFT_LENGTH
+from callwright.serve.engine.images import coordinates
+from callwright.serve.engine.runner.limits import EngineLimits
+from callwright.serve.engine.scheduler.scheduler import ON_DEVICE, Chunk
+
+NEWEST_PAGES = 2
+"""How many of its last pages a row carries. The device keeps the rest of each page table."""
+
+ACCEPTED, SAMPLED, FIRST_DRAFT = range(3)
+FEED_WIDTH = FIRST_DRAFT + DRAFT_LENGTH
+"""The columns of a feed, which has a row for each chunk of the last step."""
+
+
+class _Row(NamedTuple):
+    slot: Any
+    start: Any
+    certain: Any
+    guessed: Any
+    unverified: Any  # -1 unless it is fed
+    next_token: Any  # of a prompt that goes on in a later step, or -1
+    page_count: Any
+    last_but_one_page: Any
+    last_page: Any
+
+
+class Packed(NamedTuple):
+    """What `forward` is given. The last two are for the models that have such layers."""
+
+    integers: Any
+    features: Any = None
+    ngrams: Any = None
+
+
+class Unpacked(NamedTuple):
+    batch: Batch
+    page_tables: jax.Array  # [slots, pages]
+    page_counts: jax.Array  # [rows]
+    next_tokens: jax.Array  # [rows] as in `_Row`
+
+
+@dataclass(frozen=True)
+class Packer:
+    limits: EngineLimits
+    reads_images: bool
+
+    def bucket_for(self, chunks: Sequence[Chunk]) -> int:
+        count = sum(chunk.size for chunk in chunks)
+        return next(size for size in self.limits.buckets if size >= count)
+
+    def pack(self, chunks: Sequence[Chunk], bucket: int) -> np.ndarray:
+        """Row i is chunk i, with logits for its last certain token. Those for drafts follow."""
+        tokens: list[int] = []
+        table: list[int] = []
+        logit_rows = [value for row in range(len(chunks)) for value in (row, 0)]
+        for row, chunk in enumerate(chunks):
+            job, pages, unverified = chunk.job, chunk.job.pages, chunk.unverified
+            tokens += (
+                job.tokens[chunk.start : chunk.end] if unverified is None else [*unverified, 0]
+            )
+            table += (
+                *(job.slot, chunk.start, chunk.end - chunk.start, len(chunk.guess)),
+                -1 if unverified is None else len(unverified),
+                job.tokens[chunk.end] if chunk.end < len(job.tokens) else -1,
+                *(len(pages), pages[len(pages) - 2], pages[-1]),
+            )
+            for depth, token in enumerate(chunk.guess, 1):
+                tokens.append(token)
+                logit_rows += row, depth
+        sections = self._sections(bucket)
+        packed = np.zeros(sections[-1].stop, np.int32)
+        for section, values in zip(sections, (table, logit_rows, tokens), strict=False):
+            packed[section.start : section.start + len(values)] = values
+        if self.reads_images:
+            _pack_places(chunks, packed[sections[3]].reshape(4, bucket))
+        return packed
+
+    def size(self, bucket: int) -> int:
+        return int(self._sections(bucket)[-1].stop)
+
+    def unpack(self, packed: Packed, page_tables: jax.Array, feed: jax.Array) -> Unpacked:
+        """On the device."""
+        limits = self.limits
+        bucket = next(size for size in limits.buckets if self.size(size) == len(packed.integers))
+        table, logit_rows, tokens, places = (packed.integers[one] for one in self._sections(bucket))
+        count, is_recurrent = limits.rows_for(bucket), limits.snapshot_count is not None
+        rows, feed = _Row(*table.reshape(count, -1).T), feed[:count]
+
+        # Recurrent state has not taken in the accepted tokens, so there they run again.
+        is_fed = (rows.unverified >= 0) & (rows.certain > 0)
+        accepted = jnp.where(is_fed, feed[:, ACCEPTED], 0)
+        certain = rows.certain + accepted * is_recurrent
+        starts = rows.start + accepted * (not is_recurrent)
+        sizes, index = certain + rows.guessed, jnp.arange(bucket)
+        firsts = _sums_before(sizes)
+        sequences = (index[:, None] >= firsts + sizes).sum(1, dtype=jnp.int32)
+        row, is_real = jnp.minimum(sequences, count - 1), sequences < count
+        offset = index - firsts[row]
+        depth = offset - (certain[row] - 1)
+
+        packed_sizes = rows.certain + rows.guessed + rows.unverified.clip(0)
+        packed_offset = jnp.where(is_fed[row] & (depth >= 0), rows.unverified[row] + depth, offset)
+        source = jnp.minimum(_sums_before(packed_sizes)[row] + packed_offset, bucket - 1)
+        tokens = tokens[source]
+        from_feed = is_fed[row] & ((depth == 0) | (tokens == ON_DEVICE))
+        tokens = jnp.where(from_feed, feed[row, SAMPLED + depth.clip(0, DRAFT_LENGTH)], tokens)
+        tokens, positions = (jnp.where(is_real, one, 0) for one in (tokens, starts[row] + offset))
+
+        newest = rows.page_count[:, None] + jnp.arange(-NEWEST_PAGES, 0)
+        newest = jnp.where(newest >= 0, newest, page_tables.shape[1])
+        pages = jnp.stack(rows[-NEWEST_PAGES:], 1)
+        page_tables = page_tables.at[rows.slot[:, None], newest].set(pages, mode="drop")
+
+        logit_row, logit_depth = logit_rows.reshape(count, 2).T
+        images = None
+        if self.reads_images:
+            own = places.reshape(4, bucket)[:, source]
+            images = ImageInputs(is_real & (own[3] > 0), packed.features, positions + own[:3])
+        batch = Batch(
+            tokens,
+            TokenLayout(sequences, positions, page_tables[rows.slot]),
+            (firsts + certain - 1)[logit_row] + logit_depth,
+            StateLayout(sequences, rows.slot, certain) if is_recurrent else None,
+            images,
+            packed.ngrams,
+        )
+        return Unpacked(batch, page_tables, rows.page_count, rows.next_token)
+
+    def _sections(self, bucket: int) -> list[slice]:
+        """Of the rows, the (row, depth) of each row of logits, the tokens, and their places."""
+        rows = self.limits.rows_for(bucket)
+        second = len(_Row._fields) * rows
+        third = second + 2 * rows
+        fourth = third + bucket
+        end = fourth + 4 * bucket * self.reads_images
+        return [slice(0, second), slice(second, third), slice(third, fourth), slice(fourth, end)]
+
+
+def _pack_places(chunks: Sequence[Chunk], places: np.ndarray) -> None:
+    """[4, tokens]: each M-RoPE coordinate less the position, and whether it is of an image."""
+    first = 0
+    for chunk in chunks:
+        if images := chunk.job.images:
+            own, end = places[:, first : first + chunk.size], chunk.start + chunk.size
+            own[:3] = coordinates(images, chunk.start, end) - np.arange(chunk.start, end)
+            for one in images:
+                own[3, max(one.start - chunk.start, 0) : max(one.end - chunk.start, 0)] = 1
+        first += chunk.size
+
+
+def _sums_before(sizes: jax.Array) -> jax.Array:
+    """Unlike `cumsum`, it fuses with what reads it."""
+    index = jnp.arange(len(sizes))
+    return jnp.where(index[:, None] > index, sizes, 0).sum(1)

@@ -1,0 +1,123 @@
+"""The model's steps, jitted for a mesh. `serve` runs them, and `plan` only compiles them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from callwright.kernels_pallas.registry import Kernels, compiler_options
+from callwright.model.cache.layout import cache_specs, empty_cache
+from callwright.model.cache.state import copy_slot
+from callwright.model.sharding.parameters import parameters_of, partition_spec, parts_together
+from callwright.model.sharding.partition import shard_mapped
+from callwright.model.transformer import Transformer
+from callwright.sampling.logprobs import Logprobs, logprobs_of
+from callwright.serve.engine.runner import steps
+from callwright.serve.engine.runner.extra_inputs import feature_shape
+from callwright.serve.engine.runner.limits import EngineLimits
+from callwright.serve.engine.runner.packing import FEED_WIDTH, Packed, Packer
+
+WHOLE = PartitionSpec()
+
+
+class ModelPrograms:
+    """The model's steps take its leaves, so that no call has to flatten it."""
+
+    def __init__(
+        self, model: Transformer, kernels: Kernels, limits: EngineLimits, mesh: Mesh
+    ) -> None:
+        self.mesh, self._model, self._limits = mesh, model, limits
+        self.packer = packer = Packer(limits, reads_images=model.config.vision is not None)
+        structure, cache = jax.tree.structure(model), cache_specs(model)
+        weights = [partition_spec(one) for one in parameters_of(model).values()]
+        words = model.output_head.outputs
+        by_word = PartitionSpec(None, words.mesh_axes or None)
+        self.logits_width = words.held.size
+        # The sampler runs on one host, so there the others must send it their words.
+        is_one_host = len({device.process_index for device in mesh.devices.flat}) == 1
+        self.logits_placement = NamedSharding(mesh, by_word if is_one_host else WHOLE)
+
+        def flat(step: Callable[..., Any], **given: Any) -> Callable[..., Any]:
+            @functools.wraps(step, updated=())
+            def run(leaves: list[jax.Array], *arguments: Any) -> Any:
+                model = jax.tree.unflatten(structure, leaves)
+                return step(model, *arguments, kernels=kernels, **given)
+
+            return run
+
+        inputs = weights, cache, WHOLE, WHOLE, WHOLE
+        forward = shard_mapped(
+            flat(steps.forward, packer=packer), mesh, inputs, (by_word, WHOLE, cache, WHOLE)
+        )
+        outputs = self.logits_placement.spec, WHOLE, cache, WHOLE
+        self.forward = self._jit(forward, inputs, outputs, donated=[1, 2])
+        self.draft = self.on_each(
+            flat(steps.draft, packer=packer), (*inputs, WHOLE, WHOLE), (WHOLE, cache), donated=[1]
+        )
+        logits = shard_mapped(flat(Transformer.own_logits), mesh, (weights, WHOLE), by_word)
+
+        def score(leaves: list[jax.Array], hidden: jax.Array, tokens: jax.Array) -> Logprobs:
+            """The log-probability of each token, after the hidden state beside it."""
+            return logprobs_of(logits(leaves, hidden), tokens, with_top=True)
+
+        self.score = self._jit(score, (weights, WHOLE, WHOLE), WHOLE)
+        self.copy_slot = self.on_each(
+            copy_slot, (cache.recurrent, WHOLE, WHOLE), cache.recurrent, donated=[0]
+        )
+        self.set_page_table = self.on_each(steps.set_page_table, (WHOLE,) * 3, WHOLE, donated=[0])
+
+        def empty_state() -> Any:
+            """The cache, each slot's page table, and a feed for steps that take nothing from it."""
+            widths = limits.pages_per_sequence, FEED_WIDTH
+            tables = (jnp.zeros((limits.max_batch, width), jnp.int32) for width in widths)
+            return empty_cache(model, kernels, limits.page_count, limits.state_slots), *tables
+
+        self.empty_state = self.on_each(empty_state, (), (cache, WHOLE, WHOLE))
+
+    def forward_operands(self, bucket: int) -> tuple[Any, ...]:
+        """Abstract."""
+        model = self._model
+        shape: Any = jax.ShapeDtypeStruct
+        parameters, ngrams = parameters_of(model).values(), model.config.ngrams
+        weights = [shape(parts_together(one), one.get_value().dtype) for one in parameters]
+        features = feature_shape(model.config, bucket)
+        packed = Packed(
+            shape((self.packer.size(bucket),), jnp.int32),
+            features and shape(features, model.precision.dtype),
+            ngrams and shape((len(ngrams.layers), bucket, ngrams.size), jnp.float32),
+        )
+        cache, page_tables, feed = jax.eval_shape(self.empty_state)
+        return weights, cache, page_tables, packed, feed
+
+    def draft_operands(self, bucket: int) -> tuple[Any, ...]:
+        *operands, feed = self.forward_operands(bucket)
+        hidden = jax.ShapeDtypeStruct((bucket, self._model.config.hidden_size), jnp.float32)
+        return *operands, (feed, feed), hidden, jax.ShapeDtypeStruct((), jnp.bool_)
+
+    def on_each(
+        self,
+        function: Callable[..., Any],
+        in_specs: tuple[Any, ...],
+        out_specs: Any,
+        donated: Sequence[int] = (),
+    ) -> Any:
+        """Jit a function of one device's part."""
+        mapped = shard_mapped(function, self.mesh, in_specs, out_specs)
+        return self._jit(mapped, in_specs, out_specs, donated)
+
+    def _jit(
+        self, function: Any, in_specs: tuple[Any, ...], out_specs: Any, donated: Sequence[int] = ()
+    ) -> Any:
+        inputs, outputs = jax.tree.map(
+            lambda spec: NamedSharding(self.mesh, spec), (in_specs, out_specs)
+        )
+        return jax.jit(
+            function,
+            in_shardings=inputs,
+            out_shardings=outputs,
+            donate_argnums=donated,
+            compiler_options=compiler_options(self.mesh.devices.flat[0].platform),
+        )

@@ -1,0 +1,59 @@
+"""The model's pure functions that the engine compiles. Each runs on every device."""
+
+import jax
+import jax.numpy as jnp
+
+from callwright.kernels_pallas.registry import Kernels
+from callwright.model import mtp_draft
+from callwright.model.cache.state import Cache
+from callwright.model.transformer import Transformer
+from callwright.serve.engine.runner.packing import ACCEPTED, FIRST_DRAFT, SAMPLED, Packed, Packer
+
+
+def forward(
+    model: Transformer,
+    cache: Cache,
+    page_tables: jax.Array,
+    packed: Packed,
+    feed: jax.Array,
+    *,
+    kernels: Kernels,
+    packer: Packer,
+) -> tuple[jax.Array, jax.Array, Cache, jax.Array]:
+    """Logits [rows, this device's words], every token's hidden state, and what it changes."""
+    batch, page_tables, *_ = packer.unpack(packed, page_tables, feed)
+    hidden, cache = model(batch, cache, kernels)
+    return model.own_logits(hidden[batch.logit_tokens], kernels), hidden, cache, page_tables
+
+
+def draft(
+    model: Transformer,
+    cache: Cache,
+    page_tables: jax.Array,
+    packed: Packed,
+    feeds: tuple[jax.Array, jax.Array],
+    hidden: jax.Array,
+    is_wanted: jax.Array,
+    *,
+    kernels: Kernels,
+    packer: Packer,
+) -> tuple[jax.Array, Cache]:
+    """After `forward` and the sampler. Of the feeds that they took and gave, it fills the last."""
+    batch, _, page_counts, next_tokens = packer.unpack(packed, page_tables, feeds[0])
+    rows, sequences = len(page_counts), batch.layout.sequences
+    own, is_used = feeds[1][:rows], page_counts > 0
+    last = batch.logit_tokens + own[:, ACCEPTED]
+    final = jnp.where(next_tokens >= 0, next_tokens, own[:, SAMPLED])
+    following = jnp.roll(batch.tokens, -1).at[jnp.where(is_used, last, len(sequences))].set(final)
+    inputs = mtp_draft.DraftInputs(
+        batch._replace(tokens=following, logit_tokens=last, states=None, images=None),
+        batch.images.coordinates if batch.images else batch.layout.positions,
+        page_counts * packer.limits.page_size,
+        is_wanted,
+    )
+    drafts, cache = mtp_draft.draft(model, cache, hidden, inputs, kernels=kernels)
+    return feeds[1].at[:rows, FIRST_DRAFT:].set(drafts), cache
+
+
+def set_page_table(page_tables: jax.Array, slot: jax.Array, pages: jax.Array) -> jax.Array:
+    return page_tables.at[slot].set(pages)

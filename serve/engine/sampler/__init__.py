@@ -1,0 +1,1 @@
+"""Runs `callwright.sampling` on the device, for the requests of a step."""

@@ -1,0 +1,1 @@
+"""Continuous batching, chunked prefill, prefix caching and preemption."""

@@ -1,0 +1,1 @@
+"""A reader for each syntax that a call can be written in."""

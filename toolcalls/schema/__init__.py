@@ -1,0 +1,1 @@
+"""JSON Schema: validation, types, and a normal form for grammars."""

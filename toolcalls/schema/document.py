@@ -1,0 +1,236 @@
+"""Reading JSON Schema: whether a value fits, and the type of one that was written as plain text."""
+
+import contextlib
+import decimal
+import functools
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from callwright.toolcalls.json_text import read_json
+from callwright.toolcalls.schema.deadline import time_limit
+from callwright.toolcalls.schema.patterns import matches
+from callwright.toolcalls.schema.validation import validator_for
+
+_TYPE_OF = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
+}
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_ALIASES = {
+    "int": "integer",
+    "float": "number",
+    "bool": "boolean",
+    "list": "array",
+    "dict": "object",
+}
+_NUMBER = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d{1,4})?", re.ASCII)
+_Types = frozenset[str] | None  # None allows any
+_SeenTypes = dict[tuple[int, int], _Types]  # by part and depth, since references can fan out
+_MOST_FAULTS = 10
+_BRIEF_SECONDS = 1.0
+_HOLD_ONE = (
+    *("additionalItems", "additionalProperties", "contains", "if", "items", "not"),
+    *("propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+)
+_HOLD_BY_NAME = ("dependencies", "dependentSchemas", "patternProperties", "properties")
+
+
+class DanglingReferenceError(ValueError):
+    pass
+
+
+class Schema:
+    """A tool's `parameters`. Any JSON is accepted here; what makes no sense is ignored."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        self.is_too_slow = False
+        self._parts = list(self._reachable(root, _alongside))
+        self.properties = {name for part in self._parts for name in _mapping(part, "properties")}
+
+    def typed(self, name: str, text: str) -> Any:
+        """The value that the text stands for. Unless the schema allows another type, a string."""
+        schema, types = {"anyOf": self._schemas_of(name)}, self.types_of(name)
+        parts = self._reachable(schema, _alongside)
+        if types == {"string"} or any(text in _choices(part) for part in parts):
+            return text
+        try:
+            value = _read_value(text.strip(), prefer_integer="number" not in types)
+        except (ValueError, ArithmeticError):
+            return text
+        if _TYPE_OF[type(value)] not in types:
+            return text
+        if "string" in types and not _is_spelling_of(value, text):
+            return text
+        return value
+
+    def types_of(self, name: str) -> frozenset[str]:
+        return self._types({"anyOf": self._schemas_of(name)}, (), {}) or frozenset({"string"})
+
+    def readings(self, name: str, text: str) -> list[Any]:
+        """Every value that the text could stand for, the likeliest first."""
+        readings = [self.typed(name, text), text]
+        with contextlib.suppress(ValueError, ArithmeticError):
+            readings.append(_read_value(text.strip(), prefer_integer=False))
+        return readings
+
+    def fits(self, value: Any, schemas: Iterable[Any]) -> bool:
+        """Whether the value fits all these parts of the schema."""
+        return not any(self.faults(value, one) for one in schemas if one is not None)
+
+    def faults(self, value: Any, part: Any) -> list[str]:
+        try:
+            with self.briefly():
+                errors = self._validator.evolve(schema=part).iter_errors(value)
+                first = itertools.islice(errors, _MOST_FAULTS)
+                return [f"{error.json_path}: {error.message[:200]}" for error in first]
+        except Exception:  # a faulty schema fails in many ways, and is no fault of the value
+            return []
+
+    @contextlib.contextmanager
+    def briefly(self) -> Iterator[None]:
+        """Raises TimeoutError if the work inside takes long, and at once ever after."""
+        if self.is_too_slow:
+            raise TimeoutError
+        try:
+            with time_limit(_BRIEF_SECONDS):
+                yield
+        except TimeoutError:
+            self.is_too_slow = True
+            raise
+
+    def check_references(self) -> None:
+        """Raises DanglingReferenceError. Definitions that nothing uses are not looked at."""
+        for part in self._reachable(self.root, _subschemas):
+            self.resolved(part)
+
+    def resolved(self, schema: dict[str, Any]) -> Any:
+        """What its `$ref` points to, if that is a JSON pointer. Raises DanglingReferenceError."""
+        if not _is_pointer(reference := schema.get("$ref")):
+            return None
+        if (target := self._target(schema)) is None:
+            raise DanglingReferenceError(f"the $ref {reference!r:.200} points to nothing")
+        return target
+
+    @functools.cached_property
+    def _validator(self) -> Any:
+        return validator_for(self.root)
+
+    def _schemas_of(self, name: str) -> list[Any]:
+        named = [p["properties"][name] for p in self._parts if name in _mapping(p, "properties")]
+        additional = [_mapping(part, "additionalProperties") for part in self._parts]
+        schemas, seen = named or self._patterned(name) or additional, _SeenTypes()
+        return [one for one in schemas if self._types(one, (), seen) is not None]
+
+    def _patterned(self, name: str) -> list[Any]:
+        pairs = (one for p in self._parts for one in _mapping(p, "patternProperties").items())
+        with contextlib.suppress(TimeoutError), self.briefly():
+            return [schema for pattern, schema in pairs if matches(pattern, name)]
+        return []
+
+    def _types(self, schema: Any, path: tuple[int, ...], seen: _SeenTypes) -> _Types:
+        if not isinstance(schema, dict) or id(schema) in path or len(path) > 16:
+            return None
+        if (key := (id(schema), len(path))) in seen:
+            return seen[key]
+        types = functools.partial(self._types, path=(*path, id(schema)), seen=seen)
+        limits = [*map(types, [*_items(schema, "allOf"), self._target(schema)]), own_types(schema)]
+        for keyword in ("anyOf", "oneOf"):
+            known = list(filter(None, map(types, _items(schema, keyword))))
+            if known and len(known) < len(_items(schema, keyword)):
+                known.append(frozenset({"string"}))
+            limits.append(frozenset().union(*known) or None)
+        known = [limit for limit in limits if limit is not None]
+        nullable = {"null"} if schema.get("nullable") is True else set()
+        seen[key] = frozenset.intersection(*known) | nullable if known else None
+        return seen[key]
+
+    def _reachable(
+        self, schema: Any, step: Callable[[dict[str, Any]], list[Any]]
+    ) -> Iterator[dict[str, Any]]:
+        """The schema, and all that references and these steps lead to."""
+        pending, seen = [schema], set()
+        while pending:
+            if isinstance(part := pending.pop(), dict) and id(part) not in seen:
+                seen.add(id(part))
+                yield part
+                pending += [self._target(part), *step(part)]
+
+    def _target(self, schema: dict[str, Any]) -> Any:
+        if not _is_pointer(schema.get("$ref")):
+            return None
+        target = self.root
+        for step in unquote(schema["$ref"]).split("/")[1:]:
+            step = step.replace("~1", "/").replace("~0", "~")
+            try:
+                target = target[int(step) if isinstance(target, list) else step]
+            except (LookupError, TypeError, ValueError):
+                return None
+        return target
+
+
+def own_types(schema: dict[str, Any]) -> _Types:
+    declared = schema.get("type")
+    names = [declared] if isinstance(declared, str) else _items(schema, "type")
+    types = {_ALIASES.get(name, name) for name in names if isinstance(name, str)}
+    types = types or {_TYPE_OF.get(type(choice), "string") for choice in _choices(schema)}
+    if not types and ("properties" in schema or "items" in schema):
+        types = {"object" if "properties" in schema else "array"}
+    return frozenset(types | {"integer"} if "number" in types else types) or None
+
+
+def _is_pointer(reference: Any) -> bool:
+    return isinstance(reference, str) and reference[:2] in ("#", "#/")
+
+
+def _alongside(schema: dict[str, Any]) -> list[Any]:
+    """The schemas within that apply to the same value."""
+    combined = (one for key in ("allOf", "anyOf", "oneOf") for one in _items(schema, key))
+    return [schema.get("then"), schema.get("else"), *combined]
+
+
+def _subschemas(schema: dict[str, Any]) -> list[Any]:
+    named = (one for key in _HOLD_BY_NAME for one in _mapping(schema, key).values())
+    placed = [*_items(schema, "prefixItems"), *_items(schema, "items")]
+    return [*_alongside(schema), *map(schema.get, _HOLD_ONE), *named, *placed]
+
+
+def _read_value(text: str, *, prefer_integer: bool) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if not _NUMBER.fullmatch(text):
+        return read_json(text)[0]
+    if not math.isfinite(float(text)):
+        raise ValueError("the number is too large")
+    exact = decimal.Decimal(text)  # a float would round a long id
+    is_integer = text.lstrip("+-").isdigit() or (prefer_integer and exact == int(exact))
+    return int(exact) if is_integer else float(text)
+
+
+def _is_spelling_of(value: Any, text: str) -> bool:
+    """Where a string is allowed too, only an exact spelling is read as another type: not `1.10`."""
+    if isinstance(value, list | dict):
+        return not read_json(text)[1]
+    return not isinstance(value, str) and text in (json.dumps(value), str(value))
+
+
+def _choices(schema: dict[str, Any]) -> list[Any]:
+    return [schema["const"]] if "const" in schema else _items(schema, "enum")
+
+
+def _mapping(schema: dict[str, Any], keyword: str) -> dict[str, Any]:
+    return value if isinstance(value := schema.get(keyword), dict) else {}
+
+
+def _items(schema: dict[str, Any], keyword: str) -> list[Any]:
+    return value if isinstance(value := schema.get(keyword), list) else []

@@ -1,0 +1,232 @@
+"""JSON Schema with its references and combinators multiplied out."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from callwright.toolcalls.schema.deadline import seconds_left
+from callwright.toolcalls.schema.document import Schema, own_types
+from callwright.toolcalls.schema.patterns import matches
+
+ALL_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
+_COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "nullable")
+_NULL = {"type": "null"}
+_MOST_SHAPES = 256
+_BEYOND_ANY_CONTEXT = 10**7
+_NUMBER = (int, float)
+_SCHEMA = (dict, bool)
+_KINDS: dict[str, type | tuple[type, ...]] = {
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"), _NUMBER),
+    **dict.fromkeys(("minLength", "maxLength", "minItems", "maxItems", "multipleOf"), _NUMBER),
+    **dict.fromkeys(("minProperties", "maxProperties"), _NUMBER),
+    **dict.fromkeys(("additionalProperties", "additionalItems", "propertyNames"), _SCHEMA),
+    **dict.fromkeys(("required", "prefixItems", "enum", "allOf", "anyOf", "oneOf"), list),
+    **dict.fromkeys(("properties", "patternProperties"), dict),
+    **dict.fromkeys(("pattern", "format", "$ref"), str),
+    "items": (*_SCHEMA, list),
+    "uniqueItems": bool,
+}
+
+
+@dataclass(frozen=True)
+class Relaxation:
+    """A part of a schema that a grammar does not enforce."""
+
+    keyword: str
+    place: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f'"{self.keyword}" at {self.place} cannot be enforced: {self.reason}'
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """One way to satisfy a schema: by all these parts, whose combinators are dealt with."""
+
+    parts: tuple[dict[str, Any], ...]
+
+    def all(self, keyword: str) -> list[Any]:
+        return [value for part in self.parts if (value := read(part, keyword)) is not None]
+
+    @property
+    def types(self) -> frozenset[str]:
+        stated = (own_types(part) for part in self.parts if "type" in part)
+        # A type that JSON Schema does not know limits nothing.
+        return ALL_TYPES.intersection(*(one for one in stated if one and one & ALL_TYPES))
+
+    @property
+    def choices(self) -> list[Any] | None:
+        """The values that an `enum` or `const` lists, before other keywords thin them."""
+        constants = [[part["const"]] for part in self.parts if "const" in part]
+        return next(iter(constants + self.all("enum")), None)
+
+    @property
+    def required(self) -> list[str]:
+        names = (name for names in self.all("required") for name in names)
+        return list(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+    @property
+    def names(self) -> list[str]:
+        declared = (name for properties in self.all("properties") for name in properties)
+        return list(dict.fromkeys([*declared, *self.required]))
+
+    @property
+    def own_rules(self) -> list[dict[str, Any]]:
+        return [{k: v for k, v in part.items() if k not in _COMBINATORS} for part in self.parts]
+
+    @property
+    def is_any_text(self) -> bool:
+        is_limited = self.all("pattern") or self.all("format") or self.all("maxLength")
+        is_short = max(self.all("minLength"), default=0) <= 1
+        return "string" in self.types and self.choices is None and not is_limited and is_short
+
+    def member(self, name: str) -> list[Any]:
+        """The schemas that the property of this name must fit."""
+        schemas = []
+        for part in self.parts:
+            patterns = read(part, "patternProperties") or {}
+            own = [schema for pattern, schema in patterns.items() if matches(pattern, name)]
+            if name in (properties := read(part, "properties") or {}):
+                own.append(properties[name])
+            schemas += own or [read(part, "additionalProperties")]
+        return schemas
+
+
+class Shapes:
+    """The shapes of the schemas within one root, and what has been given up on among them."""
+
+    def __init__(self, schema: Schema, *, judges_overlap: bool = True) -> None:
+        """Judging whether a oneOf's branches overlap is slow, and changes only `relaxed`."""
+        self.schema, self._judges_overlap = schema, judges_overlap
+        self.relaxed: dict[tuple[int, str], Relaxation] = {}
+
+    def of(self, schemas: Sequence[Any], path: tuple[int, ...] = ()) -> list[Shape]:
+        """The ways to satisfy all the schemas at once. Any JSON but `false` is taken as one."""
+        seconds_left()
+        if any(schema is False for schema in schemas):
+            return []
+        shapes = [Shape(())]
+        for part in schemas:
+            if not isinstance(part, dict) or id(part) in path:
+                continue
+            own = [Shape(())]
+            for keyword, options in self._options(part, (*path, id(part))):
+                own = self._product(own, options, part, keyword)
+            own += [Shape((_NULL,))] * (part.get("nullable") is True)
+            shapes = self._product(shapes, own, part, "anyOf")
+        return shapes
+
+    def choices(self, shape: Shape) -> list[Any] | None:
+        """The values of a shape that lists them, and so is enforced whatever its keywords."""
+        if shape.choices is None:
+            return None
+        return [value for value in shape.choices if self.schema.fits(value, shape.own_rules)]
+
+    def relax(self, part: dict[str, Any], keyword: str, reason: str) -> None:
+        if (id(part), keyword) not in self.relaxed:
+            seconds_left()
+            place = next(_places(self.schema.root, part, "#"), "#")
+            self.relaxed[id(part), keyword] = Relaxation(keyword, place, reason)
+
+    def _options(
+        self, part: dict[str, Any], path: tuple[int, ...]
+    ) -> Iterator[tuple[str, list[Shape]]]:
+        yield "type", [Shape((part,))]
+        for keyword in part.keys() & _KINDS.keys():
+            if part[keyword] is not None and not _is_well_formed(part, keyword):
+                self.relax(part, keyword, "its value is of the wrong kind")
+        if "type" in part and not (own_types(part) or ALL_TYPES) <= ALL_TYPES:
+            self.relax(part, "type", "JSON Schema has no such type")
+        if (target := self.schema.resolved(part)) is not None:
+            yield "$ref", self.of([target], path)
+        elif read(part, "$ref") is not None:
+            self.relax(part, "$ref", "only a JSON pointer into the schema is followed")
+        if parts := read(part, "allOf"):
+            yield "allOf", self.of(parts, path)
+        for keyword in ("anyOf", "oneOf"):
+            if branches := [self.of([one], path) for one in read(part, keyword) or []]:
+                if (
+                    keyword == "oneOf"
+                    and self._judges_overlap
+                    and not self._are_exclusive(Shape((part,)), branches)
+                ):
+                    self.relax(part, keyword, "its branches may overlap, so it is read as anyOf")
+                yield keyword, [shape for branch in branches for shape in branch]
+
+    def _product(
+        self, shapes: list[Shape], options: list[Shape], part: dict[str, Any], keyword: str
+    ) -> list[Shape]:
+        if len(shapes) * len(options) > _MOST_SHAPES and min(len(shapes), len(options)) > 1:
+            self.relax(part, keyword, "it has too many alternatives")
+            return shapes
+        seconds_left()
+        joined = (_join(*pair) for pair in itertools.product(shapes, options))
+        return [shape for shape in joined if shape.types]
+
+    def _are_exclusive(self, outer: Shape, branches: list[list[Shape]]) -> bool:
+        """False where it is not plain. Objects are told apart only by their own members."""
+        plain = Shapes(self.schema, judges_overlap=False)
+        listed = functools.cache(lambda shape: _as_set(plain.choices(shape)))
+        members = functools.cache(lambda shape, name: plain.of(shape.member(name)))
+
+        def are_disjoint(one: Shape, other: Shape, depth: int) -> bool:
+            seconds_left()
+            if listed(one) is not None and listed(other) is not None:
+                return not listed(one) & listed(other)
+            for some, rest in ((one, other), (other, one)):
+                if (choices := plain.choices(some)) is not None:
+                    return not any(self.schema.fits(value, rest.own_rules) for value in choices)
+            both = _join(one, other) if depth else _join(_join(one, other), outer)
+            if depth or both.types != {"object"}:
+                return not both.types
+            pairs = (itertools.product(members(one, n), members(other, n)) for n in both.required)
+            return any(all(are_disjoint(*pair, 1) for pair in member) for member in pairs)
+
+        return all(
+            are_disjoint(*pair, 0)
+            for two in itertools.combinations(branches, 2)
+            for pair in itertools.product(*two)
+        )
+
+
+def read(part: dict[str, Any], keyword: str) -> Any:
+    """A keyword's value, or None if it is absent, of the wrong kind, or too vast to matter."""
+    if not _is_well_formed(part, keyword):
+        return None
+    is_vast = keyword in ("maxLength", "maxItems") and part[keyword] > _BEYOND_ANY_CONTEXT
+    return None if is_vast else part[keyword]
+
+
+def _is_well_formed(part: dict[str, Any], keyword: str) -> bool:
+    value, kind = part.get(keyword), _KINDS[keyword]
+    return isinstance(value, kind) and not (isinstance(value, bool) and kind is _NUMBER)
+
+
+def _as_set(values: list[Any] | None) -> Any:
+    """Values that JSON Schema calls equal, such as 1 and 1.0, get one key."""
+
+    def key(value: Any) -> Any:
+        if isinstance(value, dict):
+            return frozenset((name, key(member)) for name, member in value.items())
+        return (
+            tuple(map(key, value))
+            if isinstance(value, list)
+            else (value is True, value is False, value)
+        )
+
+    return None if values is None else set(map(key, values))
+
+
+def _join(one: Shape, other: Shape) -> Shape:
+    return Shape(tuple({id(part): part for part in (*one.parts, *other.parts)}.values()))
+
+
+def _places(node: Any, wanted: Any, place: str) -> Iterator[str]:
+    if node is wanted:
+        yield place
+    elif isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _places(child, wanted, f"{place}/{key}")
