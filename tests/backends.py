@@ -3,7 +3,9 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
+from jax._src import callback
 
 from callwright.kernels_pallas.registry import Kernels, kernels_for, with_options
 from tests.conftest import unavailable
@@ -28,6 +30,7 @@ def kernels_under_test(backend, config, *, strict=False):
         return kernels_for("xla", "gpu" if backend == "xla-batched" else "cpu")
     if jax.__version_info__ < ((0, 11, 2) if backend == "tpu" else (0, 12, 1)):
         unavailable(f"jax {jax.__version__} is too old for the {backend} interpreter")
+    _pass_numpy_to_callbacks()
     kernels = kernels_for("interpret" if backend == "tpu" else "interpret-gpu", "cpu")
     if not strict:
         return kernels
@@ -38,3 +41,21 @@ def kernels_under_test(backend, config, *, strict=False):
     strictly = functools.partial(with_options, interpret=params(detect_races=True))
     basic = kernels.grouped_matmul, kernels.paged_attention, kernels.gated_delta
     return Kernels(*map(strictly, basic), fused={k: strictly(v) for k, v in kernels.fused.items()})
+
+
+@functools.cache
+def _pass_numpy_to_callbacks():
+    """Make the interpreters five times as quick, with the same results.
+
+    They simulate each memory access in an `io_callback`. JAX puts every argument of one on a
+    device, only for the interpreter to read it back, and that is most of the time.
+    """
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+
+    def call(*arguments, callback, **_):
+        return callback(*map(np.array, arguments))
+
+    def to_int(x, original=shared_memory._to_int):
+        return int(x) if isinstance(x, np.ndarray) else original(x)
+
+    callback.io_callback_impl, shared_memory._to_int = call, to_int
