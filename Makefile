@@ -33,7 +33,7 @@ test-browser: $(VENV)/.dev
 
 # The soak at full length, with its figures. `make test` runs a short one.
 soak: $(VENV)/.dev
-	SOAK_REQUESTS=2000 $(BIN)/pytest tests/serve/operations/test_process.py -k test_a_soak -s
+	SOAK_REQUESTS=2000 $(BIN)/pytest tests/serve/server/test_process.py -k test_a_soak -s
 
 lint: $(VENV)/.dev $(LINKS)
 	$(BIN)/ruff check .

@@ -1,16 +1,15 @@
 """Tiny random checkpoints, written by transformers."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import safetensors.torch
-import tokenizers
 import torch
 import transformers
 
-TEXT = (Path(__file__).parent / "data" / "harbour.txt").read_text()
-TOKENIZER_SIZE = 500
+from tests.fixtures.tokenizer import TEXT as TEXT
+from tests.fixtures.tokenizer import TOKENIZER_SIZE, write_tokenizer
+
 VOCABULARY_SIZE = 530  # real checkpoints also have more logits than tokens
 
 # Sizes that are multiples of nothing, so that every kernel needs its padding.
@@ -140,25 +139,6 @@ def _auto_class(config):
 def reference_model(folder):
     auto = _auto_class(transformers.AutoConfig.from_pretrained(folder))
     return auto.from_pretrained(folder, dtype=torch.float32)
-
-
-def write_tokenizer(folder, template=None, special=()):
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    ordinary = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-    trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=TOKENIZER_SIZE - len(ordinary),
-        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
-        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator([TEXT], trainer)
-    tokenizer.add_tokens(ordinary)
-    tokenizer.add_special_tokens(list(special))
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=template
-    ).save_pretrained(folder)
 
 
 def edit_json(path, **changes):

@@ -1,7 +1,10 @@
+import functools
 import os
 from pathlib import Path
 
 import pytest
+
+from tests.fixtures.templates import write_stand_in
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -44,6 +47,16 @@ def shared():
     if not SHARED.is_dir():
         unavailable("needs the Qwen data and checks in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def templates(tmp_path_factory):
+    """Gives the path of a real Qwen template by name, or without ../shared, of our stand-in."""
+    if SHARED.is_dir() or os.environ.get("CI"):
+        return lambda name: SHARED / "qwen" / "templates" / f"{name}.jinja"
+    return functools.cache(
+        functools.partial(write_stand_in, folder=tmp_path_factory.mktemp("templates"))
+    )
 
 
 @pytest.fixture(scope="session")

@@ -39,11 +39,11 @@ def server(shared, tmp_path_factory):
     prompts = PromptBuilder(
         engine.checkpoint, chat_template=shared / "qwen/templates/Qwen3.6.jinja"
     )
-    app, worker = create_app(), AsyncEngine(engine)
-    app.state.service = Service(worker, prompts, 0)
+    app, async_engine = create_app(), AsyncEngine(engine)
+    app.state.service = Service(async_engine, prompts, 0)
     with serving(app) as url:
         yield url, engine
-    worker.stop()
+    async_engine.stop()
 
 
 @pytest.fixture

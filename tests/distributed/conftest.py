@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from tests.checkpoints import write_checkpoint
-from tests.serve.conftest import TEMPLATE
+from tests.fixtures.templates import MINIMAL
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -36,7 +36,7 @@ def checkpoints(tmp_path_factory):
     """Both have two KV heads. The plain model's six experts do not divide among four devices."""
     return {
         name: write_checkpoint(
-            tmp_path_factory.mktemp(name), family, template=TEMPLATE, **_WIDE | own
+            tmp_path_factory.mktemp(name), family, template=MINIMAL, **_WIDE | own
         )
         for name, (family, own) in _MODELS.items()
     }

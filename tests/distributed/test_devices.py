@@ -19,7 +19,7 @@ from tests.checkpoints import random_tokens, reference_model, write_checkpoint
 from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twins
 from tests.model.stepping import load
 from tests.serve.families import checks
-from tests.serve.families.drafts import add_head, check_drafts
+from tests.serve.families.mtp import add_head, check_drafts
 from tests.serve.guessing import check_running_ahead
 
 PROMPTS = [random_tokens(100, 1), random_tokens(1), random_tokens(37, 2)]
@@ -91,8 +91,8 @@ def test_flash_next_on_a_mesh(tmp_path):
     assert checks.largest_gap(reference_model(folder), asked, engine.generate([asked])[0]) < 1e-3
 
 
-def test_images_on_a_mesh(tmp_path, shared):
-    template = (shared / "qwen" / "templates" / "Qwen3-VL-Instruct.jinja").read_text()
+def test_images_on_a_mesh(tmp_path, templates):
+    template = templates("Qwen3-VL-Instruct").read_text()
     engine = start(write_checkpoint(tmp_path, "qwen3_vl_moe", template=template), [80])
     checks.check_images(engine, PromptBuilder(engine.checkpoint, engine.options))
 

@@ -10,15 +10,10 @@ from callwright.serve.engine import Engine, EngineOptions
 from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.prompts import PromptBuilder
 from tests.checkpoints import write_checkpoint
+from tests.fixtures.templates import MINIMAL as TEMPLATE
 from tests.scripted import SCRIPT
 from tests.servers import serving
 from tests.vocabularies import write_qwen_tokenizer
-
-TEMPLATE = (
-    "{% if tools %}{{ tools | tojson }} <tool_call><function=NAME>{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n{% if think %}<think>\n{% endif %}"
-)
 
 
 @pytest.fixture(scope="session")
@@ -27,17 +22,17 @@ def qwen_tokenizer(shared, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def worker(tmp_path_factory):
+def async_engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     write_checkpoint(folder, template=TEMPLATE, max_position_embeddings=65536)
     options = EngineOptions(dtype="float32", max_batch=4, step_tokens=256, max_context=49152)
-    worker = AsyncEngine(Engine(folder, options, processors=[SCRIPT]))
-    yield worker
-    worker.stop()
+    async_engine = AsyncEngine(Engine(folder, options, processors=[SCRIPT]))
+    yield async_engine
+    async_engine.stop()
 
 
 @pytest.fixture(scope="session")
-def serve(worker):
+def serve(async_engine):
     """Starts a server with these options for its prompts, and returns its URL."""
     with contextlib.ExitStack() as stack:
         urls = {}
@@ -45,14 +40,9 @@ def serve(worker):
         def start(**options):
             if (key := repr(options)) not in urls:
                 app = create_app()
-                prompts = PromptBuilder(worker.engine.checkpoint, **options)
-                app.state.service = Service(worker, prompts, 0)
+                prompts = PromptBuilder(async_engine.engine.checkpoint, **options)
+                app.state.service = Service(async_engine, prompts, 0)
                 urls[key] = stack.enter_context(serving(app))
             return urls[key]
 
         yield start
-
-
-@pytest.fixture(scope="session")
-def templates(shared):
-    return lambda name: shared / "qwen" / "templates" / f"{name}.jinja"

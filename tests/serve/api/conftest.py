@@ -7,8 +7,8 @@ from tests.servers import client_for
 
 
 @pytest.fixture
-def engine(worker):
-    return worker.engine
+def engine(async_engine):
+    return async_engine.engine
 
 
 @pytest.fixture

@@ -92,19 +92,28 @@ def test_a_situation(dialogue, script, name):
     assert len(set(answer.ids)) == len(answer.calls)
 
 
+@pytest.mark.parametrize(
+    ("template", "opener", "calls"),
+    [
+        ("Qwen3.6", "", f"\n\n{CALL}\n{EXEC}"),
+        ("Qwen3", "<think>\n", "\n" + HERMES_JSON.write([Call(*PORTO), Call(*LS)])),
+    ],
+    ids=["qwen_xml", "hermes_json"],
+)
 def test_a_round_trip_keeps_the_reasoning_the_order_and_the_cache(
-    protocol, is_streamed, serve, templates, script, engine, monkeypatch
+    protocol, is_streamed, serve, templates, script, engine, monkeypatch, template, opener, calls
 ):
-    dialogue, prompts = protocol(serve(chat_template=templates("Qwen3.6")), is_streamed), []
+    dialogue, prompts = protocol(serve(chat_template=templates(template)), is_streamed), []
     submit = engine.submit
     monkeypatch.setattr(engine, "submit", lambda one: prompts.append(one.prompt) or submit(one))
-    written = f"{THOUGHT}Checking.\n\n{CALL}\n{EXEC}"
+    written = f"{opener}{THOUGHT}Checking.{calls}"
     script(written)
     first = dialogue.ask(tools=TOOLS)
     dialogue.give([(first.ids[1], "a.txt"), (first.ids[0], "Fog.")])
-    script("So.\n</think>\n\nIt is foggy.")
+    script(f"{opener}So.\n</think>\n\nIt is foggy.")
     second = dialogue.ask("", tools=TOOLS)
 
+    assert first[:5] == ("Hm, 天気.", "Checking.", [PORTO, LS], "calls", [])
     assert second[:5] == ("So.", "It is foggy.", [], "stop", [])
     before, after = map(engine.tokenizer.decode, prompts)
     results = "<tool_response>\nFog.\n</tool_response>\n<tool_response>\na.txt\n</tool_response>"
@@ -171,7 +180,7 @@ def test_arguments_stream_only_when_asked_to(protocol, serve, templates, script,
     ],
 )
 def test_real_events_flow_while_a_request_waits_and_a_failure_ends_them(
-    worker, engine, monkeypatch, route, body, is_sign_of_life
+    async_engine, engine, monkeypatch, route, body, is_sign_of_life
 ):
     released, step = threading.Event(), engine.step
 
@@ -184,7 +193,7 @@ def test_real_events_flow_while_a_request_waits_and_a_failure_ends_them(
     monkeypatch.setattr(engine, "step", stall_then_fail)
     app = create_app()
     app.state.service = Service(
-        worker, PromptBuilder(engine.checkpoint), 0, keep_alive_seconds=0.01
+        async_engine, PromptBuilder(engine.checkpoint), 0, keep_alive_seconds=0.01
     )
     with (
         serving(app) as url,

@@ -44,9 +44,9 @@ def test_a_forced_call_and_transformers_scores(request, tmp_path):
     asked = Request([5, 6, 7, 8], max_tokens=2, ignore_eos=True, top_logprobs=5)
     assert largest_gap(reference_model(folder), asked, engine.generate([asked])[0]) < 1e-3
 
-    app, worker = create_app(), AsyncEngine(engine)
+    app, async_engine = create_app(), AsyncEngine(engine)
     app.state.service = Service(
-        worker, PromptBuilder(engine.checkpoint, tool_format=DIALECTS["hermes_json"]), 0
+        async_engine, PromptBuilder(engine.checkpoint, tool_format=DIALECTS["hermes_json"]), 0
     )
     with serving(app) as url:
         reply = openai.OpenAI(base_url=f"{url}/v1", api_key="none").chat.completions.create(
@@ -57,7 +57,7 @@ def test_a_forced_call_and_transformers_scores(request, tmp_path):
             seed=0,
         )
         kernels = httpx.get(f"{url}/props").json()["kernels"]
-    worker.stop()
+    async_engine.stop()
     (call,) = reply.choices[0].message.tool_calls
     assert json.loads(call.function.arguments) in ({"n": 1}, {"n": 2})
     assert (

@@ -118,12 +118,12 @@ def bodies(in_result):
 def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatch, in_result):
     seen, submit = [], engine.submit
     monkeypatch.setattr(engine, "submit", lambda one: seen.append(one) or submit(one))
-    app, worker, limits = (
+    app, async_engine, limits = (
         create_app(),
         AsyncEngine(engine),
         {"max_tokens": 1, "max_output_tokens": 1},
     )
-    app.state.service = Service(worker, prompts, 0)
+    app.state.service = Service(async_engine, prompts, 0)
     with serving(app) as url:
         for route, body in bodies(in_result).items():
             assert httpx.post(f"{url}/v1/{route}", json=body | limits).status_code == 200
@@ -134,7 +134,7 @@ def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatc
             "is a video"
             in httpx.post(f"{url}/v1/chat/completions", json={"messages": [video]}).text
         )
-    worker.stop()
+    async_engine.stop()
 
 
 @pytest.mark.parametrize("in_result", [False, True])
@@ -144,13 +144,13 @@ def test_text_only_refuses_an_image(engine, templates, in_result):
     prompts = PromptBuilder(
         engine.checkpoint, options, chat_template=templates("Qwen3-VL-Thinking")
     )
-    app, worker = create_app(), AsyncEngine(engine)
-    app.state.service = Service(worker, prompts, 0)
+    app, async_engine = create_app(), AsyncEngine(engine)
+    app.state.service = Service(async_engine, prompts, 0)
     with serving(app) as url:
         for route, body in bodies(in_result).items():
             response = httpx.post(f"{url}/v1/{route}", json=body)
             assert (response.status_code, "reads only text" in response.text) == (400, True)
-    worker.stop()
+    async_engine.stop()
 
 
 def halves(mode="RGB"):

@@ -9,7 +9,7 @@ from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.tokenizer import Tokenizer
 from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
 from callwright.toolcalls.events import Call
-from tests.checkpoints import write_tokenizer
+from tests.fixtures.tokenizer import write_tokenizer
 from tests.toolcalls.helpers import TOOLS
 
 PLAIN = "{% for m in messages if m.role != 'tool' %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"

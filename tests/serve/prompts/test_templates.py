@@ -1,6 +1,7 @@
-"""Conversations as clients send them, on every real template."""
+"""Conversations as clients send them, on every real template and on our own two."""
 
 import functools
+import itertools
 import json
 import random
 
@@ -10,12 +11,17 @@ import transformers
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.serve.api.chat.request import ChatBody
 from callwright.serve.prompts.builder import PromptBuilder
+from callwright.serve.prompts.template import ChatTemplate
 from callwright.serve.tokenizer import tokenizer_of
 from callwright.toolcalls.dialects import QWEN_XML
 from callwright.toolcalls.events import Call, Code, Content, Reasoning
+from tests.fixtures.templates import template_path, write_stand_in
+from tests.fixtures.tokenizer import write_tokenizer
 from tests.toolcalls.helpers import TOOLS, parse_pieces, tool
 
+OWN = ["qwen_xml", "hermes_json"]
 DIALECTS = {
+    **dict(zip(OWN, OWN, strict=True)),
     "granite": "granite_json",
     **dict.fromkeys(["Qwen3", "Qwen3-Instruct-2507"], "hermes_json"),
     **dict.fromkeys(["Qwen3-VL-Instruct", "Qwen3-VL-Thinking"], "hermes_json"),
@@ -60,6 +66,7 @@ RESULT = says("tool", "RESULT", tool_call_id="id0")
 
 
 opened = functools.cache(Checkpoint)  # the real tokenizer takes seconds to load
+reference_tokenizer = functools.cache(transformers.AutoTokenizer.from_pretrained)
 
 
 class Model:
@@ -83,8 +90,10 @@ class Model:
 
 
 @pytest.fixture(scope="module", params=DIALECTS)
-def model(request):
+def model(request, tmp_path_factory):
     name = request.param
+    if name in OWN:
+        return Model(name, write_tokenizer(tmp_path_factory.mktemp(name)), template_path(name))
     if name == "granite":
         return Model(name, request.getfixturevalue("granite"), None)
     template = request.getfixturevalue("shared") / "qwen" / "templates" / f"{name}.jinja"
@@ -97,9 +106,21 @@ def assert_in_order(text, *parts):
 
 
 def test_every_shared_template_is_listed(shared):
-    assert {p.stem for p in (shared / "qwen" / "templates").iterdir()} == DIALECTS.keys() - {
-        "granite"
-    }
+    names = {path.stem for path in (shared / "qwen" / "templates").iterdir()}
+    assert names == DIALECTS.keys() - {"granite", *OWN}
+
+
+@pytest.mark.parametrize("name", ["Qwen3.6", "Qwen3-Coder", "Qwen3", "Qwen3-Instruct-2507"])
+def test_a_stand_in_renders_turns_as_the_real_template_does(shared, templates, tmp_path, name):
+    """Where ../shared is present the other tests serve the real ones, so this guards our own."""
+    paths = templates(name), write_stand_in(name, tmp_path)
+    real, own = (ChatTemplate(path.read_text(), {}) for path in paths)
+    thought = {"content": "Looking.", "reasoning_content": "Hm."}
+    called = calls({"port": "é", "days": [1]}, {}) | thought
+    chat = [says("system", "Be brief."), USER, called, RESULT, RESULT, says("assistant", "A"), USER]
+    for length, thinks in itertools.product((2, 5, 7), (True, False)):
+        arguments = chat[:length], (), {"enable_thinking": thinks}
+        assert own.render(*arguments) == real.render(*arguments)
 
 
 def test_the_dialect_comes_from_the_template(model):
@@ -107,7 +128,7 @@ def test_the_dialect_comes_from_the_template(model):
 
 
 def test_plain_conversations_match_transformers(model):
-    reference = transformers.AutoTokenizer.from_pretrained(model.folder)
+    reference = reference_tokenizer(model.folder)
     source = model.template.read_text() if model.template else None
     answer = says("assistant", "Olá", reasoning_content="Hm.")
     chat = [says("system", "Be brief."), says("user", "é <b> 1234 日本\n"), answer, USER]

@@ -11,7 +11,7 @@ import pytest
 from callwright.serve import server as server_module
 from callwright.serve.errors import StartupError
 from callwright.serve.server_options import ServerOptions
-from tests.serve.operations.clients import (
+from tests.serve.server.clients import (
     CHAT,
     MESSAGES,
     ROUTES,

@@ -13,15 +13,15 @@ from callwright.serve.server_options import ServerOptions
 
 
 @pytest.fixture
-def engine(worker):
-    yield worker.engine
-    assert worker.engine.is_idle
-    assert worker.engine.scheduler.pool.free_count == worker.engine.limits.page_count
+def engine(async_engine):
+    yield async_engine.engine
+    assert async_engine.engine.is_idle
+    assert async_engine.engine.scheduler.pool.free_count == async_engine.engine.limits.page_count
 
 
 @pytest.fixture(scope="session")
-def prompts(worker):
-    return PromptBuilder(worker.engine.checkpoint)
+def prompts(async_engine):
+    return PromptBuilder(async_engine.engine.checkpoint)
 
 
 @pytest.fixture
@@ -30,11 +30,13 @@ def start(engine, prompts, caplog):
     with contextlib.ExitStack() as stack:
 
         def started(stall_seconds=None, reader_seconds=60, **options):
-            worker = AsyncEngine(engine, stall_seconds)
-            stack.callback(worker.stop)
+            async_engine = AsyncEngine(engine, stall_seconds)
+            stack.callback(async_engine.stop)
             server = HttpServer(ServerOptions(port=0, **options))
             stack.callback(server.close)
-            server.app.state.service = Service(worker, prompts, 0, reader_seconds=reader_seconds)
+            server.app.state.service = Service(
+                async_engine, prompts, 0, reader_seconds=reader_seconds
+            )
             return server
 
         yield started

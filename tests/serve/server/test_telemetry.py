@@ -14,7 +14,7 @@ from callwright.toolcalls.dialects import DIALECTS, QWEN_XML
 from callwright.toolcalls.parser.streaming import Parser
 from callwright.toolcalls.toolbox import Toolbox
 from tests.scripted import wanting
-from tests.serve.operations.clients import CHAT, ROUTES, ask
+from tests.serve.server.clients import CHAT, ROUTES, ask
 from tests.servers import HTTP, WEATHER, metrics_of, wait_until
 
 CALL = QWEN_XML.write([Call("get_weather", {"city": "Porto"})])

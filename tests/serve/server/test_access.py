@@ -10,7 +10,7 @@ import pytest
 
 from callwright.serve import server as server_module
 from callwright.serve.server_options import ServerOptions
-from tests.serve.operations.clients import CHAT, ROUTES, ask, body_of
+from tests.serve.server.clients import CHAT, ROUTES, ask, body_of
 from tests.servers import HTTP, metrics_of
 
 KEY = "open-sesame"

@@ -48,6 +48,16 @@ def test_a_bad_body_names_its_field(url, route, body, param):
     ("effort", "shown"),
     [("minimal", "set to low"), ("high", "set to xhigh"), ("none", "</think>\n\n")],
 )
-def test_an_effort_reaches_the_template_in_its_own_words(serve, templates, effort, shown):
+def test_an_effort_reaches_the_template_in_its_own_words(serve, shared, templates, effort, shown):
     url = serve(chat_template=templates("Qwen3.8"))
     assert shown in post(url, "/apply-template", **CHAT, reasoning_effort=effort)["prompt"]
+
+
+def test_an_effort_is_rounded_up_to_one_that_the_template_takes(serve, tmp_path):
+    (template := tmp_path / "efforts.jinja").write_text(
+        "{{ {'low': 'Brief', 'high': 'Long'}[reasoning_effort | default('low')] + '.' }}"
+    )
+    url, shown = serve(chat_template=template), {"minimal": "Brief.", "medium": "Long."}
+    for effort, prompt in shown.items():
+        body = {"messages": CHAT["messages"], "reasoning_effort": effort}
+        assert post(url, "/apply-template", **body)["prompt"] == prompt

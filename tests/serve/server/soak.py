@@ -16,7 +16,7 @@ from callwright.toolcalls.dialects import QWEN_XML
 from tests.checkpoints import TEXT, VOCABULARY_SIZE, random_tokens
 from tests.scripted import wanting
 from tests.serve.api.protocols import Chat, Messages, Responses
-from tests.serve.operations.clients import ROUTES, body_of, encoded, endless, error_in, sent
+from tests.serve.server.clients import ROUTES, body_of, encoded, endless, error_in, sent
 from tests.servers import WEATHER, metrics_of
 
 CLIENTS = 64

@@ -15,7 +15,7 @@ from tests.serve.families.checks import largest_gap
 from tests.serve.guessing import tokens_of
 
 
-class Head(torch.nn.Module):
+class ReferenceHead(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
         config = copy.deepcopy(model.config.text_config)
@@ -32,7 +32,7 @@ class Head(torch.nn.Module):
         return {f"mtp.{k.removeprefix('body.')}": v for k, v in named if "embed_tokens" not in k}
 
     @torch.no_grad()
-    def guess(self, model, tokens, count):
+    def draft(self, model, tokens, count):
         text, following = model.model.language_model, list(tokens[1:])
         hidden = text(torch.tensor([tokens[:-1]])).last_hidden_state
         for _ in range(count):
@@ -46,18 +46,18 @@ class Head(torch.nn.Module):
 
 def add_head(folder):
     """Returns the references for the model and for its new head."""
-    head = Head(model := reference_model(folder))
+    head = ReferenceHead(model := reference_model(folder))
     edit_tensors(folder, lambda tensors: tensors.update(head.tensors()))
     return model, head
 
 
 def check_drafts(engine, model, head, *, runs_ahead=False):
-    """Replies are scripted to agree with most guesses, and each guess is held to the reference."""
+    """Replies are scripted to accept most draft tokens, and each draft is held to the reference."""
 
     def agreeable(prompt):
         tokens = list(prompt)
         for place in range(24):
-            tokens.append((head.guess(model, tokens, 1)[0] + (place % 5 == 0)) % TOKENIZER_SIZE)
+            tokens.append((head.draft(model, tokens, 1)[0] + (place % 5 == 0)) % TOKENIZER_SIZE)
         sampling = SamplingParams(processors={"script": {"tokens": tokens[len(prompt) :]}})
         return Request(prompt, sampling=sampling, max_tokens=24, ignore_eos=True, top_logprobs=5)
 
@@ -83,4 +83,4 @@ def check_drafts(engine, model, head, *, runs_ahead=False):
     assert len(drafts) > 30
     for tokens, draft in drafts:
         on_its_page = min(DRAFT_LENGTH, 1 + -len(tokens) % engine.limits.page_size)
-        assert draft[:on_its_page] == head.guess(model, tokens, on_its_page)
+        assert draft[:on_its_page] == head.draft(model, tokens, on_its_page)

@@ -1,4 +1,4 @@
-"""Speculation with the Qwen3.5 family's MTP head."""
+"""Speculative decoding with the Qwen3.5 family's MTP head."""
 
 import subprocess
 import sys
@@ -9,7 +9,7 @@ from callwright.model.errors import CheckpointError
 from callwright.serve.errors import StartupError
 from tests.checkpoints import write_checkpoint
 from tests.serve.families.checks import start
-from tests.serve.families.drafts import add_head, check_drafts
+from tests.serve.families.mtp import add_head, check_drafts
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def made(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_guesses_match_the_reference_and_change_no_score(made):
+def test_draft_tokens_match_the_reference_and_change_no_score(made):
     folder, *reference = made
     engine = start(folder, speculate="mtp", cache_tokens=1024)
     for runs_ahead in (False, True):

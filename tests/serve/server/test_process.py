@@ -17,9 +17,9 @@ from callwright.model.checkpoint.files import Checkpoint
 from callwright.serve.tokenizer import tokenizer_of
 from tests import scripted
 from tests.checkpoints import edit_tensors, write_checkpoint
-from tests.serve.conftest import TEMPLATE
-from tests.serve.operations.clients import CHAT, ask, body_of, events_in, sent
-from tests.serve.operations.soak import HEADERS, KEY, POISON, Soak
+from tests.fixtures.templates import MINIMAL
+from tests.serve.server.clients import CHAT, ask, body_of, events_in, sent
+from tests.serve.server.soak import HEADERS, KEY, POISON, Soak
 from tests.servers import COMMAND, HTTP, launched_process, metrics_of, wait_until
 
 MANUAL = (Path(__file__).parents[3] / "docs/operations.md").read_text()
@@ -41,7 +41,7 @@ def server(tmp_path_factory):
     """A hybrid model, so that recurrent state is handed from one request to another too."""
     folder = tmp_path_factory.mktemp("process")
     layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
-    model = write_checkpoint(folder / "model", "qwen3_5_moe_text", template=TEMPLATE, **layers)
+    model = write_checkpoint(folder / "model", "qwen3_5_moe_text", template=MINIMAL, **layers)
     edit_tensors(model, lambda all: all["model.embed_tokens.weight"][POISON].fill_(float("nan")))
     documented = shlex.split(START.partition("callwright serve")[2])
     settings = {"JAX_LOG_COMPILES": "1"}

@@ -197,11 +197,11 @@ def test_a_custom_tool_takes_and_returns_plain_text(create, script, prompts):
 
 
 def test_a_tool_that_a_search_loads_leaves_the_prompts_head_alone(create, script, prompts):
-    tools = [SEARCH, function("ring", defer_loading=True)]
+    tools = [SEARCH, function("chime", defer_loading=True)]
     script(calling("tool_search", q="bell"))
     first = create(tools=tools)
     (search,) = first.output
-    assert (search.type, search.arguments, "<name>ring" in prompts[0]) == (
+    assert (search.type, search.arguments, "chime" in prompts[0]) == (
         "tool_search_call",
         {"q": "bell"},
         False,
@@ -254,9 +254,9 @@ def test_the_store_is_bounded_and_drops_what_was_used_longest_ago():
     assert (store.output_item("item b"), store.output_item("item c")) == (None, {"id": "item c"})
 
 
-def test_a_keep_alive_has_the_item_that_is_still_open(worker, script):
+def test_a_keep_alive_has_the_item_that_is_still_open(async_engine, script):
     script(f"On it.\n{calling('read')}")
-    service = Service(worker, PromptBuilder(worker.engine.checkpoint), 0)
+    service = Service(async_engine, PromptBuilder(async_engine.engine.checkpoint), 0)
     reply = ResponsesReply(service, {"input": "Hi", "tools": TOOLS})
 
     async def snapshots():
