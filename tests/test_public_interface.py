@@ -1,55 +1,74 @@
-"""The directions of imports, and the names that later releases must keep."""
+"""What an earlier release made public keeps working. `serve/api/test_interface.py` has the rest."""
 
-import ast
 import importlib
 import operator
+import pkgutil
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
+from callwright.serve.cli.commands import _parser
+from callwright.toolcalls.events import Code
+from tests.interface import PINNED, fields_of, flags_of, parameters_of
+
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("kernels_pallas", "model", "sampling", "toolcalls", "serve")
-HTTP = ("starlette", "uvicorn", "pydantic", "prometheus_client", "serve.api")
-REFERENCES = ("torch", "transformers", "tests", "benchmarks")
-
-# For each package, what none of its files may import, even inside a function.
-FORBIDDEN = {
-    "kernels_pallas": ("model", "sampling", "toolcalls", "serve", "flax", "llguidance", *HTTP),
-    "model": ("sampling", "toolcalls", "serve", "llguidance", *HTTP),
-    "sampling": ("kernels_pallas", "model", "toolcalls", "serve", "flax", *HTTP),
-    "toolcalls": ("kernels_pallas", "model", "sampling", "serve", "jax", "numpy", "flax", *HTTP),
-    "serve": (),
-    "serve.engine": ("toolcalls", "serve.prompts", "serve.constraints", "llguidance", *HTTP),
-    "serve.constraints": ("serve.prompts", *HTTP),
-    "serve.prompts": HTTP,
-}
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def positional(parameters):
+    return parameters[: parameters.index("*")] if "*" in parameters else parameters
 
 
-@pytest.mark.parametrize("package", FORBIDDEN)
-def test_imports_go_one_way(package):
-    forbidden = tuple(f"{name}." for name in (*FORBIDDEN[package], *REFERENCES))
-    imports = [
-        (str(path.relative_to(ROOT)), name)
-        for path in ROOT.joinpath(*package.split(".")).rglob("*.py")
-        for name in imports_of(path)
+def breaches(before, now):
+    """The parameters that would break a caller: lost, moved, changed, or new and required."""
+    was_required = {one for one in before if "=" not in one}
+    now = [name if (name := one.partition("=")[0]) in was_required else one for one in now]
+    moved = [
+        one for place, one in enumerate(positional(before)) if positional(now)[place:][:1] != [one]
     ]
-    assert any(name.partition(".")[0] not in sys.stdlib_module_names for _, name in imports)
-    assert [
-        (path, name)
-        for path, name in imports
-        if f"{name.removeprefix('callwright.')}.".startswith(forbidden)
-    ] == []
+    lost = [one for one in before if one not in (*now, "*", *moved)]
+    return moved + lost + [one for one in now if one not in before and not {"=", "*"} & set(one)]
+
+
+@pytest.mark.parametrize(
+    ("now", "expected"),
+    [
+        (["a", "b=1", "*", "c=2", "d=3"], []),
+        (["a=0", "b=1", "c=2"], []),
+        (["b=1", "a", "*", "c=2"], ["a", "b=1"]),
+        (["a", "*", "b=1", "c=2"], ["b=1"]),
+        (["a", "b=1", "*", "c=3"], ["c=2"]),
+        (["a", "b=1", "*", "c=2", "d"], ["d"]),
+    ],
+)
+def test_which_changes_of_a_signature_break_a_caller(now, expected):
+    assert breaches(["a", "b=1", "*", "c=2"], now) == expected
+
+
+@pytest.mark.parametrize("name", PINNED["names"])
+def test_a_name_keeps_its_parameters_and_fields(name):
+    pinned, value = PINNED["names"][name], pkgutil.resolve_name(name)
+    module, exported = name.split(":")
+    assert exported.partition(".")[0] in importlib.import_module(module).__all__
+    if "parameters" in pinned:
+        assert breaches(pinned["parameters"], parameters_of(value)) == []
+    assert set(pinned.get("fields", ())) <= set(fields_of(value))
+    assert [key for key in pinned.get("keys", ()) if key not in value] == []
+
+
+def test_every_flag_keeps_its_default_and_its_choices(monkeypatch):
+    for variable in ("API_KEY", "COORDINATOR", "NUM_PROCESSES", "PROCESS_ID"):
+        monkeypatch.delenv(f"CALLWRIGHT_{variable}", raising=False)
+    flags = flags_of(_parser())
+    for name, pinned in PINNED["flags"].items():
+        kept = [one for one in pinned["choices"] if one in flags[name]["choices"]]
+        assert flags[name] | {"choices": kept} == pinned, name
+    assert [name for name in flags.keys() - PINNED["flags"].keys() if flags[name]["required"]] == []
+
+
+def test_every_diagnostic_keeps_its_code():
+    assert set(PINNED["diagnostic_codes"]) <= set(Code)
 
 
 def test_the_manual_lists_exactly_the_exported_names():
