@@ -38,6 +38,7 @@ soak: $(VENV)/.dev
 lint: $(VENV)/.dev $(LINKS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The real TPU and H100 compilers, on the oldest JAX that the kernels support and on the pinned one.
