@@ -13,7 +13,7 @@ serve: $(VENV)/.serve
 	$(BIN)/callwright serve $(MODEL) $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow' $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m 'not slow' $(ARGS)
 
 # Whole models through the kernel interpreters, trained weights, and the other long tests.
 test-slow: $(VENV)/.dev

@@ -1,5 +1,7 @@
 import functools
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,7 @@ from tests.fixtures.templates import write_stand_in
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+COSTLY_FIXTURES = ("async_engine", "qwen_tokenizer")  # built once for the tests of many modules
 
 # Most of the tests' time is XLA's, and many of them compile the same program.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path.home() / ".cache/callwright/tests"))
@@ -28,14 +31,46 @@ def pytest_configure(config):
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     else:
         os.environ["JAX_PLATFORMS"] = "cpu"
+    if hasattr(config, "workerinput"):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's would spin on the other's core
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Keep a module on one worker, so that it builds its fixtures once."""
-    if config.pluginmanager.hasplugin("xdist"):
-        for item in items:
-            item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+    """Keep the tests that share a fixture on one worker, and hand out the longest groups first."""
+    if not hasattr(config, "workerinput"):
+        return
+    for item in items:
+        costly = [name for name in COSTLY_FIXTURES if name in item.fixturenames]
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(costly[0] if costly else item.module.__name__))
+    items.sort(key=lambda item: not item.nodeid.startswith("tests/serve/"))
+
+
+def pytest_collection_finish():
+    """PyTorch, JAX and the SDKs leave a million objects, which each collection would go through."""
+    gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Most tests compile a tiny program to run it a few times, so LLVM's optimizer only slows them.
+
+    XLA's own passes, such as fusion, always run. LLVM's also run wherever the time or the compiled
+    code matters: on trained weights, on an accelerator, and in the slow and the compile tests.
+    """
+    set_optimizing(
+        item.config.getoption("--accelerator")
+        or item.nodeid.startswith(("tests/compile/", "tests/installed/"))
+        or any(map(item.get_closest_marker, ("slow", "optimized")))
+        or any(name in item.fixturenames for name in ("granite", "async_engine"))
+    )
+
+
+def set_optimizing(is_on):
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not is_on)  # for the processes that we start
+    if jax := sys.modules.get("jax"):
+        jax.config.update("jax_disable_most_optimizations", not is_on)
 
 
 def unavailable(reason):

@@ -1,6 +1,5 @@
 """Headless Chromium, and a server whose model says what it is told to."""
 
-import os
 import shutil
 
 import pytest
@@ -40,9 +39,8 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def url(browser, model):
     flags = ["--max-batch=1", "--step-tokens=4", "--dtype=float32", f"--api-key={KEY}"]
-    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     script = f"--processor={scripted.__file__}:SCRIPT"
-    with launched(model, *flags, script, env=environment) as url:
+    with launched(model, *flags, script) as url:
         yield url
 
 

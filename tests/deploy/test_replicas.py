@@ -30,11 +30,7 @@ def replicas(tmp_path_factory):
     folder = tmp_path_factory.mktemp("replicas")
     sizes = {"num_hidden_layers": 1, "max_position_embeddings": 16384}
     model = write_checkpoint(folder / "model", "qwen3", template=TEMPLATE, **sizes)
-    # Compiling is most of these tests' time, so it is done roughly, and once for both.
-    environment = os.environ | {
-        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
-        "XDG_CACHE_HOME": str(folder),
-    }
+    environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
     with contextlib.ExitStack() as stack:
         started = {}
         for name in sorted(NAMES):

@@ -1,6 +1,5 @@
 import functools
 import shutil
-from unittest import mock
 
 import jax
 import numpy as np
@@ -11,11 +10,11 @@ from callwright.model.checkpoint.formats.orbax.save import convert
 from callwright.model.checkpoint.storage import Store
 from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.sharding.partition import Partition
-from callwright.serve.engine import Engine, EngineOptions
+from callwright.serve.engine import EngineOptions
 from callwright.serve.engine.runner.deployment import abstract_model
-from callwright.serve.engine.runner.limits import EngineLimits
 from callwright.serve.prompts import PromptBuilder
 from tests.checkpoints import random_tokens, reference_model, write_checkpoint
+from tests.engines import start_engine
 from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twins
 from tests.model.stepping import load
 from tests.serve.families import checks
@@ -26,10 +25,7 @@ PROMPTS = [random_tokens(100, 1), random_tokens(1), random_tokens(37, 2)]
 
 
 def start(folder, buckets=(4, 80), **options):
-    with mock.patch.object(EngineLimits, "buckets", list(buckets)):
-        engine = Engine(folder, EngineOptions(**checks.OPTIONS | options))
-    vars(engine.limits)["buckets"] = list(buckets)
-    return engine
+    return start_engine(folder, EngineOptions(**checks.OPTIONS | options), buckets)
 
 
 def scores(engine):

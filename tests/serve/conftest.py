@@ -6,10 +6,11 @@ import pytest
 
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
-from callwright.serve.engine import Engine, EngineOptions
+from callwright.serve.engine import EngineOptions
 from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.prompts import PromptBuilder
 from tests.checkpoints import write_checkpoint
+from tests.engines import start_engine
 from tests.fixtures.templates import MINIMAL as TEMPLATE
 from tests.scripted import SCRIPT
 from tests.servers import serving
@@ -24,9 +25,11 @@ def qwen_tokenizer(shared, tmp_path_factory):
 @pytest.fixture(scope="session")
 def async_engine(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
-    write_checkpoint(folder, template=TEMPLATE, max_position_embeddings=65536)
+    # These tests run tens of thousands of steps, so the model is as small as can be.
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    write_checkpoint(folder, template=TEMPLATE, max_position_embeddings=65536, **sizes)
     options = EngineOptions(dtype="float32", max_batch=4, step_tokens=256, max_context=49152)
-    async_engine = AsyncEngine(Engine(folder, options, processors=[SCRIPT]))
+    async_engine = AsyncEngine(start_engine(folder, options, [4, 32, 256], processors=[SCRIPT]))
     yield async_engine
     async_engine.stop()
 

@@ -4,7 +4,6 @@ import json
 import threading
 
 import anthropic
-import httpx
 import openai
 import pytest
 
@@ -15,7 +14,7 @@ from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
 from tests.serve.api.protocols import Chat, Messages, Responses
 from tests.serve.constraints.rig import required
-from tests.servers import WEATHER, serving
+from tests.servers import HTTP, WEATHER, serving
 
 TEXT = {"type": "string"}
 TOOLS = [WEATHER["function"], {"name": "exec", "parameters": required(cmd=TEXT)}]
@@ -197,7 +196,7 @@ def test_real_events_flow_while_a_request_waits_and_a_failure_ends_them(
     )
     with (
         serving(app) as url,
-        httpx.stream("POST", f"{url}/v1/{route}", json=body | {"stream": True}) as stream,
+        HTTP.stream("POST", f"{url}/v1/{route}", json=body | {"stream": True}) as stream,
     ):
         events = (
             json.loads(line[6:]) for line in stream.iter_lines() if line.startswith("data: {")

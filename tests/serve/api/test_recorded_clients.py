@@ -2,8 +2,9 @@
 
 import json
 
-import httpx
 import pytest
+
+from tests.servers import HTTP
 
 SESSIONS = [
     "claude-code",
@@ -20,7 +21,7 @@ SESSIONS = [
 
 def send(url, recorded):
     """The prompt's tokens, how many were cached, and the diagnostics' codes."""
-    response = httpx.post(
+    response = HTTP.post(
         url + recorded["path"], headers=recorded["headers"], json=recorded["body"], timeout=300
     )
     assert response.status_code == 200, response.text

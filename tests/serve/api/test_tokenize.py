@@ -1,14 +1,13 @@
-import httpx
 import pytest
 import transformers
 
-from tests.servers import WEATHER
+from tests.servers import HTTP, WEATHER
 
 CHAT = {"messages": [{"role": "user", "content": "天気?"}], "tools": [WEATHER]}
 
 
 def post(url, route, **body):
-    return httpx.post(url + route, json=body).json()
+    return HTTP.post(url + route, json=body).json()
 
 
 def test_text_and_tokens_agree_with_transformers(url, engine):
@@ -29,7 +28,7 @@ def test_text_and_tokens_agree_with_transformers(url, engine):
     )
     assert post(url, "/apply-template", **CHAT)["prompt"] == expected
     assert post(url, "/tokenize", **CHAT)["tokens"] == reference.encode(expected)
-    assert httpx.get(f"{url}/props").json()["chat_template"] == reference.chat_template
+    assert HTTP.get(f"{url}/props").json()["chat_template"] == reference.chat_template
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,6 @@
 import json
+import logging
+import signal
 import socket
 import subprocess
 import sys
@@ -6,6 +8,7 @@ import sys
 import httpx
 import pytest
 
+from callwright.serve.cli import main
 from tests.checkpoints import edit_json, random_tokens, reference_logprobs, write_checkpoint
 from tests.servers import COMMAND, launched
 
@@ -19,6 +22,20 @@ def assert_refused(result, cause):
     assert result.returncode != 0
     assert cause in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.fixture
+def serve_here(capsys, monkeypatch, caplog):
+    """Runs `callwright serve` in this process, which spares it seconds of imports. It must fail."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(logging, "basicConfig", lambda **_: None)
+    caplog.set_level(logging.INFO, "callwright")  # so that the level is put back
+
+    def refused(*arguments):
+        status = main(["serve", *map(str, arguments)])
+        return subprocess.CompletedProcess(arguments, status, *capsys.readouterr())
+
+    return refused
 
 
 @pytest.fixture
@@ -53,17 +70,17 @@ def test_the_served_model_runs_through_the_pallas_kernels(folder, kernels):
         ("--chat-template=absent.jinja", "absent.jinja"),
     ],
 )
-def test_a_bad_flag_is_explained(folder, flag, cause):
-    assert_refused(run("serve", folder, "--port=0", flag), cause)
+def test_a_bad_flag_is_explained(serve_here, folder, flag, cause):
+    assert_refused(serve_here(folder, "--port=0", flag), cause)
 
 
-def test_a_bad_checkpoint_or_port_is_explained(folder):
+def test_a_bad_checkpoint_or_port_is_explained(serve_here, folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert_refused(run("serve", folder, "--port", taken.getsockname()[1]), "cannot listen")
+        assert_refused(serve_here(folder, "--port", taken.getsockname()[1]), "cannot listen")
     (folder / "model.safetensors").write_bytes(b"")
     assert_refused(run("serve", folder, "--port=0"), "model.safetensors is truncated")
     edit_json(folder / "config.json", model_type="mamba")
-    assert_refused(run("serve", folder, "--port=0"), "unknown architecture")
+    assert_refused(serve_here(folder, "--port=0"), "unknown architecture")
 
 
 def test_plan_names_its_targets_and_the_extra_that_it_lacks(folder):

@@ -1,7 +1,6 @@
 """What every family must do in the engine, with transformers as the reference."""
 
 import io
-from unittest import mock
 
 import numpy as np
 import PIL.Image
@@ -9,10 +8,10 @@ import torch
 from transformers import Qwen2VLImageProcessorPil
 
 from callwright.sampling import SamplingParams
-from callwright.serve.engine import Engine, EngineOptions, Request
-from callwright.serve.engine.runner.limits import EngineLimits
+from callwright.serve.engine import EngineOptions, Request
 from callwright.serve.prompts import Conversation, Message, Picture
 from tests.checkpoints import IMAGE_TOKEN, random_tokens, reference_model
+from tests.engines import start_engine
 from tests.scripted import SCRIPT
 from tests.serve.guessing import check_guessing, check_running_ahead
 
@@ -21,10 +20,7 @@ OPTIONS = {"dtype": "float32", "max_batch": 4, "step_tokens": 80, "image_tokens"
 
 def start(folder, **options):
     """With only two sizes of step to compile, one for each form of the delta rule."""
-    with mock.patch.object(EngineLimits, "buckets", [4, 80]):
-        engine = Engine(folder, EngineOptions(**OPTIONS | options), processors=[SCRIPT])
-    vars(engine.limits)["buckets"] = [4, 80]
-    return engine
+    return start_engine(folder, EngineOptions(**OPTIONS | options), [4, 80], processors=[SCRIPT])
 
 
 def request(prompt, seed=0, **fields):

@@ -1,7 +1,6 @@
 """The main job on the fused Hopper kernels: a hybrid MoE, in the interpreter, behind the server."""
 
 import json
-from unittest import mock
 
 import httpx
 import openai
@@ -9,13 +8,13 @@ import pytest
 
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
-from callwright.serve.engine import Engine, EngineOptions, Request
+from callwright.serve.engine import EngineOptions, Request
 from callwright.serve.engine.async_engine import AsyncEngine
-from callwright.serve.engine.runner.limits import EngineLimits
 from callwright.serve.prompts import PromptBuilder
 from callwright.toolcalls import DIALECTS
 from tests.backends import kernels_under_test
 from tests.checkpoints import reference_model, write_checkpoint
+from tests.engines import start_engine
 from tests.serve.constraints.rig import function, required
 from tests.serve.families.checks import largest_gap
 from tests.servers import serving
@@ -37,9 +36,7 @@ def test_a_forced_call_and_transformers_scores(request, tmp_path):
     folder = write_checkpoint(tmp_path, "qwen3_5_moe_text", template=TEMPLATE, **SMALL)
     limits = {"max_batch": 1, "step_tokens": 16, "max_context": 128, "cache_tokens": 128}
     options = EngineOptions(dtype="float32", kernels="interpret-gpu", **limits)
-    with mock.patch.object(EngineLimits, "buckets", [1, 16]):
-        engine = Engine(folder, options)
-    vars(engine.limits)["buckets"] = [1, 16]
+    engine = start_engine(folder, options, [1, 16])
 
     asked = Request([5, 6, 7, 8], max_tokens=2, ignore_eos=True, top_logprobs=5)
     assert largest_gap(reference_model(folder), asked, engine.generate([asked])[0]) < 1e-3

@@ -6,7 +6,6 @@ import http.server
 import io
 import threading
 
-import httpx
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
@@ -23,7 +22,7 @@ from callwright.serve.prompts import Conversation, Message, Picture, PromptBuild
 from callwright.serve.prompts.pictures import PictureReader
 from tests.checkpoints import write_checkpoint
 from tests.serve.families.checks import check_images, check_text, noise, saved, start
-from tests.servers import serving
+from tests.servers import HTTP, serving
 
 RED, BLUE, WHITE = [255, 0, 0], [0, 0, 255], [255] * 3
 BASE64 = base64.b64encode(saved(noise(256, 256))).decode()
@@ -126,13 +125,12 @@ def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatc
     app.state.service = Service(async_engine, prompts, 0)
     with serving(app) as url:
         for route, body in bodies(in_result).items():
-            assert httpx.post(f"{url}/v1/{route}", json=body | limits).status_code == 200
+            assert HTTP.post(f"{url}/v1/{route}", json=body | limits).status_code == 200
             assert f"A{SHOWN}B" in engine.tokenizer.decode(seen[-1].prompt)
             np.testing.assert_array_equal(seen[-1].images[0].pixels, noise(256, 256))
         video = {"role": "user", "content": [{"type": "video_url", "video_url": {"url": URL}}]}
         assert (
-            "is a video"
-            in httpx.post(f"{url}/v1/chat/completions", json={"messages": [video]}).text
+            "is a video" in HTTP.post(f"{url}/v1/chat/completions", json={"messages": [video]}).text
         )
     async_engine.stop()
 
@@ -148,7 +146,7 @@ def test_text_only_refuses_an_image(engine, templates, in_result):
     app.state.service = Service(async_engine, prompts, 0)
     with serving(app) as url:
         for route, body in bodies(in_result).items():
-            response = httpx.post(f"{url}/v1/{route}", json=body)
+            response = HTTP.post(f"{url}/v1/{route}", json=body)
             assert (response.status_code, "reads only text" in response.text) == (400, True)
     async_engine.stop()
 

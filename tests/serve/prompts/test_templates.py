@@ -19,6 +19,8 @@ from tests.fixtures.templates import template_path, write_stand_in
 from tests.fixtures.tokenizer import write_tokenizer
 from tests.toolcalls.helpers import TOOLS, parse_pieces, tool
 
+pytestmark = pytest.mark.xdist_group("qwen_tokenizer")
+
 OWN = ["qwen_xml", "hermes_json"]
 DIALECTS = {
     **dict(zip(OWN, OWN, strict=True)),

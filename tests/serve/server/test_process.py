@@ -22,6 +22,8 @@ from tests.serve.server.clients import CHAT, ask, body_of, events_in, sent
 from tests.serve.server.soak import HEADERS, KEY, POISON, Soak
 from tests.servers import COMMAND, HTTP, launched_process, metrics_of, wait_until
 
+pytestmark = pytest.mark.optimized
+
 MANUAL = (Path(__file__).parents[3] / "docs/operations.md").read_text()
 START, *EXAMPLES = re.findall(r"```sh\n(.*?)```", MANUAL, re.S)
 ENVIRONMENT = os.environ | {"CALLWRIGHT_API_KEY": KEY}

@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 
-import httpx
 import openai
 import pytest
 
@@ -13,7 +12,7 @@ from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
 from tests.scripted import wanting
 from tests.serve.constraints.rig import function, required
-from tests.servers import WEATHER, client_for, wait_until
+from tests.servers import HTTP, WEATHER, client_for, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CALL = "<function=get_weather>\n<parameter=city>\nPorto\n</parameter>\n</function>"
@@ -253,18 +252,18 @@ def test_chat_choices_logprobs_and_usage(client):
     ],
 )
 def test_a_bad_request_gets_a_400_that_names_the_cause(url, route, body, cause):
-    response = httpx.post(f"{url}/v1/{route}", json=body)
+    response = HTTP.post(f"{url}/v1/{route}", json=body)
     assert response.status_code == 400
     assert cause in response.json()["error"]["message"]
 
 
 def test_models_props_and_unknown_routes(url, client, engine):
     assert [model.id for model in client.models.list()] == [engine.checkpoint.name]
-    props = httpx.get(f"{url}/props").json()
+    props = HTTP.get(f"{url}/props").json()
     assert props["kernels"].keys() == {"grouped_matmul", "paged_attention"}
     assert props["kernels"]["paged_attention"]["implementation"] == "xla"
     assert props["tool_format"] == "qwen_xml"
-    assert httpx.get(f"{url}/nothing").json()["error"]["message"] == "Not Found"
+    assert HTTP.get(f"{url}/nothing").json()["error"]["message"] == "Not Found"
 
 
 @pytest.mark.parametrize("stream", [False, True])

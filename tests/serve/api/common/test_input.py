@@ -36,6 +36,7 @@ from tests.serve.api.bodies import (
     tool_for,
 )
 from tests.serve.constraints.rig import required
+from tests.servers import HTTP
 
 every_route = pytest.mark.parametrize("route", ROUTES)
 every_generating_route = pytest.mark.parametrize("route", GENERATING)
@@ -300,7 +301,7 @@ def test_a_reference_is_never_fetched(accept, refuse, script):
         refuse(CHAT, body_for(CHAT, **fields), path, "$ref")
         grammar = {"syntax": "lark", "definition": f"start: %json {json.dumps({'$ref': link})}"}
         refuse(CHAT, body_for(CHAT, grammar=grammar), "grammar", "cannot be compiled")
-        httpx.get(link)
+        HTTP.get(link)
         server.shutdown()
     assert asked == ["/schema.json"]  # the test's own
 
@@ -310,7 +311,7 @@ def test_a_template_that_fails_fails_one_request(accept, serve, tmp_path_factory
     template = tmp_path_factory.getbasetemp() / "dividing.jinja"
     template.write_text("{{ 1 / (messages[-1].content | length - 1) }}")
     url = serve(chat_template=template) + route
-    error = httpx.post(url, json=body_for(route, "a")).json()["error"]
+    error = HTTP.post(url, json=body_for(route, "a")).json()["error"]
     assert (error["type"], error["param"]) == ("invalid_request_error", text_field(route))
     accept(url, body_for(route, "ab"))
 
@@ -384,7 +385,7 @@ def test_others_are_answered_while_a_prompt_is_built(
 
     def interrupted(*arguments, **options):
         if not statuses:
-            statuses.append(httpx.get(f"{url}/health", timeout=30).status_code)
+            statuses.append(HTTP.get(f"{url}/health", timeout=30).status_code)
         return original(*arguments, **options)
 
     monkeypatch.setattr(owner, method, interrupted)

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from tests.checkpoints import random_tokens, reference_logprobs
-from tests.servers import wait_until
+from tests.servers import HTTP, wait_until
 
 
 def test_echoed_logprobs_match_transformers(client, engine):
@@ -27,8 +27,8 @@ def test_echoed_logprobs_match_transformers(client, engine):
 
 def test_a_streamed_completion_adds_up_to_the_whole(url):
     body = {"prompt": "The tide", "echo": True, "logprobs": 0, "seed": 1, "ignore_eos": True}
-    (whole,) = httpx.post(f"{url}/v1/completions", json=body).json()["choices"]
-    stream = httpx.post(f"{url}/v1/completions", json=body | {"stream": True}).text
+    (whole,) = HTTP.post(f"{url}/v1/completions", json=body).json()["choices"]
+    stream = HTTP.post(f"{url}/v1/completions", json=body | {"stream": True}).text
     *events, done = stream.removesuffix("\n\n").split("\n\n")
     pieces = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events]
 

@@ -1,13 +1,13 @@
 """What only Messages has: thinking's forms, prefill, deferred tools and counting."""
 
 import anthropic
-import httpx
 import pytest
 
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import QWEN_XML
 from tests.serve.api.protocols import anthropic_client
 from tests.serve.constraints.rig import required
+from tests.servers import HTTP
 
 HI = {"role": "user", "content": "Hi"}
 THINKING = "~" * 40 + "\n</think>\n\nDone."
@@ -113,7 +113,7 @@ def test_errors_and_models_have_anthropics_shape(url):
         )
     anthropic.types.ErrorResponse.model_validate(raised.value.body)
     assert "messages[0].role" in raised.value.body["error"]["message"]
-    assert httpx.post(f"{url}/v1/messages/batches").json()["error"]["type"] == "not_found_error"
+    assert HTTP.post(f"{url}/v1/messages/batches").json()["error"]["type"] == "not_found_error"
     assert len(list(anthropic_client(url).models.list(limit=1000))) == 1
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 
-import httpx
 import openai
 import pytest
 
@@ -13,7 +12,7 @@ from callwright.serve.prompts import PromptBuilder
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import QWEN_XML
 from tests.serve.constraints.rig import required
-from tests.servers import client_for
+from tests.servers import HTTP, client_for
 
 PATCH = 'start: "*** Begin" LF row+ "*** End" LF?\nrow: "+" /(.*)/ LF -> line\n%import common.LF'
 GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": PATCH}
@@ -242,7 +241,7 @@ def test_a_stored_response_is_continued_retrieved_referred_to_and_deleted(client
     for gone in (first.id, unstored.id):
         with pytest.raises(openai.NotFoundError):
             client.responses.retrieve(gone)
-        assert httpx.delete(f"{client.base_url}responses/{gone}").status_code == 404
+        assert HTTP.delete(f"{client.base_url}responses/{gone}").status_code == 404
 
 
 def test_the_store_is_bounded_and_drops_what_was_used_longest_ago():
