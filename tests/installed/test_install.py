@@ -25,6 +25,12 @@ def environment(tmp_path_factory):
     return folder
 
 
+def files_of(root):
+    """Modules, and the files beside them, such as the playground's page and `py.typed`."""
+    paths = (path for source in SOURCES for path in (root / source).rglob("[!.]*.*"))
+    return {path.relative_to(root) for path in paths if path.suffix != ".pyc"}
+
+
 def install(environment, requirement):
     pip = [environment / "bin" / "python", "-m", "pip", "--quiet"]
     run(*pip, "uninstall", "--yes", "callwright")
@@ -32,13 +38,12 @@ def install(environment, requirement):
     return environment / "bin" / "callwright"
 
 
-def test_a_wheel_holds_every_module_and_serves_the_default_model(environment, granite, tmp_path):
+def test_a_wheel_holds_every_file_and_serves_the_default_model(environment, granite, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
     command = install(environment, next(tmp_path.glob("*.whl")))
 
     package = next(environment.glob("lib/*/site-packages/callwright"))
-    installed = {path.relative_to(package) for path in package.rglob("*.py")}
-    assert installed == {p.relative_to(ROOT) for s in SOURCES for p in (ROOT / s).rglob("*.py")}
+    assert files_of(package) == files_of(ROOT)
 
     (tmp_path / "model.py").write_text("raise SystemExit('a user module shadows ours')")
     with launched(command=command, cwd=tmp_path) as url:
