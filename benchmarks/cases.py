@@ -30,7 +30,7 @@ class Matmul:
     tokens: int
 
     def operands(self) -> tuple[jax.Array, Weight, np.ndarray]:
-        """Rows, the stack, and each turn's matrix for each row, in order."""
+        """x [rows, in], the stack of weights, and each row's matrix in each turn [turns, rows]."""
         weight, generator = _weight_stack(self.matrix, self.format), np.random.default_rng(0)
         if self.matrix.groups == 1:
             groups = np.arange(TURNS)[:, None].repeat(self.tokens, 1) % len(weight.values)
@@ -47,7 +47,7 @@ class Matmul:
 
     def time(self, kernels: Kernels) -> float:
         kernel, (x, weight, groups) = kernels.grouped_matmul, self.operands()
-        height = kernel.tile_rows(len(x), self.matrix.groups)
+        height = kernel.best_tile_rows(len(x), self.matrix.groups)
 
         @jax.jit
         def tile(x: jax.Array, own: jax.Array) -> tuple[jax.Array, ...]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from benchmarks.shapes import FORMATS, MOST_CONTEXT, MOST_SEQUENCES, Matrix, Shapes
-from callwright.kernels_pallas.checks.compare import scheduled
+from callwright.kernels_pallas.checks.compare import with_schedule
 from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
@@ -27,7 +27,7 @@ def integers(*shape: int) -> jax.ShapeDtypeStruct:
 
 def matmul(kernels: Kernels, tokens: int, matrix: Matrix, weight_format: WeightFormat) -> Program:
     kernel, rows = kernels.grouped_matmul, matrix.rows_for(tokens)
-    height = kernel.tile_rows(rows, matrix.groups)
+    height = kernel.best_tile_rows(rows, matrix.groups)
     groups = jax.eval_shape(
         lambda experts: tile_by_group(experts, matrix.groups, height).groups, integers(rows)
     )
@@ -61,7 +61,7 @@ def delta_rule(kernels: Kernels, tokens: int, delta_heads: tuple[int, int, int, 
     states = floats(8, MOST_SEQUENCES, heads, value_size, key_size)
     rows = min(tokens, MOST_SEQUENCES)
     layout = StateLayout(*map(integers, (tokens, rows, rows)))
-    return Program(scheduled(kernels.gated_delta), (inputs, states, integers(), layout))
+    return Program(with_schedule(kernels.gated_delta), (inputs, states, integers(), layout))
 
 
 def programs_of(kernels: Kernels, model: Shapes, tokens: int) -> Iterator[tuple[str, Program]]:

@@ -14,7 +14,7 @@ from callwright.kernels_pallas.registry import compiler_options
 PLATFORM = jax.default_backend()
 ON_CPU = PLATFORM == "cpu"
 TURNS = 2 if ON_CPU else 32
-"""How many calls of a kernel make one program."""
+"""A "turn" is one call of a kernel. One timed program makes this many."""
 
 _QUEUED_CALLS = 1 if ON_CPU else 16
 _COLD_BYTES = 256 << 20  # five times an H100's cache
@@ -57,14 +57,14 @@ def seconds_per_turn(
     """
     turns = jax.device_put(turns)
     result, _ = jax.eval_shape(run, state, shared, *turns[0])
-    # The last results lend their buffers, so that no allocation is timed.
+    # The previous results are donated, so that no allocation is timed.
     step = jit(in_turn(run), donate_argnums=0, keep_unused=True)
     start = [jnp.zeros_like(result) for _ in turns], state
     return seconds(lambda last: step(last, turns, shared), start) / len(turns)
 
 
 def copies_to_stay_cold(size: float) -> int:
-    """How many operands of this many bytes the turns must go round, to find none in a cache."""
+    """How many operands of this size the turns must rotate through, so that none is cached."""
     return min(TURNS, int(-(-_COLD_BYTES // size)))
 
 

@@ -1,1 +1,1 @@
-"""The hot operations. Each has a plain JAX reference, a TPU and a GPU kernel, and one signature."""
+"""The hot operations. Each is a folder with one signature, a plain JAX reference, and kernels."""

@@ -1,60 +1,157 @@
-"""An implementation of each operation, with what its callers must know about it."""
+"""Which kernels exist, and for which devices. `selection.py` checks them and chooses.
+
+A kernel is a function in its operation's folder and a row in `KERNELS`. A new kind of device is a
+row in `BACKENDS`. Where a back end has no row for an operation, the plain JAX reference runs.
+"""
 
 import dataclasses
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from callwright.kernels_pallas.add_norm import Normalized
 from callwright.kernels_pallas.add_norm.reference import add_norm
-from callwright.kernels_pallas.common.kernel import Implementation, Kernel
-from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, Matrices
-from callwright.kernels_pallas.common.weight import Weight, round_up
+from callwright.kernels_pallas.checks.workload import Workload
+from callwright.kernels_pallas.common.interpreter import run_on_used_weights
+from callwright.kernels_pallas.common.kernel import Kernel
+from callwright.kernels_pallas.common.kernel import with_options as with_options
+from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS
+from callwright.kernels_pallas.common.weight import round_up
 from callwright.kernels_pallas.delta_net import DeltaState
 from callwright.kernels_pallas.delta_net.reference import delta_net
 from callwright.kernels_pallas.gated_attention.reference import gated_attention
-from callwright.kernels_pallas.gated_delta.schedule import GatedDelta
-from callwright.kernels_pallas.grouped_matmul import MatmulKernel
+from callwright.kernels_pallas.gated_delta import DeltaKernel
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel, activations, integer
 from callwright.kernels_pallas.moe.reference import moe
-from callwright.kernels_pallas.paged_attention import KVPages, PagedAttention
+from callwright.kernels_pallas.paged_attention import AttentionKernel, KVPages
 from callwright.kernels_pallas.projection.reference import projection
 
-PREFILL_TOKENS = 256
-"""The smallest step that takes `prefill_matmul`."""
-
+MIN_8BIT_PREFILL_TOKENS = 256
 _FUSED_ROW_MULTIPLE = 8  # wgmma's narrowest operand
-_MOST_INTERPRETED_WEIGHTS = 1 << 23
-_MOSAIC_GPU = "jax.experimental.pallas.mosaic_gpu"
-_MODULES = {
-    "xla": "reference",
-    "pallas-tpu": "tpu",
-    "interpret": "tpu",
-    "pallas-gpu": "gpu",
-    "interpret-gpu": "gpu",
+
+
+class Backend(NamedTuple):
+    min_jax: tuple[int, ...] = ()
+    hardware: str | None = None
+    """The devices that `runs_on` accepts, in words. None for a back end that needs none."""
+    runs_on: Callable[[Any], bool] = lambda device: False
+    interprets: str | None = None
+    """For an interpreter, the back end whose kernels it runs."""
+    interpret_option: Callable[[], Any] = lambda: True
+
+
+def _is_hopper(device: Any) -> bool:
+    return str(getattr(device, "compute_capability", "")) == "9.0"
+
+
+def _gpu_interpreter() -> Any:
+    return importlib.import_module("jax.experimental.pallas.mosaic_gpu").InterpretGPUParams()
+
+
+BACKENDS = {  # a device gets the first that runs on it
+    "xla": Backend(),
+    "pallas-tpu": Backend((0, 11, 2), "a TPU", lambda device: device.platform == "tpu"),
+    "pallas-gpu": Backend((0, 11, 2), "a Hopper GPU", _is_hopper),
+    "interpret": Backend((0, 11, 2), interprets="pallas-tpu"),
+    "interpret-gpu": Backend(
+        (0, 12, 1), interprets="pallas-gpu", interpret_option=_gpu_interpreter
+    ),
 }
 
 
-@dataclass(frozen=True)
-class AttentionKernel(Kernel):
-    run: PagedAttention
-    page_size: int
-    head_alignment: int
-    """Heads are padded to a multiple of this size, in the cache too."""
+class Operation(NamedTuple):
+    kernel_type: type[Kernel]
+    is_used: Callable[[Workload], Any]
+    needs: str | None = None
+    """An operation that must be on the same back end, because they share a memory layout."""
+    fallback: str | None = None
+    """An operation whose kernel stands in if this one's fails. By default the reference does."""
 
 
-@dataclass(frozen=True)
-class DeltaKernel(Kernel):
-    run: GatedDelta
-    head_alignment: int
+OPERATIONS = {
+    "grouped_matmul": Operation(MatmulKernel, lambda model: True),
+    "paged_attention": Operation(AttentionKernel, lambda model: True),
+    "gated_delta": Operation(DeltaKernel, lambda model: model.delta_heads),
+    "add_norm": Operation(Kernel, lambda model: model.layers and model.layers.norms),
+    "projection": Operation(Kernel, lambda model: model.layers and model.layers.projections),
+    "moe": Operation(Kernel, lambda model: model.layers and model.layers.mlps),
+    "gated_attention": Operation(
+        Kernel, lambda model: model.layers and model.layers.turned_size, "paged_attention"
+    ),
+    "delta_net": Operation(Kernel, lambda model: model.layers and model.delta_heads, "gated_delta"),
+    "prefill_matmul": Operation(
+        MatmulKernel,
+        lambda model: model.quantize_activations != "off",
+        needs="grouped_matmul",
+        fallback="grouped_matmul",
+    ),
+}
+
+
+class KernelEntry(NamedTuple):
+    operation: str
+    backend: str
+    function: str
+    """Its path within this package. It is imported on demand, since Pallas needs a recent JAX."""
+    options: Mapping[str, Any] = {}
+    supports: Callable[[Workload, str], bool] | None = None
+    """Given a workload and a platform, for a kernel that serves only some."""
+    constants: Mapping[str, Any] = {}
+    """The extra fields of the operation's `kernel_type`. By default they come from the function's
+    module: `page_size` is its PAGE_SIZE, which may be a dict by platform."""
+
+
+def _has_8bit_weights(platform: str) -> Callable[[Workload, str], bool]:
+    return lambda model, _: any(activations.suits(w, model.dtype, platform) for w in model.weights)
+
+
+def _is_int8_on_a_cpu(model: Workload, platform: str) -> bool:
+    return platform == "cpu" and all(integer.suits(one, model.dtype) for one in model.weights)
+
+
+def _is_8bit_forced(model: Workload, platform: str) -> bool:
+    """Plain JAX only emulates the rounding, which is slower, so it has to be asked for."""
+    return model.quantize_activations == "on" and _has_8bit_weights(platform)(model, platform)
+
+
+_PDL, _8BIT = {"dependent_launch": True}, {"quantize_x": True}
+
+# fmt: off
+KERNELS = (  # the first row that fits is taken
+    KernelEntry("grouped_matmul", "xla", "grouped_matmul.reference.grouped_matmul"),
+    KernelEntry("paged_attention", "xla", "paged_attention.reference.paged_attention"),
+    KernelEntry("gated_delta", "xla", "gated_delta.reference.gated_delta"),
+    KernelEntry("prefill_matmul", "xla", "grouped_matmul.integer.prefill_matmul",
+                supports=_is_int8_on_a_cpu, constants={"tile_rows": integer.PREFILL_TILE_ROWS}),
+    KernelEntry("prefill_matmul", "xla", "grouped_matmul.reference.grouped_matmul",
+                _8BIT, _is_8bit_forced),
+
+    KernelEntry("grouped_matmul", "pallas-tpu", "grouped_matmul.tpu.grouped_matmul"),
+    KernelEntry("paged_attention", "pallas-tpu", "paged_attention.tpu.paged_attention"),
+    KernelEntry("gated_delta", "pallas-tpu", "gated_delta.tpu.gated_delta"),
+    KernelEntry("prefill_matmul", "pallas-tpu", "grouped_matmul.tpu.grouped_matmul",
+                _8BIT, _has_8bit_weights("tpu")),
+
+    KernelEntry("grouped_matmul", "pallas-gpu", "grouped_matmul.gpu.grouped_matmul"),
+    KernelEntry("paged_attention", "pallas-gpu", "paged_attention.gpu.paged_attention"),
+    KernelEntry("gated_delta", "pallas-gpu", "gated_delta.gpu.gated_delta"),
+    KernelEntry("prefill_matmul", "pallas-gpu", "grouped_matmul.gpu.grouped_matmul",
+                _8BIT, _has_8bit_weights("gpu")),
+    KernelEntry("add_norm", "pallas-gpu", "add_norm.gpu.add_norm", _PDL),
+    KernelEntry("projection", "pallas-gpu", "projection.gpu.projection", _PDL),
+    KernelEntry("moe", "pallas-gpu", "moe.gpu.moe", _PDL),
+    KernelEntry("gated_attention", "pallas-gpu", "gated_attention.gpu.gated_attention", _PDL),
+    KernelEntry("delta_net", "pallas-gpu", "delta_net.gpu.delta_net", _PDL),
+)
+# fmt: on
 
 
 class Operations(NamedTuple):
-    """What a model calls. Each has a folder of the same name, which gives its signature."""
+    """The fused operations that a model calls. Each one's folder gives its signature."""
 
     add_norm: Callable[..., Normalized]
     projection: Callable[..., list[jax.Array]]
@@ -66,40 +163,47 @@ class Operations(NamedTuple):
 REFERENCES = Operations(add_norm, projection, moe, gated_attention, delta_net)
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Kernels:
+    """The kernels that one model runs on."""
+
     grouped_matmul: MatmulKernel
     paged_attention: AttentionKernel
-    gated_delta: DeltaKernel | None
-    """None for a model that has no use for it."""
+    gated_delta: DeltaKernel | None = None
     prefill_matmul: MatmulKernel | None = None
     """The grouped matmul with 8-bit activations."""
-    fused: Mapping[str, Kernel] = field(default_factory=dict)
+    fused: Mapping[str, Kernel] = dataclasses.field(default_factory=dict)
     """Kernels for whole `Operations`. Like the references, they are given the kernels above."""
 
+    @classmethod
+    def of(cls, by_operation: Mapping[str, Any]) -> "Kernels":
+        fused = {name: one for name, one in by_operation.items() if name in Operations._fields}
+        return cls(**{k: v for k, v in by_operation.items() if k not in fused}, fused=fused)
+
     def fuses(self, tokens: int) -> bool:
+        """Whether a step of this size runs on fused decode kernels."""
         return bool(self.fused) and tokens <= MAX_DECODE_TOKENS
 
     def unrolls(self, tokens: int) -> bool:
         """Whether to unroll a step's layers. Never when interpreted: it would compile slowly."""
-        is_native = any(one.implementation == "pallas-gpu" for one in self.fused.values())
+        is_native = any(BACKENDS[one.implementation].hardware for one in self.fused.values())
         return is_native and self.fuses(tokens)
 
     def rows_for(self, tokens: int) -> int:
-        """What the operations need a step's arrays to be padded to."""
+        """The number of rows that a step's arrays must be padded to."""
         return round_up(tokens, _FUSED_ROW_MULTIPLE) if self.fuses(tokens) else tokens
 
-    def operations(self, tokens: int) -> Operations:
-        """For a step of this size."""
-        matmul = (tokens >= PREFILL_TOKENS and self.prefill_matmul) or self.grouped_matmul
-        rule: Any = self.gated_delta and self.gated_delta.run
+    def operations(self, tokens: int, *, quantize_activations: bool = True) -> Operations:
+        """The fused operations for a step of this size, each bound to its basic kernel."""
+        is_8bit = quantize_activations and tokens >= MIN_8BIT_PREFILL_TOKENS
+        matmul = (is_8bit and self.prefill_matmul) or self.grouped_matmul
         own = REFERENCES._replace(**{name: kernel.run for name, kernel in self.fused.items()})
         return Operations(
             own.add_norm,
             functools.partial(own.projection, matmul=matmul),
             functools.partial(own.moe, matmul=matmul),
             functools.partial(own.gated_attention, attend=self.paged_attention.run),
-            functools.partial(own.delta_net, rule=rule),
+            functools.partial(own.delta_net, rule=self.gated_delta and self.gated_delta.run),
         )
 
     def report(self) -> dict[str, dict[str, str]]:
@@ -110,107 +214,56 @@ class Kernels:
         }
 
 
-def matmul_kernel(implementation: Implementation, platform: str, reason: str = "") -> MatmulKernel:
-    module, run = _load("grouped_matmul", implementation, platform)
-    if implementation.startswith("interpret"):
-        run = functools.partial(_run_on_chosen, run)
-    heights = module.TILE_ROWS[platform] if implementation == "xla" else module.TILE_ROWS
-    together = None
-    if hasattr(module, "run_together"):
-        together = functools.partial(module.run_together, **_options(implementation, platform))
-    return MatmulKernel(implementation, reason, run, heights, together)
+def load_kernel(
+    operation: str, backend: str, platform: str, workload: Workload | None = None
+) -> Kernel | None:
+    """A back end's kernel, unchecked. None if it has none for this operation and workload."""
+    interprets = BACKENDS[backend].interprets
+    for entry in KERNELS:
+        if (entry.operation, entry.backend) == (operation, interprets or backend) and (
+            entry.supports is None or (workload and entry.supports(workload, platform))
+        ):
+            break
+    else:
+        return None
+    path, _, name = entry.function.rpartition(".")
+    module = importlib.import_module(f"{__package__}.{path}")
+    run, options = getattr(module, name), dict(entry.options)
+    if "platform" in inspect.signature(run).parameters:
+        options["platform"] = platform
+    if interprets:
+        options["interpret"] = BACKENDS[backend].interpret_option()
+        run = functools.partial(run_on_used_weights, run)
+
+    kernel_type, constants = OPERATIONS[operation].kernel_type, {}
+    for field in dataclasses.fields(kernel_type)[len(dataclasses.fields(Kernel)) :]:
+        declared = getattr(module, field.name.upper(), getattr(module, field.name, None))
+        value = entry.constants.get(field.name, declared)
+        constants[field.name] = value[platform] if isinstance(value, dict) else value
+    return with_options(kernel_type(backend, "", run, **constants), **options)
 
 
-def attention_kernel(
-    implementation: Implementation, platform: str, reason: str = ""
-) -> AttentionKernel:
-    module, run = _load("paged_attention", implementation, platform)
-    return AttentionKernel(implementation, reason, run, module.PAGE_SIZE, module.HEAD_ALIGNMENT)
-
-
-def delta_kernel(implementation: Implementation, platform: str, reason: str = "") -> DeltaKernel:
-    module, run = _load("gated_delta", implementation, platform)
-    return DeltaKernel(implementation, reason, run, module.HEAD_ALIGNMENT)
-
-
-def has_fused_kernels(implementation: Implementation) -> bool:
-    return _MODULES[implementation] == "gpu"
-
-
-def fused_kernel(operation: str, implementation: Implementation, reason: str = "") -> Kernel:
-    _, run = _load(operation, implementation, "gpu")
-    if implementation == "pallas-gpu":
-        return Kernel(implementation, reason, functools.partial(run, dependent_launch=True))
-    return Kernel(implementation, reason, functools.partial(_run_on_own_layer, run))
-
-
-def kernels_for(implementation: Implementation, platform: str, reason: str = "") -> Kernels:
-    """One implementation of every operation, unchecked. `selection` is the careful way in."""
-    fused = Operations._fields if has_fused_kernels(implementation) else ()
-    return Kernels(
-        matmul_kernel(implementation, platform, reason),
-        attention_kernel(implementation, platform, reason),
-        delta_kernel(implementation, platform, reason),
-        fused={name: fused_kernel(name, implementation, reason) for name in fused},
-    )
-
-
-def with_options(kernel: Any, **options: Any) -> Any:
-    """The same kernel, always called with these."""
-    calls = {name: one for name, one in vars(kernel).items() if callable(one)}
-    return dataclasses.replace(
-        kernel, **{k: functools.partial(v, **options) for k, v in calls.items()}
-    )
+def kernels_for(backend: str, platform: str) -> Kernels:
+    """A back end's kernels, unchecked and with no 8-bit prefill. Serving uses `select_kernels`."""
+    loaded = {
+        name: load_kernel(name, backend, platform) or load_kernel(name, "xla", platform)
+        for name in OPERATIONS
+    }
+    return Kernels.of({name: kernel for name, kernel in loaded.items() if kernel})
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
     """What to give `jax.jit` for a function that calls the kernels."""
     if platform != "cpu":
         return {}
-    # By default a sum is split in two or sent to a library, and either way its operand, a whole
-    # matrix of weights, is first copied. Left alone it is one pass: 2.5 times as quick.
+    # By default XLA splits a reduction in two or sends it to a library. Either way it first copies
+    # the operand, a whole weight matrix. Without that it makes one pass, 2.5 times as fast.
     skipped_passes = ["tree_reduction_rewriter", "small-while-loop-hoisting"]
     if jax.__version_info__ < (0, 11):
-        # There, it widens all of a bfloat16 array in order to slice it: the weights, every layer.
+        # That pass widens a whole bfloat16 stack of weights in order to slice out one layer.
         skipped_passes.append("float-normalization-bf16")
     return {
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
         "xla_disable_hlo_passes": ",".join(skipped_passes),
         "xla_cpu_prefer_vector_width": 512,
     }
-
-
-def _run_on_chosen(
-    run: Any, x: jax.Array, weight: Weight, groups: jax.Array, *rest: Any, **options: Any
-) -> Any:
-    """An interpreter copies its operands on every call, so spare it a real model's whole stack."""
-    if weight.values.size > _MOST_INTERPRETED_WEIGHTS and len(groups) < len(weight.values):
-        weight, groups = weight.map(lambda part: part[groups]), jnp.arange(len(groups))
-    return run(x, weight, groups, *rest, **options)
-
-
-def _run_on_own_layer(run: Any, *operands: Any, **options: Any) -> Any:
-    """Likewise for a fused kernel."""
-
-    def spare(one: Any) -> Any:
-        is_large = isinstance(one, Matrices) and one.stack.values.size > _MOST_INTERPRETED_WEIGHTS
-        return one.alone() if is_large else one
-
-    return run(*jax.tree.map(spare, operands, is_leaf=lambda x: isinstance(x, Matrices)), **options)
-
-
-def _load(operation: str, implementation: Implementation, platform: str) -> tuple[Any, Any]:
-    # Imported on demand: the plain path runs on a JAX too old for the Pallas kernels.
-    module = importlib.import_module(f"{__package__}.{operation}.{_MODULES[implementation]}")
-    run = getattr(module, operation)
-    return module, functools.partial(run, **_options(implementation, platform))
-
-
-def _options(implementation: Implementation, platform: str) -> dict[str, Any]:
-    if implementation == "interpret-gpu":
-        return {"interpret": importlib.import_module(_MOSAIC_GPU).InterpretGPUParams()}
-    options: dict[str, dict[str, Any]] = {
-        "xla": {"platform": platform},
-        "interpret": {"interpret": True},
-    }
-    return options.get(implementation, {})

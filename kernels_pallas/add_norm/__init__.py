@@ -1,10 +1,10 @@
-"""The residual add and the RMSNorm after it, with the small float32 products that read the result.
+"""A fused residual add and RMSNorm, with the small float32 matmuls that read its result.
 
     add_norm(stream, update, norm, dense, layer, tokens, update_scale, dtype) -> Normalized
 
-`stream` is float32 [rows, hidden]. `update` is the last layer's output in parts [parts, rows,
-hidden], as split-K or the experts left it: adding them here saves that layer a second kernel.
-`dense` is a list of (matrices [layers, out, hidden], layer), such as a router.
+`stream` is the residual stream, float32 [rows, hidden]. `update` is the previous layer's output as
+partial sums [parts, rows, hidden], from split-K or from the experts. Adding them up here saves that
+layer a reduction kernel. `dense` lists (matrices [layers, out, hidden], layer), such as a router.
 """
 
 from typing import NamedTuple
@@ -13,8 +13,6 @@ import jax
 
 
 class Normalized(NamedTuple):
-    stream: jax.Array
-    """With the update added."""
+    stream: jax.Array  # float32 [rows, hidden], with the update added
     x: jax.Array  # [rows, hidden], in the dtype asked for
-    products: list[jax.Array]
-    """float32 [rows, out] for each of `dense`, from x before it was rounded."""
+    products: list[jax.Array]  # float32 [rows, out] for each of `dense`, from the unrounded x

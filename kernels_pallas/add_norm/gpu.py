@@ -1,7 +1,7 @@
 """The residual add and RMSNorm for Hopper GPUs.
 
-A block normalizes one token. With dense matrices, more blocks repeat that for a few rows each,
-which is quicker than waiting for another launch. A prefill leaves the larger matrices to XLA.
+One block normalizes each token. For a dense matrix, further blocks each repeat the norm and compute
+a few of the outputs, which is quicker than another launch. Large products are left to XLA.
 """
 
 import functools
@@ -21,13 +21,13 @@ from callwright.kernels_pallas.common.hopper import WANTED_BLOCKS, launch, load,
 from callwright.kernels_pallas.common.operands import NormWeights, TokenCount
 from callwright.kernels_pallas.common.precision import dot_transposed
 
-_MOST_PRODUCTS = 64 * 512  # each reads its row of the matrix again
+_MAX_FUSED_OUTPUTS = 64 * 512  # over all tokens; each output reads its row of the matrix again
 _VALUES_IN_FLIGHT = 8192  # 64 registers a thread
 
 
 def add_norm(
-    stream: jax.Array,
-    update: jax.Array,
+    stream: jax.Array,  # [rows, hidden]
+    update: jax.Array,  # [parts, rows, hidden]
     norm: NormWeights,
     dense: Sequence[tuple[jax.Array, jax.Array]],
     layer: jax.Array,
@@ -37,29 +37,6 @@ def add_norm(
     dtype: DTypeLike,
     **options: Any,
 ) -> Normalized:
-    given = stream, update, norm, layer, tokens, update_scale, options
-    is_own = [tokens.most * matrices.shape[1] <= _MOST_PRODUCTS for matrices, _ in dense]
-    dtypes = [dtype] if all(is_own) else [dtype, jnp.float32]
-    stream, xs, own = _add_norm(list(itertools.compress(dense, is_own)), dtypes, *given)
-    products = [
-        own.pop(0) if is_done else dot_transposed(xs[-1], matrices[at])
-        for is_done, (matrices, at) in zip(is_own, dense, strict=True)
-    ]
-    return Normalized(stream, xs[0], products)
-
-
-def _add_norm(
-    dense: Sequence[tuple[jax.Array, jax.Array]],
-    dtypes: Sequence[DTypeLike],
-    stream: jax.Array,
-    update: jax.Array,
-    norm: NormWeights,
-    layer: jax.Array,
-    tokens: TokenCount,
-    update_scale: float,
-    options: dict[str, Any],
-) -> Any:
-    """As `Normalized`, with an x for each of the dtypes."""
     rows, hidden = stream.shape
     at_once = max(1, _VALUES_IN_FLIGHT // hidden)
 
@@ -76,33 +53,43 @@ def _add_norm(
             x_ref[token] = x.astype(x_ref.dtype)
 
     def multiply(index: int, blocks: int, block: jax.Array, refs: Any, out: Any) -> None:
-        (token, group), (matrices_ref, layer_ref) = unravel(block, blocks), refs[-1][index]
-        own = matrices_ref.shape[1] // blocks
-        width = math.gcd(own, 1 << at_once.bit_length() - 1)
+        count_ref, dense_refs = refs[-2:]
+        (token, group), (matrices_ref, layer_ref) = unravel(block, blocks), dense_refs[index]
+        per_block = matrices_ref.shape[1] // blocks
+        width = _power_of_two_divisor(per_block, at_once)
 
-        @pl.when(token < refs[-2][0])
+        @pl.when(token < count_ref[0])
         def _() -> None:
             x = normalized(token, refs)[1]
 
-            @pl.loop(0, own, step=width)
+            @pl.loop(0, per_block, step=width)
             def _(start: jax.Array) -> None:
-                outputs = [group * own + start + row for row in range(width)]
+                outputs = [group * per_block + start + row for row in range(width)]
                 loaded = [load(matrices_ref.at[layer_ref[0], row]) for row in outputs]
                 for row, weights in zip(outputs, loaded, strict=True):
                     out.products[index][token, row] = (weights * x).sum()
 
-    sizes = [matrices.shape[1] for matrices, _ in dense]
-    least_rows = max(at_once, sum(sizes) * tokens.most // WANTED_BLOCKS)
-    counts = [math.gcd(size, 1 << max(size // least_rows, 1).bit_length() - 1) for size in sizes]
-    jobs = [(tokens.most * n, functools.partial(multiply, i, n)) for i, n in enumerate(counts)]
-    inputs = stream, update, norm.scales, layer[None], tokens.actual
+    is_fused = [tokens.most * matrices.shape[1] <= _MAX_FUSED_OUTPUTS for matrices, _ in dense]
+    fused = [(matrices, at[None]) for matrices, at in itertools.compress(dense, is_fused)]
+    sizes = [matrices.shape[1] for matrices, _ in fused]
+    least_per_block = max(at_once, sum(sizes) * tokens.most // WANTED_BLOCKS)
+    counts = [_power_of_two_divisor(size, size // least_per_block) for size in sizes]
+    tasks = [(tokens.most * n, functools.partial(multiply, i, n)) for i, n in enumerate(counts)]
     shape: Any = jax.ShapeDtypeStruct
-    outputs: Any = [shape((rows, size), jnp.float32) for size in sizes]
-    xs = [shape(stream.shape, dtype) for dtype in dtypes]
-    return launch(
-        "add_norm",
-        [(tokens.most, store), *jobs],
-        (*inputs, [(matrices, at[None]) for matrices, at in dense]),
-        Normalized._make([shape(stream.shape, jnp.float32), xs, outputs]),
-        **options,
+    # XLA's products need a second x, which is not rounded.
+    xs = [shape(stream.shape, one) for one in ([dtype] if all(is_fused) else [dtype, jnp.float32])]
+    outputs = shape(stream.shape, jnp.float32), xs, [shape((rows, n), jnp.float32) for n in sizes]
+    inputs = stream, update, norm.scales, layer[None], tokens.actual, fused
+    stream, xs, done = launch(
+        "add_norm", [(tokens.most, store), *tasks], inputs, Normalized._make(outputs), **options
     )
+    products = [
+        done.pop(0) if is_done else dot_transposed(xs[-1], matrices[at])
+        for is_done, (matrices, at) in zip(is_fused, dense, strict=True)
+    ]
+    return Normalized(stream, xs[0], products)
+
+
+def _power_of_two_divisor(size: int, limit: int) -> int:
+    """The largest that divides `size` and is at most `limit`, or else 1."""
+    return math.gcd(size, 1 << max(limit, 1).bit_length() - 1)

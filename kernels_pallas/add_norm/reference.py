@@ -11,8 +11,8 @@ from callwright.kernels_pallas.common.precision import dot_transposed
 
 
 def add_norm(
-    stream: jax.Array,
-    update: jax.Array,
+    stream: jax.Array,  # [rows, hidden]
+    update: jax.Array,  # [parts, rows, hidden]
     norm: NormWeights,
     dense: Sequence[tuple[jax.Array, jax.Array]],
     layer: jax.Array,

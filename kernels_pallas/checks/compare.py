@@ -1,15 +1,15 @@
-"""Holds each kernel to its reference, at the shapes that a model will ask of it."""
+"""Compares each kernel with its reference, at the shapes that a model will ask of it."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from callwright.kernels_pallas.checks.fused_samples import Samples
+from callwright.kernels_pallas.checks.fused_samples import FusedSamples
 from callwright.kernels_pallas.checks.samples import (
     random_attention,
     random_delta,
@@ -17,25 +17,29 @@ from callwright.kernels_pallas.checks.samples import (
     random_weight,
 )
 from callwright.kernels_pallas.checks.workload import Workload
+from callwright.kernels_pallas.common.kernel import with_options
 from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, Matrices
 from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, pad_axis, round_up
 from callwright.kernels_pallas.errors import KernelError
 from callwright.kernels_pallas.gated_delta.schedule import schedule_of
-from callwright.kernels_pallas.grouped_matmul import MatmulKernel, Product
-from callwright.kernels_pallas.registry import PREFILL_TOKENS, AttentionKernel, DeltaKernel, Kernels
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel, TiledMatmul
+from callwright.kernels_pallas.registry import MIN_8BIT_PREFILL_TOKENS, Kernels
 
-_ONLY_SMALL_STEPS = ("projection", "gated_attention")  # a prefill takes their references
+_Case = tuple[Callable[..., Any], Callable[..., Any], Sequence[Any]]
+"""A call of the kernel, the same call of the reference, and the operands of both."""
+
+_DECODE_ONLY = ("projection", "gated_attention")  # a prefill step runs their references
 _CHECKED_OUTPUTS = 2048
-_FULL_STEP_OUTPUTS = 256 * ALIGNMENT  # over all tiles; enough to occupy a GPU without a split
+_FULL_STEP_OUTPUTS = 256 * ALIGNMENT  # over all tiles; enough to occupy a GPU without split-K
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
-    """What a kernel must pass to be chosen."""
+class Checker:
+    """What a kernel must pass to be chosen. With no device, `callwright plan` only compiles it."""
 
     verdict: str
     run: Callable[[Callable[..., Any], Callable[..., Any], Sequence[Any]], None]
-    """(kernel, reference, operands). It raises if the kernel is unfit."""
+    """Takes (kernel, reference, operands), and raises if the kernel is unfit."""
 
 
 def _compare(
@@ -43,122 +47,120 @@ def _compare(
 ) -> None:
     results = (jax.tree.leaves(jax.jit(one)(*operands)) for one in (kernel, reference))
     for actual, expected in zip(*results, strict=True):
-        _require_close(actual, expected)
+        tolerance = 1e-4 if expected.dtype == jnp.float32 else 2e-2
+        got, wanted = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
+        error = np.abs(got - wanted).max() / np.abs(wanted).max()
+        if not error <= tolerance:
+            raise KernelError(f"its result is off by {error:.1e} of the largest value")
 
 
-COMPARISON = Trial("matches plain JAX on", _compare)
+MATCHES_REFERENCE = Checker("matches plain JAX on", _compare)
 
 
-def check_matmul(
-    kernel: MatmulKernel, reference: MatmulKernel, workload: Workload, trial: Trial = COMPARISON
-) -> None:
-    """Each distinct matrix, with a few low tiles, which a GPU splits, and with many high ones."""
-    _check_tiles(kernel, reference, workload, trial, is_prefill=False)
-
-
-def _check_tiles(
-    kernel: MatmulKernel,
-    reference: MatmulKernel,
+def check_kernel(
+    operation: str,
+    chosen: Kernels,
+    plain: Kernels,
     workload: Workload,
-    trial: Trial,
-    is_prefill: bool,
+    checker: Checker = MATCHES_REFERENCE,
 ) -> None:
-    def of_two_tiles(one: MatmulKernel, tiles: int) -> Callable[..., jax.Array]:
-        def run(x: jax.Array, weight: Weight, groups: jax.Array, count: jax.Array) -> jax.Array:
-            x, groups = pad_axis(x, 0, tiles), pad_axis(groups, 0, tiles)
-            if not is_prefill:
-                return one.run(x, weight, groups, count, x.dtype)[:2]
-            # Rounding the rows comes with gathering them, or with SwiGLU.
-            rest, rows = (
-                (Matrices(weight, jnp.zeros(1, int), 3), groups, count, x.dtype, x.dtype),
-                x.reshape(-1, x.shape[2]),
-            )
-            sources = jnp.arange(len(rows)).reshape(x.shape[:2])[:, ::-1]
-            gated = Product(jnp.concatenate([x, x[:, ::-1]], -1), *rest, is_gated=True)
-            return jnp.stack(one.run_all([Product(rows, *rest, sources), gated]))[:, :2]
-
-        return run
-
-    groups, count = jnp.array([2, 0]), jnp.int32(2)
-    for like in {repr(like): like for like in map(_small_stack, workload.weights)}.values():
-        weight = random_weight(like)
-        many = _FULL_STEP_OUTPUTS // like.out_features
-        steps = (3, min(kernel.tile_heights)), (many, max(kernel.tile_heights))
-        for tiles, rows in steps[is_prefill:]:
-            x = random_normal((2, rows, like.in_features), workload.dtype)
-            operands = x, weight, groups, count
-            trial.run(of_two_tiles(kernel, tiles), of_two_tiles(reference, 2), operands)
+    """Check the chosen kernel for one operation against the plain JAX one."""
+    cases = _BASIC_CASES.get(operation, partial(_fused_cases, operation))
+    for case in cases(chosen, plain, workload):
+        checker.run(*case)
 
 
-def check_attention(
-    kernel: AttentionKernel,
-    reference: AttentionKernel,
-    workload: Workload,
-    trial: Trial = COMPARISON,
-) -> None:
-    """A decode step, long enough for a GPU to split, and a mixed one that is too short."""
+def with_schedule(kernel: Any) -> Callable[..., Any]:
+    """A delta rule kernel that takes a `StateLayout`, and makes the schedule itself."""
+    return lambda *operands: kernel.run(*operands[:3], schedule_of(operands[3]))
 
-    def scaled(one: AttentionKernel) -> Callable[..., jax.Array]:
-        # Even odds would average a long context to nearly zero, which hides a lost part of it.
-        scale = 2 * workload.head_size**-0.5
-        return lambda queries, cache, layer, layout: one.run(queries, cache, layer, layout, scale)
+
+def _matmul_cases(chosen: Kernels, plain: Kernels, workload: Workload) -> Iterator[_Case]:
+    """A few low tiles, for which a GPU uses split-K, and many high ones."""
+
+    def run(kernel: MatmulKernel, tiles: int, x: Any, weight: Any, groups: Any, count: Any) -> Any:
+        x, groups = pad_axis(x, 0, tiles), pad_axis(groups, 0, tiles)
+        return kernel.run(x, weight, groups, count, x.dtype)[:2]
+
+    kernel, reference = chosen.grouped_matmul, plain.grouped_matmul
+    for weight, many in _distinct_weights(workload):
+        for tiles, rows in (3, min(kernel.tile_rows)), (many, max(kernel.tile_rows)):
+            operands = _two_tiles(weight, rows, workload)
+            yield partial(run, kernel, tiles), partial(run, reference, 2), operands
+
+
+def _prefill_matmul_cases(chosen: Kernels, plain: Kernels, workload: Workload) -> Iterator[_Case]:
+    """A kernel may round the rows while it gathers them or applies SwiGLU, so both are checked."""
+
+    def run(kernel: MatmulKernel, tiles: int, x: Any, weight: Any, groups: Any, count: Any) -> Any:
+        x, groups = pad_axis(x, 0, tiles), pad_axis(groups, 0, tiles)
+        rest = Matrices(weight, jnp.zeros(1, int), 3), groups, count, x.dtype, x.dtype
+        rows = x.reshape(-1, x.shape[2])
+        gathered = TiledMatmul(rows, *rest, jnp.arange(len(rows)).reshape(x.shape[:2])[:, ::-1])
+        gated = TiledMatmul(jnp.concatenate([x, x[:, ::-1]], -1), *rest, swiglu=True)
+        return jnp.stack(kernel.run_all([gathered, gated]))[:, :2]
+
+    kernel, reference = chosen.prefill_matmul, with_options(plain.grouped_matmul, quantize_x=True)
+    assert kernel is not None
+    for weight, many in _distinct_weights(workload):
+        operands = _two_tiles(weight, max(kernel.tile_rows), workload)
+        yield partial(run, kernel, many), partial(run, reference, 2), operands
+
+
+def _distinct_weights(workload: Workload) -> Iterator[tuple[Weight, int]]:
+    """Three random matrices of each shape and format, and how many tiles would fill a GPU."""
+
+    def small_stack(weight: Weight) -> Weight:
+        outputs = min(weight.out_features, _CHECKED_OUTPUTS)
+        return weight.format.describe((3, outputs, weight.in_features), weight.values.dtype)
+
+    for like in {repr(like): like for like in map(small_stack, workload.weights)}.values():
+        yield random_weight(like), _FULL_STEP_OUTPUTS // like.out_features
+
+
+def _two_tiles(weight: Weight, rows: int, workload: Workload) -> Sequence[Any]:
+    x = random_normal((2, rows, weight.in_features), workload.dtype)
+    return x, weight, jnp.array([2, 0]), jnp.int32(2)
+
+
+def _attention_cases(chosen: Kernels, plain: Kernels, workload: Workload) -> Iterator[_Case]:
+    """A decode step long enough for flash decoding to split, and a mixed step that is too short."""
+    # A flat softmax would average a long context to nearly zero, and hide a lost part of it.
+    scale = 2 * workload.head_size**-0.5
+
+    def run(kernels: Kernels, *operands: Any) -> Any:
+        return kernels.paged_attention.run(*operands, scale)
 
     for chunks in ([(0, 1), (64, 65), (800, 801)], [(0, 70), (250, 330), (127, 128)]):
-        operands = random_attention(
-            chunks,
-            heads=workload.heads,
-            kv_heads=workload.kv_heads,
-            head_size=round_up(workload.head_size, kernel.head_alignment),
-            page_size=kernel.page_size,
-            dtype=workload.dtype,
-            has_fp8_cache=workload.has_fp8_cache,
-        )
-        trial.run(scaled(kernel), scaled(reference), operands)
+        operands = random_attention(chunks, **workload.attention_sizes(chosen.paged_attention))
+        yield partial(run, chosen), partial(run, plain), operands
 
 
-def check_delta(
-    kernel: DeltaKernel, reference: DeltaKernel, workload: Workload, trial: Trial = COMPARISON
-) -> None:
-    """Outputs and states, on a decode step, a mixed one and a prefill."""
+def _delta_cases(chosen: Kernels, plain: Kernels, workload: Workload) -> Iterator[_Case]:
+    """A decode step, a mixed step and a prefill step."""
     assert workload.delta_heads is not None
+    assert chosen.gated_delta is not None
     key_heads, heads, *sizes = workload.delta_heads
-    key_size, value_size = (round_up(size, kernel.head_alignment) for size in sizes)
+    key_size, value_size = (round_up(size, chosen.gated_delta.head_alignment) for size in sizes)
     for lengths in ([1, 3, 1], [1, 90, 30], [121, 0, 0]):
         operands = random_delta(lengths, key_heads, heads, key_size, value_size)
-        trial.run(scheduled(kernel), scheduled(reference), operands)
+        yield with_schedule(chosen.gated_delta), with_schedule(plain.gated_delta), operands
 
 
-def check_prefill_matmul(
-    kernel: MatmulKernel, reference: MatmulKernel, workload: Workload, trial: Trial = COMPARISON
-) -> None:
-    _check_tiles(kernel, reference, workload, trial, is_prefill=True)
+def _fused_cases(name: str, chosen: Kernels, plain: Kernels, workload: Workload) -> Iterator[_Case]:
+    """One token; a padded decode step in which some sequences have several; and a prefill step."""
+    steps = [(1, [1]), (MAX_DECODE_TOKENS, [4, *[1] * 6, 16])]
+    if name not in _DECODE_ONLY:
+        steps.append((MIN_8BIT_PREFILL_TOKENS, [1, 150, 20]))
+    for tokens, lengths in steps:
+        kernel, reference = (getattr(one.operations(tokens), name) for one in (chosen, plain))
+        for call, operands in FusedSamples(workload, chosen, tokens, lengths).of(name):
+            yield partial(call, kernel), partial(call, reference), operands
 
 
-def check_fused(
-    operation: str, chosen: Kernels, plain: Kernels, workload: Workload, trial: Trial = COMPARISON
-) -> None:
-    """On a lone token, a small step with padding and sequences of several tokens, and a prefill."""
-    steps = [(1, [1]), (MAX_DECODE_TOKENS, [4, *[1] * 6, 16]), (PREFILL_TOKENS, [1, 150, 20])]
-    for most, lengths in steps[: 2 if operation in _ONLY_SMALL_STEPS else 3]:
-        kernel, reference = (getattr(one.operations(most), operation) for one in (chosen, plain))
-        for call, operands in Samples(workload, chosen, most, lengths).of(operation):
-            trial.run(functools.partial(call, kernel), functools.partial(call, reference), operands)
-
-
-def scheduled(kernel: DeltaKernel) -> Callable[..., Any]:
-    """The rule, with a layout in place of its schedule."""
-    return lambda *given: kernel.run(given[0], given[1], given[2], schedule_of(given[3]))
-
-
-def _small_stack(weight: Weight) -> Weight:
-    """Three abstract matrices like the weight's own, cut short if it is an output head."""
-    outputs = min(weight.out_features, _CHECKED_OUTPUTS)
-    return weight.format.describe((3, outputs, weight.in_features), weight.values.dtype)
-
-
-def _require_close(actual: jax.Array, expected: jax.Array) -> None:
-    tolerance = 1e-4 if expected.dtype == jnp.float32 else 2e-2
-    got, wanted = np.asarray(actual, np.float32), np.asarray(expected, np.float32)
-    error = np.abs(got - wanted).max() / np.abs(wanted).max()
-    if not error <= tolerance:
-        raise KernelError(f"its result is off by {error:.1e} of the largest value")
+_BASIC_CASES: dict[str, Callable[[Kernels, Kernels, Workload], Iterator[_Case]]] = {
+    "grouped_matmul": _matmul_cases,
+    "prefill_matmul": _prefill_matmul_cases,
+    "paged_attention": _attention_cases,
+    "gated_delta": _delta_cases,
+}

@@ -21,38 +21,38 @@ from callwright.kernels_pallas.common.operands import (
     NormWeights,
     TokenCount,
 )
-from callwright.kernels_pallas.common.weight import Weight, round_up
+from callwright.kernels_pallas.common.weight import Weight
 from callwright.kernels_pallas.delta_net import DeltaState, DeltaWeights, Projected
 from callwright.kernels_pallas.gated_attention import AttentionHeads
 from callwright.kernels_pallas.gated_delta.schedule import schedule_of
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
 from callwright.kernels_pallas.registry import Kernels
 
-_MOST_OUTPUTS = 16384  # an output head is cut to this
-_MOST_HELD = 12  # experts; the others count as another device's
+_MAX_OUTPUTS = 16384  # an output head is cut to this
+_MAX_HELD = 12  # experts; the others count as another device's
 _LAYER, _EPSILON = np.int32(1), 1e-6
 
 
-class Sample(NamedTuple):
+class SampleCall(NamedTuple):
     call: Callable[..., Any]
-    """(operation, *operands) -> all that it defines, in the precision that it is good to."""
+    """Takes (operation, *operands). It drops padding, and rounds results to the promised dtype."""
     operands: tuple[Any, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Samples:
-    """For a step of `most` tokens, of which each sequence has so many. The rest is padding."""
+class FusedSamples:
+    """Calls for a step of `most` tokens, with sequences of these lengths and then padding."""
 
     workload: Workload
     kernels: Kernels
     most: int
     lengths: Sequence[int]
 
-    def of(self, operation: str) -> Iterator[Sample]:
+    def of(self, operation: str) -> Iterator[SampleCall]:
         if self.workload.layers:
             yield from getattr(self, f"_{operation}")(self.workload.layers)
 
-    def _add_norm(self, layers: Layers) -> Iterator[Sample]:
+    def _add_norm(self, layers: Layers) -> Iterator[SampleCall]:
         def call(operation: Any, *operands: Any) -> Any:
             result = operation(*operands, update_scale=0.5, dtype=self.workload.dtype)
             return jax.tree.map(lambda one: one[: self._count], result)
@@ -61,22 +61,24 @@ class Samples:
         for outputs in layers.norms:
             dense = [(random_normal((2, n, size), "float32", n), _LAYER) for n in outputs]
             update = np.stack([self._rows(size, seed) for seed in range(1, 10)])
-            yield Sample(call, (self._rows(size), update, _norm(size), dense, _LAYER, self._tokens))
+            yield SampleCall(
+                call, (self._rows(size), update, _norm(size), dense, _LAYER, self._tokens)
+            )
 
-    def _projection(self, layers: Layers) -> Iterator[Sample]:
+    def _projection(self, layers: Layers) -> Iterator[SampleCall]:
         for weights, in_parts in _distinct(layers.projections):
 
             def call(operation: Any, *operands: Any, in_parts: bool = in_parts) -> Any:
                 return list(map(self._summed, operation(*operands, in_parts=in_parts)))
 
             x = self._rows(weights[0].in_features).astype(self.workload.dtype)
-            yield Sample(call, (x, [_matrices(one) for one in weights], self._tokens))
+            yield SampleCall(call, (x, [_matrices(one) for one in weights], self._tokens))
 
-    def _moe(self, layers: Layers) -> Iterator[Sample]:
+    def _moe(self, layers: Layers) -> Iterator[SampleCall]:
         for routed_weights, shared_weights, routing in _distinct(layers.mlps):
             routed = shared = None
             if routing:
-                held = min(routing.experts, _MOST_HELD)
+                held = min(routing.experts, _MAX_HELD)
                 logits, first = self._rows(routing.experts, 1), routing.experts - held
                 logits[:, first:] += 2  # so that tokens share experts, and most choices are held
                 gate_up, down = (_matrices(one, held) for one in routed_weights)
@@ -86,27 +88,19 @@ class Samples:
                 shared = SharedExpert(gate_up, down, routing and self._rows(1, 2))
             x = self._rows(gate_up.stack.in_features).astype(self.workload.dtype)
             operands = x, routed, shared, self._tokens
-            yield Sample(lambda operation, *given: self._summed(operation(*given)), operands)
+            yield SampleCall(lambda operation, *given: self._summed(operation(*given)), operands)
 
-    def _gated_attention(self, layers: Layers) -> Iterator[Sample]:
+    def _gated_attention(self, layers: Layers) -> Iterator[SampleCall]:
         if layers.turned_size is None:
             return
-        workload, kernel, size = (
-            self.workload,
-            self.kernels.paged_attention,
-            self.workload.head_size,
-        )
-        # Contexts that a GPU splits, that start a page, and that are new.
+        workload, kernel = self.workload, self.kernels.paged_attention
+        size = workload.head_size
+        # A context long enough for flash decoding, one that starts a new page, and an empty one.
         starts = np.resize([766, kernel.page_size, 0], len(self.lengths))
         _, cache, layer, layout = random_attention(
             [(start, start + length) for start, length in zip(starts, self.lengths, strict=True)],
-            heads=workload.heads,
-            kv_heads=workload.kv_heads,
-            head_size=round_up(size, kernel.head_alignment),
-            page_size=kernel.page_size,
-            dtype=workload.dtype,
             padding=self.kernels.rows_for(self.most) - self._count,
-            has_fp8_cache=workload.has_fp8_cache,
+            **workload.attention_sizes(kernel),
         )
         keys, values = (self._rows(workload.kv_heads * size, seed) for seed in (1, 2))
         query_norm, key_norm = (
@@ -125,20 +119,18 @@ class Samples:
 
         def call(operation: Any, *operands: Any) -> Any:
             mixed, cache = operation(*operands)
-            # A key may round either way, which is a whole step of an 8-bit format.
+            # An fp8 cache is not compared: a key that rounds the other way is off by several %.
             return mixed[: self._count], None if workload.has_fp8_cache else cache
 
-        yield Sample(call, (heads, rotation, cache, layer, layout, self._tokens))
+        yield SampleCall(call, (heads, rotation, cache, layer, layout, self._tokens))
 
-    def _delta_net(self, layers: Layers) -> Iterator[Sample]:
+    def _delta_net(self, layers: Layers) -> Iterator[SampleCall]:
         if not (self.workload.delta_heads and self.kernels.gated_delta):
             return
         key_heads, heads, key_size, value_size = self.workload.delta_heads
         channels, dtype = 2 * key_heads * key_size + heads * value_size, self.workload.dtype
         sizes = channels, heads * value_size, heads, heads
-        wide = (
-            jnp.float32 if self.most <= MAX_DECODE_TOKENS else dtype
-        )  # as `projection` leaves them
+        wide = jnp.float32 if self.most <= MAX_DECODE_TOKENS else dtype  # as from `projection`
         projected = Projected._make(
             self._rows(n, i).astype(wide if i < 2 else "float32") for i, n in enumerate(sizes)
         )
@@ -162,7 +154,7 @@ class Samples:
             recalled, state = operation(*operands[:-1], schedule_of(operands[-1]))
             return recalled[: self._count], state
 
-        yield Sample(call, (projected, weights, state, _LAYER, layout))
+        yield SampleCall(call, (projected, weights, state, _LAYER, layout))
 
     @property
     def _count(self) -> int:
@@ -186,15 +178,15 @@ def _norm(size: int, seed: int = 0) -> NormWeights:
     return NormWeights(random_normal((2, size), "float32", seed) / 4, _EPSILON, offset=1)
 
 
-def _matrices(like: Weight, count: int = 1, most_outputs: int | None = _MOST_OUTPUTS) -> Matrices:
-    """They follow one other matrix in their stack."""
+def _matrices(like: Weight, count: int = 1, most_outputs: int | None = _MAX_OUTPUTS) -> Matrices:
+    """Random matrices that start at index 1 of their stack, to catch a missing offset."""
     shape = count + 1, min(like.out_features, most_outputs or like.out_features), like.in_features
     stack = random_weight(like.format.describe(shape, like.values.dtype))
     return Matrices(stack, jnp.array([1]), count)
 
 
 def _distinct(calls: Sequence[Any]) -> list[Any]:
-    """Stacks of different lengths give the same kernel."""
+    """Drop calls that differ only in the length of a stack, since they compile the same kernel."""
 
     def sides(leaf: Any) -> Any:
         return (leaf.shape[-2:], leaf.dtype) if hasattr(leaf, "shape") else leaf

@@ -96,7 +96,7 @@ def random_delta(
 
 
 def random_state_layout(lengths: Sequence[int], padding: int) -> StateLayout:
-    """It leaves one slot spare, and commits every token."""
+    """Shuffled slots with one left spare, and the state stored after each sequence's last token."""
     return StateLayout(
         jnp.asarray(np.repeat(np.arange(len(lengths) + 1), [*lengths, padding])),
         jnp.asarray(np.random.default_rng(0).permutation(len(lengths) + 1)[:-1]),

@@ -1,4 +1,8 @@
-"""What the Mosaic GPU kernels share."""
+"""Helpers for writing Hopper kernels in Pallas's Mosaic GPU dialect.
+
+A "block" is a CUDA thread block of one warpgroup, and wgmma is Hopper's tensor-core matmul. "Terms"
+are the bfloat16 arrays that add up to one operand: see `precision.bfloat16_terms`.
+"""
 
 import functools
 import itertools
@@ -16,26 +20,26 @@ from jax.typing import DTypeLike
 from callwright.kernels_pallas.common.precision import bfloat16_terms
 
 WGMMA_ROWS = 64
-"""The height of one tensor-core product."""
+"""The M dimension of one wgmma."""
+
+# Register layouts of a wgmma result, and of vectors with one value for each row or column of it.
 PER_ENTRY = plgpu.Layout.WGMMA
 PER_ROW = plgpu.Layout.WGMMA.reduce(1)
 PER_COLUMN = plgpu.Layout.WGMMA.reduce(0)
 WANTED_BLOCKS = 2 * 132
-"""Two for each of an H100's multiprocessors. A step that has fewer splits its work."""
+"""Two for each SM of an H100. A launch with fewer uses split-K or flash decoding to get more."""
 
-Job = tuple[int, Callable[..., None]]
-"""How many blocks do it, and what each does: `work(block, inputs, outputs, *scratch)`."""
+BlockTask = tuple[int, Callable[..., None]]
+"""A number of blocks, and the function that each runs: `work(block, inputs, outputs, *scratch)`."""
 
 _THREADS = 128
 _TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
-_PIPELINE_BYTES = 160 * 1024  # of the 227 KiB of shared memory that a block may have
-_MOST_STAGES = 4
 _STAGED_COLUMNS = 128  # a whole head of 256 would not fit in the registers that are left
 
 
 def launch(
     name: str,
-    jobs: Sequence[Job],
+    tasks: Sequence[BlockTask],
     inputs: Any,
     outputs: Any,
     scratch: Sequence[Any] = (),
@@ -43,26 +47,27 @@ def launch(
     interpret: Any = None,
     dependent_launch: bool = False,
 ) -> Any:
-    """One kernel whose blocks are shared out among the jobs. Operands are pytrees.
+    """Launch one kernel that runs several tasks side by side. Inputs and outputs are pytrees.
 
-    With `dependent_launch` (CUDA's PDL), its blocks are placed while the kernel before still runs.
+    `dependent_launch` is CUDA's programmatic dependent launch (PDL): the blocks are scheduled while
+    the previous kernel still runs, and wait for it before they read anything.
     """
     operands, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
-    ends = list(itertools.accumulate(count for count, _ in jobs))
+    ends = list(itertools.accumulate(count for count, _ in tasks))
 
     def kernel(*refs: Any) -> None:
-        if dependent_launch:
+        if dependent_launch and not interpret:
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()
         block, split = lax.axis_index("block"), len(operands) + len(shapes)
         input_refs = jax.tree.unflatten(input_tree, refs[: len(operands)])
         output_refs = jax.tree.unflatten(output_tree, refs[len(operands) : split])
-        for (count, work), end in zip(jobs, ends, strict=True):
+        for (count, work), end in zip(tasks, ends, strict=True):
             own = functools.partial(
                 work, block - (end - count), input_refs, output_refs, *refs[split:]
             )
-            pl.when(len(jobs) == 1 or (block >= end - count) & (block < end))(own)
+            pl.when(len(tasks) == 1 or (block >= end - count) & (block < end))(own)
 
     results = plgpu.kernel(
         kernel,
@@ -77,7 +82,7 @@ def launch(
 
 
 def unravel(block: jax.Array, *inner_sizes: int) -> list[jax.Array]:
-    """A block's coordinates in a grid with these sizes after its first."""
+    """Like `np.unravel_index`, for a shape whose first size is left out."""
     coordinates = []
     for size in reversed(inner_sizes):
         coordinates.append(lax.rem(block, size))
@@ -86,12 +91,12 @@ def unravel(block: jax.Array, *inner_sizes: int) -> list[jax.Array]:
 
 
 def vector_layout(size: int) -> Any:
-    """Spread over all threads where it divides among them, or else copied to each warp."""
+    """A vector's register layout: spread over the threads if it divides evenly, else replicated."""
     if size % _THREADS == 0:
         return plgpu.Layout.WG_STRIDED((size,), vec_size=math.gcd(size // _THREADS, 4))
     if size % 64:
         return PER_COLUMN
-    # Unlike PER_COLUMN, this stores whole sectors of bfloat16, as Mosaic demands.
+    # Mosaic demands that a store fill whole 32-byte sectors. In bfloat16, PER_COLUMN does not.
     return plgpu.Layout.TILED(
         plgpu.Tiling(((64,), (2,))),
         warp_dims=(plgpu.Replicated(4),),
@@ -101,7 +106,7 @@ def vector_layout(size: int) -> Any:
 
 
 def load(ref: Any, layout: Any = None) -> jax.Array:
-    """As float32. By default a matrix is laid out for wgmma, and a vector by `vector_layout`."""
+    """Load into float32 registers. By default a matrix gets wgmma's layout."""
     layout = layout or (PER_ENTRY if len(ref.shape) == 2 else vector_layout(ref.shape[0]))
     block: jax.Array = plgpu.load(ref, layout=layout, optimized=False)
     return block.astype(jnp.float32)
@@ -118,19 +123,24 @@ def store_transposed(ref: Any, block: jax.Array) -> None:
         ref.transpose((1, 0))[...] = block
         return
 
-    def through(buffer: Any) -> None:
-        # Straight from registers, a warp would write only half of each 32-byte sector.
-        buffer.transpose((1, 0))[...] = block
+    # Straight from registers, a warp would write only half of each 32-byte sector.
+    store_through_smem(ref, ref.shape, lambda buffer: buffer.transpose((1, 0)), block)
+
+
+def store_through_smem(ref: Any, shape: Any, view: Callable[[Any], Any], block: jax.Array) -> None:
+    """Write `block` to a `view` of an SMEM buffer, and copy the buffer's first rows to `ref`."""
+
+    def store(buffer: Any) -> None:
+        view(buffer)[...] = block
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(buffer, ref)
+        plgpu.copy_smem_to_gmem(buffer.at[: ref.shape[0]], ref)
         plgpu.wait_smem_to_gmem(0)
 
-    transforms = swizzled(ref.dtype, ref.shape[1])
-    pl.run_scoped(through, plgpu.SMEM(ref.shape, ref.dtype, transforms=transforms))
+    pl.run_scoped(store, plgpu.SMEM(shape, ref.dtype, transforms=swizzled(ref.dtype, shape[1])))
 
 
-def joined(pieces: Sequence[jax.Array], size: int) -> jax.Array:
-    """float32 vectors end to end, then zeros. Their layouts differ, so they meet in memory."""
+def concatenate(pieces: Sequence[jax.Array], size: int) -> jax.Array:
+    """Join float32 vectors and pad with zeros. It goes through SMEM, as their layouts differ."""
     if len(pieces[0]) == size:
         return pieces[0]
 
@@ -159,10 +169,6 @@ def sigmoid(x: jax.Array) -> jax.Array:
     return 1 / (1 + jnp.exp(-x))
 
 
-def pipeline_stages(stage_bytes: int) -> int:
-    return max(1, min(_MOST_STAGES, _PIPELINE_BYTES // stage_bytes))
-
-
 def swizzled(dtype: DTypeLike, columns: int) -> tuple[Any, ...]:
     """The shared-memory layout that wgmma reads, which also loads without bank conflicts."""
     itemsize = jnp.dtype(dtype).itemsize
@@ -178,16 +184,16 @@ def accumulate(total_ref: Any, left_terms: Sequence[Any], right_terms: Sequence[
 
 
 def term_buffers(height: int, width: int, terms: int) -> list[Any]:
-    """Shared memory for `stage`."""
+    """SMEM buffers for `stage_in_smem`."""
     return [
         plgpu.SMEM((height, width), jnp.bfloat16, transforms=swizzled(jnp.bfloat16, width))
     ] * terms
 
 
-def stage(
+def stage_in_smem(
     source_ref: Any, buffers: list[Any], widen: Callable[..., jax.Array] | None = None
 ) -> list[Any]:
-    """Bring a block into shared memory, as one bfloat16 term a buffer."""
+    """Copy a matrix into SMEM for wgmma to read, with one bfloat16 term in each buffer."""
     width = source_ref.shape[1]
     for start in range(0, width, _STAGED_COLUMNS):
         columns = slice(start, min(width, start + _STAGED_COLUMNS))
@@ -199,11 +205,13 @@ def stage(
     return buffers
 
 
-def across(per_row: jax.Array, like: jax.Array) -> jax.Array:
+def broadcast_column(per_row: jax.Array, like: jax.Array) -> jax.Array:
+    """`per_row[:, None]`, broadcast to the shape of `like`."""
     return lax.broadcast_in_dim(per_row, like.shape, [0])
 
 
-def down(per_column: jax.Array, like: jax.Array) -> jax.Array:
+def broadcast_row(per_column: jax.Array, like: jax.Array) -> jax.Array:
+    """`per_column[None, :]`, broadcast to the shape of `like`."""
     return lax.broadcast_in_dim(per_column, like.shape, [1])
 
 
@@ -211,7 +219,7 @@ def transposed(refs: Sequence[Any]) -> list[Any]:
     return [ref.transpose((1, 0)) for ref in refs]
 
 
-def product(left: list[Any], right: list[Any]) -> jax.Array:
+def matmul(left: list[Any], right: list[Any]) -> jax.Array:
     def multiply(total_ref: Any) -> Any:
         accumulate(total_ref, left, right)
         return total_ref[...]
@@ -221,7 +229,9 @@ def product(left: list[Any], right: list[Any]) -> jax.Array:
     return total
 
 
-def add_product(total: jax.Array, left: list[Any], right: list[Any]) -> jax.Array:
+def matmul_add(total: jax.Array, left: list[Any], right: list[Any]) -> jax.Array:
+    """`total + left @ right`."""
+
     def multiply(total_ref: Any) -> None:
         accumulate(total_ref, left, right)
 

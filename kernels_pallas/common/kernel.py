@@ -1,14 +1,24 @@
-"""What every operation's kernel has."""
+"""A kernel as the registry hands it out: a function, and what its callers must know about it."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, TypeVar
 
-Implementation = Literal["xla", "pallas-tpu", "pallas-gpu", "interpret", "interpret-gpu"]
+_Kernel = TypeVar("_Kernel", bound="Kernel")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Kernel:
-    implementation: Implementation
+    implementation: str
+    """The name of its back end."""
     reason: str
+    """Why it was chosen."""
     run: Callable[..., Any]
+
+
+def with_options(kernel: _Kernel, **options: Any) -> _Kernel:
+    """The same kernel, always called with these keyword arguments."""
+    functions = {name: one for name, one in vars(kernel).items() if callable(one)}
+    bound: Any = {name: functools.partial(one, **options) for name, one in functions.items()}
+    return dataclasses.replace(kernel, **bound)

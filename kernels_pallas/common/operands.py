@@ -1,4 +1,4 @@
-"""What the fused operations take, beside plain arrays."""
+"""The pytrees that the fused operations take as operands."""
 
 import dataclasses
 from typing import Any
@@ -10,7 +10,8 @@ from jax import lax
 from callwright.kernels_pallas.common.weight import Weight
 
 MAX_DECODE_TOKENS = 64
-"""The most tokens for which a GPU multiplies every row by each chosen matrix."""
+"""A step of up to this many tokens is a decode step, and a larger one is a prefill step. At this
+size a matmul is bound by memory, so a GPU can multiply every row by each matrix that it reads."""
 
 
 def static(**options: Any) -> Any:
@@ -21,10 +22,10 @@ def static(**options: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TokenCount:
-    """How many of an array's rows are tokens. They come first, and padding may hold anything."""
+    """How many of a step's rows are real tokens. They come first; padding may hold anything."""
 
     actual: jax.Array  # int32 [1]
-    most: int = static()
+    most: int = static()  # the step's bucket size
 
     @classmethod
     def exactly(cls, count: int) -> "TokenCount":
@@ -37,26 +38,21 @@ class Matrices:
     """One layer's matrix, or its experts' matrices, in the stack of all layers."""
 
     stack: Weight
-    first: jax.Array  # int32 [1]
+    first: jax.Array  # int32 [1] the index in the stack
     count: int = static(default=1)
-
-    def alone(self) -> "Matrices":
-        """A copy without the other layers."""
-        own = self.stack.map(lambda part: lax.dynamic_slice_in_dim(part, self.first[0], self.count))
-        return Matrices(own, jnp.zeros(1, jnp.int32), self.count)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class NormWeights:
-    """An RMSNorm for each layer."""
+    """An RMSNorm for each layer. It multiplies by `scales + offset`."""
 
     scales: jax.Array  # [layers, size]
     epsilon: float = static()
     offset: float = static(default=0.0)
 
     def apply(self, x: jax.Array, layer: jax.Array | int) -> jax.Array:
-        """float32."""
+        """[..., size] -> float32 [..., size]."""
         x = x.astype(jnp.float32)
         normalized = x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon)
         return normalized * (self.scales[layer] + self.offset)

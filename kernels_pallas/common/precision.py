@@ -28,11 +28,12 @@ def term_count(dtype: DTypeLike) -> int:
 def bfloat16_terms(array: jax.Array, count: int) -> list[jax.Array]:
     """The array rounded to bfloat16 and, if `count` is 2, what that rounding lost.
 
-    Hopper's tensor cores keep 10 bits of a float32. Multiplying two terms by two keeps 16.
+    Hopper's tensor cores round float32 to TF32's 10 bits. Two bfloat16 terms for each operand,
+    multiplied pairwise, keep 16.
     """
     if count == 1:
         return [array.astype(jnp.bfloat16)]
-    # A mask, because XLA may remove a cast to bfloat16 and back.
+    # Rounded with a bit mask, because XLA may optimize away a cast to bfloat16 and back.
     bits = lax.bitcast_convert_type(array, jnp.int32)
     head = lax.bitcast_convert_type((bits + 0x8000) & -0x10000, jnp.float32)
     return [head.astype(jnp.bfloat16), (array - head).astype(jnp.bfloat16)]

@@ -7,6 +7,7 @@ from callwright.kernels_pallas.common.weight import pad_axis
 
 
 def read_rows(table: jax.Array, index: tuple[jax.Array, ...]) -> jax.Array:
+    """`table[index]`, where the index is a layer and then arrays [rows]."""
     return table[_never_one(index, 0)][: len(index[-1])]
 
 
@@ -17,6 +18,6 @@ def write_rows(table: jax.Array, index: tuple[jax.Array, ...], rows: jax.Array) 
 
 
 def _never_one(index: tuple[jax.Array, ...], spare: int) -> tuple[jax.Array, ...]:
-    """To reach a single row, a TPU copies the whole table to another layout, and back."""
+    """Pad an index of one row to two. For one, a TPU would re-lay out the whole table and back."""
     layer, *rest = index
     return layer, *(jnp.append(one, spare) if len(one) == 1 else one for one in rest)

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 class Tiling:
     groups: jax.Array  # [tiles] each tile's group; a spare tile repeats a group that is in use
     count: jax.Array  # [] how many tiles are in use; they come first
-    sources: jax.Array  # [tiles, size] the row in each place; a spare place repeats a neighbour
-    places: jax.Array  # [rows] where each row went, as tile * size + offset
+    sources: jax.Array  # [tiles, size] the row to gather into each place; spare places repeat one
+    places: jax.Array  # [rows] the inverse: where each row went, as tile * size + offset
 
     def untile(self, tiles: jax.Array) -> jax.Array:
         """[tiles, size, ...] -> [rows, ...]. A padding row gets a copy of some real row."""
@@ -25,7 +25,7 @@ class Tiling:
 def tile_by_group(
     group_of_row: jax.Array, group_count: int, size: int, *, has_gaps: bool = False
 ) -> Tiling:
-    """Tile rows [rows], keeping their order within a group.
+    """Pack rows into tiles of `size`, given each row's group [rows]. The sort is stable.
 
     Rows whose group is `group_count` are padding and take no place. They must come last,
     unless `has_gaps`. If every row is padding, one tile is in use all the same.

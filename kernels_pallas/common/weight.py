@@ -1,4 +1,4 @@
-"""The one weight type, and what its bytes mean."""
+"""The one weight type, quantized or not, and what its bytes mean."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,7 +12,8 @@ from jax.typing import DTypeLike
 Encoding = Literal["float", "int8", "int4", "fp8"]
 
 ALIGNMENT = 128
-"""Both sides of a matrix are stored padded to a multiple of this, so no kernel has an edge case."""
+"""Both sides of a matrix are stored padded to a multiple of this, so no kernel has an edge case.
+A "band" is this many rows or columns."""
 
 HALF_BAND = ALIGNMENT // 2
 FP8_LARGEST = 448
@@ -132,7 +133,7 @@ def encode_fp8(values: jax.Array) -> jax.Array:
 
 
 def decode_planes(values: jax.Array, encoding: Encoding) -> tuple[jax.Array, ...]:
-    """Stored values as float32, entry by entry: two arrays for int4 (low, high), otherwise one."""
+    """Stored values as float32 "planes": int4's low and high nibbles, or else a single array."""
     if encoding == "int4":
         wide = values.astype(jnp.int32)
         return ((wide << 28) >> 28).astype(jnp.float32), (wide >> 4).astype(jnp.float32)
@@ -169,7 +170,7 @@ def dequantize(weight: Weight) -> jax.Array:
 
 
 def dequantize_rows(weight: Weight, rows: jax.Array) -> jax.Array:
-    """Some rows of a stack of one matrix: float32 [rows, in]."""
+    """An embedding lookup in a stack of one matrix: [rows] -> float32 [rows, in]."""
     band, offset = jnp.divmod(rows, ALIGNMENT)
     stored = band * HALF_BAND + offset % HALF_BAND if weight.encoding == "int4" else rows
     # Asked for a single row of bytes, a TPU first copies the whole table to another layout.

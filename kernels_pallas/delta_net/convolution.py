@@ -1,4 +1,4 @@
-"""A short causal convolution over each channel, which remembers its last inputs between steps."""
+"""The causal depthwise conv1d and SiLU, with a state that carries inputs from step to step."""
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +8,18 @@ from callwright.kernels_pallas.gated_delta.schedule import Schedule
 
 
 def convolve(
-    x: jax.Array,
-    taps: jax.Array,
-    memory: jax.Array,
+    x: jax.Array,  # [tokens, channels]
+    taps: jax.Array,  # [taps, channels]
+    memory: jax.Array,  # [layers, slots, reach * channels] each sequence's last inputs
     layer: jax.Array,
     schedule: Schedule,
-    spacing: int = 1,
+    spacing: int = 1,  # the dilation
 ) -> tuple[jax.Array, jax.Array]:
-    """[tokens, channels] through SiLU, and the memory [layers, slots, reach * channels]."""
+    """Returns [tokens, channels], and the updated memory."""
     layout = schedule.layout
     rows, reach = len(layout.slots), memory.shape[2] // x.shape[1]
     earlier = read_rows(memory, (layer, layout.slots)).reshape(rows, reach, -1)
-    # Rounded at once, so that a result does not depend on where steps divide a sequence.
+    # Round x to the memory's dtype, so that results do not depend on how a prefill is chunked.
     inputs = jnp.concatenate([*earlier.swapaxes(0, 1), x.astype(memory.dtype)])
 
     def at(row: jax.Array, offset: jax.Array) -> jax.Array:

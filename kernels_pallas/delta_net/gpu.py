@@ -1,6 +1,7 @@
-"""A Gated DeltaNet layer for Hopper GPUs. A small step's takes one launch.
+"""A Gated DeltaNet layer for Hopper GPUs. In a decode step it is one launch.
 
-A block serves one sequence, and passes each stage's results to the next through memory.
+A block serves one key head of one sequence. It runs the convolution, the recurrent form of the
+delta rule and the gated RMSNorm in turn, and passes results between them through global memory.
 """
 
 from typing import Any, NamedTuple
@@ -10,18 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.common.hopper import (
-    PER_COLUMN,
-    PER_ROW,
-    WGMMA_ROWS,
-    launch,
-    load,
-    sigmoid,
-    unravel,
-)
+from callwright.kernels_pallas.common import hopper
+from callwright.kernels_pallas.common.hopper import PER_COLUMN, PER_ROW, WGMMA_ROWS, load
 from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS
 from callwright.kernels_pallas.delta_net import DeltaState, DeltaWeights, Projected, prefill_gpu
-from callwright.kernels_pallas.delta_net.stages_gpu import Channels, Window, gated_norm
+from callwright.kernels_pallas.delta_net.stages_gpu import ConvChannels, Window, gated_norm
 from callwright.kernels_pallas.gated_delta.gpu import advance_state
 from callwright.kernels_pallas.gated_delta.schedule import GatedDelta, Schedule
 
@@ -50,9 +44,9 @@ def delta_net(
     state_refs = [jax.new_ref(part) for part in state]
     per_sequence = layout.slots, schedule.starts, layout.lengths, layout.committed
     result = jax.ShapeDtypeStruct(projected.gates.shape, weights.dtype)
-    _, result = launch(
+    _, result = hopper.launch(
         "delta_net",
-        [(len(layout.slots) * weights.key_heads, _work)],
+        [(len(layout.slots) * weights.key_heads, _decode)],
         (projected, weights, state_refs, layer[None], per_sequence),
         (prefill_gpu.head_buffers(rows, weights, state), result),
         **options,
@@ -60,27 +54,27 @@ def delta_net(
     return jnp.asarray(result), DeltaState(*map(jax.freeze, state_refs))
 
 
-def _work(block: jax.Array, refs: Any, out_refs: Any) -> None:
+def _decode(block: jax.Array, refs: Any, out_refs: Any) -> None:
     projected, weights, (matrices_ref, recent_ref), layer_ref, per_sequence = refs
-    (buffers, result_ref), (row, key_head) = out_refs, unravel(block, weights.key_heads)
+    (buffers, result_ref), (row, key_head) = out_refs, hopper.unravel(block, weights.key_heads)
     slot, start, length, committed = (ref[row] for ref in per_sequence)
     own = _Sequence(layer_ref[0], slot, start, start + length, start + committed - 1)
 
     @pl.when(length > 0)
     def _() -> None:
-        channels = Channels(projected.mixed, weights, recent_ref, own.layer, key_head)
+        channels = ConvChannels(projected.mixed, weights, recent_ref, own.layer, key_head)
         taps = channels.taps()
 
         def convolve(token: jax.Array, window: Window) -> Window:
             window = channels.convolve(taps, window, token, buffers)
-            pl.when(token == own.last_committed)(lambda: channels.remember(slot, window))
+            pl.when(token == own.last_committed)(lambda: channels.store_window(slot, window))
             return window
 
-        lax.fori_loop(own.start, own.end, convolve, channels.remembered(slot))
+        lax.fori_loop(own.start, own.end, convolve, channels.load_window(slot))
 
-        @pl.loop(key_head * channels.sharing, (key_head + 1) * channels.sharing)
+        @pl.loop(key_head * channels.group_size, (key_head + 1) * channels.group_size)
         def _(head: jax.Array) -> None:
-            _recur(projected, weights, matrices_ref, own, key_head, head, buffers)
+            _delta_rule(projected, weights, matrices_ref, own, key_head, head, buffers)
 
             @pl.loop(own.start, own.end)
             def _(token: jax.Array) -> None:
@@ -89,7 +83,7 @@ def _work(block: jax.Array, refs: Any, out_refs: Any) -> None:
                 )
 
 
-def _recur(
+def _delta_rule(
     projected: Any,
     weights: Any,
     matrices_ref: Any,
@@ -98,7 +92,7 @@ def _recur(
     head: jax.Array,
     buffers: Any,
 ) -> None:
-    """The outputs take the place of the values."""
+    """Run the delta rule for one head. Its outputs overwrite the values in `buffers`."""
     forgetting = jnp.exp(weights.log_forgetting[own.layer, head])
 
     @pl.loop(0, matrices_ref.shape[3] // WGMMA_ROWS)
@@ -111,7 +105,7 @@ def _recur(
             query, key = (load(ref.at[token, key_head], PER_COLUMN) for ref in buffers[:2])
             value_ref = buffers.values.at[token, head, rows]
             decay = jnp.exp(-forgetting * _softplus(time_step))
-            rate, value = sigmoid(projected.rates[token, head]), load(value_ref, PER_ROW)
+            rate, value = hopper.sigmoid(projected.rates[token, head]), load(value_ref, PER_ROW)
             state, value_ref[...] = advance_state(state, query, key, value, decay, rate)
 
             @pl.when(token == own.last_committed)
@@ -124,7 +118,7 @@ def _recur(
 
 
 def _softplus(x: jax.Array) -> jax.Array:
-    """Mosaic has no log1p, so for a small argument it takes the series."""
+    """Mosaic has no log1p, so a small argument takes the Taylor series."""
     small = jnp.exp(-jnp.abs(x))
     series = small * (1 - small * (1 / 2 - small / 3))
     return jnp.maximum(x, 0) + jnp.where(small < 0.01, series, jnp.log(1 + small))

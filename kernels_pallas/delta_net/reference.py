@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from callwright.kernels_pallas.common.weight import pad_axis
-from callwright.kernels_pallas.delta_net import UNIT_EPSILON, DeltaState, DeltaWeights, Projected
+from callwright.kernels_pallas.delta_net import L2_NORM_EPSILON, DeltaState, DeltaWeights, Projected
 from callwright.kernels_pallas.delta_net.convolution import convolve
 from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.schedule import GatedDelta, Schedule
@@ -27,30 +27,25 @@ def delta_net(
 
     def unit(x: jax.Array) -> jax.Array:
         x = pad_axis(x.reshape(rows, weights.key_heads, -1), 2, key_size)
-        return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + UNIT_EPSILON)
+        return x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + L2_NORM_EPSILON)
 
     # Padding may hold NaN, and the chunked form multiplies it by zero.
-    mixed_heads = (
-        unit(queries) * weights.key_size**-0.5,
-        unit(keys),
-        values.reshape(rows, heads, -1),
-    )
+    by_head = unit(queries) * weights.key_size**-0.5, unit(keys), values.reshape(rows, heads, -1)
     is_real = schedule.is_real[:, None, None]
-    queries, keys, values = (jnp.where(is_real, one, 0) for one in mixed_heads)
+    queries, keys, values = (jnp.where(is_real, one, 0) for one in by_head)
     gates = decays_and_rates(projected, weights, layer, schedule)
     inputs = DeltaInputs(queries, keys, pad_axis(values, 2, value_size), *gates)
-    recalled, matrices = rule(inputs, state.matrices, layer, schedule)
-    recalled = weights.norm.apply(recalled[..., : weights.value_size], layer).reshape(rows, -1)
-    recalled *= (jax.nn.silu if weights.gate == "silu" else jax.nn.sigmoid)(
-        projected.gates.astype(jnp.float32)
-    )
-    return recalled.astype(weights.dtype), DeltaState(matrices, recent)
+    outputs, matrices = rule(inputs, state.matrices, layer, schedule)
+    outputs = weights.norm.apply(outputs[..., : weights.value_size], layer).reshape(rows, -1)
+    activation = jax.nn.silu if weights.gate == "silu" else jax.nn.sigmoid
+    outputs *= activation(projected.gates.astype(jnp.float32))
+    return outputs.astype(weights.dtype), DeltaState(matrices, recent)
 
 
 def decays_and_rates(
     projected: Projected, weights: DeltaWeights, layer: jax.Array, schedule: Schedule
 ) -> tuple[jax.Array, jax.Array]:
-    """As `DeltaInputs` has them, and zero for padding."""
+    """The `log_decays` and `rates` of `DeltaInputs`, [rows, heads]. Both are zero for padding."""
     time_steps = jax.nn.softplus(projected.time_steps + weights.time_step_bias[layer])
     log_decays, is_real = -jnp.exp(weights.log_forgetting[layer]) * time_steps, schedule.is_real
     rates = jax.nn.sigmoid(projected.rates)

@@ -2,7 +2,7 @@
 
     gated_attention(heads, rotation, cache, layer, layout, tokens) -> [rows, heads * size], cache
 
-`rotation` is cosines and sines [2, rows, 1, turned size / 2].
+`rotation` is RoPE's cosines and sines, [2, rows, 1, rotary size / 2].
 """
 
 import dataclasses
@@ -16,19 +16,17 @@ from callwright.kernels_pallas.common.operands import NormWeights, static
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class AttentionHeads:
-    """Projections [rows, heads * size], and what is to be done with them."""
+    """The outputs of the Q, K and V projections, and the layer's settings."""
 
-    queries: jax.Array
-    """With a gate, each head's query is followed by its gate."""
-    keys: jax.Array
-    values: jax.Array
+    queries: jax.Array  # [rows, heads * size]; with a gate, each query is followed by its gate
+    keys: jax.Array  # [rows, KV heads * size]
+    values: jax.Array  # [rows, KV heads * size]
     query_norm: NormWeights | None
     key_norm: NormWeights | None
     size: int = static()
     has_gate: bool = static()
     scale: float = static()
-    dtype: Any = static()
-    """Of the queries that meet the cache, and of the result."""
+    dtype: Any = static()  # of the rotated heads, and of the result
 
     @property
     def count(self) -> int:

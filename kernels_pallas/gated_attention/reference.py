@@ -12,7 +12,7 @@ from callwright.kernels_pallas.paged_attention.writing import write_tokens
 
 def gated_attention(
     heads: AttentionHeads,
-    rotation: jax.Array,
+    rotation: jax.Array,  # [2, rows, 1, rotary size / 2]
     cache: KVPages,
     layer: jax.Array,
     layout: TokenLayout,
@@ -27,12 +27,12 @@ def gated_attention(
 
 def rotate_and_cache(
     heads: AttentionHeads,
-    rotation: jax.Array,
+    rotation: jax.Array,  # [2, rows, 1, rotary size / 2]
     cache: KVPages,
     layer: jax.Array,
     layout: TokenLayout,
 ) -> tuple[jax.Array, KVPages]:
-    """Queries [rows, heads, the cache's head size], and the cache with the keys and values."""
+    """Returns queries [rows, heads, the cache's head size], and the updated cache."""
     rows = len(heads.queries)
     queries = heads.queries.reshape(rows, heads.count, -1)[..., : heads.size]
     keys, values = (one.reshape(rows, -1, heads.size) for one in (heads.keys, heads.values))
@@ -42,8 +42,8 @@ def rotate_and_cache(
         pad_axis(one.astype(heads.dtype), 2, cache.keys.shape[-1] // heads.kv_count)
         for one in (rotate(queries, rotation), rotate(keys, rotation), values)
     )
-    # A page's next holder weighs stale values by zero, which would not hide a NaN. The key keeps
-    # its own, so this sequence still fails.
+    # The next sequence to use this page multiplies stale values by zero, and 0 * NaN is NaN. So
+    # values must be finite. Keys are left as they are, so this sequence's own NaN still shows.
     values = jnp.where(jnp.isfinite(values), values, 0)
     return queries, KVPages(
         write_tokens(cache.keys, layer, layout, keys),
@@ -51,17 +51,17 @@ def rotate_and_cache(
     )
 
 
-def apply_gate(heads: AttentionHeads, mixed: jax.Array) -> jax.Array:
+def apply_gate(heads: AttentionHeads, attended: jax.Array) -> jax.Array:
     """[rows, heads, the cache's head size] -> [rows, heads * size]."""
-    rows, mixed = len(mixed), mixed[..., : heads.size]
+    rows, attended = len(attended), attended[..., : heads.size]
     if heads.has_gate:
         gates = heads.queries.reshape(rows, heads.count, -1)[..., heads.size :]
-        mixed *= jax.nn.sigmoid(gates.astype(jnp.float32))
-    return mixed.reshape(rows, -1).astype(heads.dtype)
+        attended *= jax.nn.sigmoid(gates.astype(jnp.float32))
+    return attended.reshape(rows, -1).astype(heads.dtype)
 
 
 def rotate(heads: jax.Array, rotation: jax.Array) -> jax.Array:
-    """Turn float32 [tokens, heads, head size]. Entry i of the turned part's halves is one plane."""
+    """RoPE on float32 [tokens, heads, head size], in the rotate-half (NeoX) layout."""
     cos, sin = rotation
     first, second, rest = jnp.split(heads, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)

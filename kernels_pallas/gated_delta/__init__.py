@@ -10,10 +10,18 @@ outputs for padding are unspecified. For each token of a sequence, in each head:
     output = S @ query
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from callwright.kernels_pallas.common.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class DeltaKernel(Kernel):
+    head_alignment: int  # key and value heads are padded to a multiple of this size
 
 
 class DeltaInputs(NamedTuple):
@@ -23,14 +31,14 @@ class DeltaInputs(NamedTuple):
     keys: jax.Array  # [tokens, key heads, key size]
     values: jax.Array  # [tokens, heads, value size]
     log_decays: jax.Array  # [tokens, heads]
-    rates: jax.Array  # [tokens, heads]
+    rates: jax.Array  # [tokens, heads] the paper's beta
 
 
 class StateLayout(NamedTuple):
-    """Where a step's tokens keep their state. Rows come in order, and padding comes last."""
+    """Where a step's sequences, or "rows", keep their state. They come in order, then padding."""
 
-    sequences: jax.Array  # [tokens] a row; one past the last marks padding
-    slots: jax.Array  # [rows]
+    sequences: jax.Array  # [tokens] each token's row; one past the last marks padding
+    slots: jax.Array  # [rows] an index into `states`
     committed: jax.Array  # [rows] the state is stored after this many of the row's tokens
 
     @property

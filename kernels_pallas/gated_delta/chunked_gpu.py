@@ -1,10 +1,10 @@
 """The chunked form of the delta rule for Hopper GPUs.
 
 One kernel inverts each chunk's triangular system, and a second carries the state through the
-chunks. Only two 64 by 64 matrices a head pass between them. With the state S that a visit starts
+chunks. Only two 64 by 64 matrices a head pass between them. With the state S that a segment starts
 from, and the decays since its start and until its end:
 
-    updates = (values.T - (S @ keys.T) * since) @ inverse.T        (only the visit's own columns)
+    updates = (values.T - (S @ keys.T) * since) @ inverse.T        (only the segment's own columns)
     outputs = (S @ queries.T) * since + updates @ mixing.T
     S = decay * S + (updates * until) @ keys
 """
@@ -17,29 +17,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from callwright.kernels_pallas.common.hopper import (
-    PER_COLUMN,
-    PER_ROW,
-    WGMMA_ROWS,
-    across,
-    add_product,
-    down,
-    full,
-    iota,
-    launch,
-    load,
-    load_transposed,
-    stage,
-    store_transposed,
-    term_buffers,
-    transposed,
-    unravel,
-)
+from callwright.kernels_pallas.common import hopper
+from callwright.kernels_pallas.common.hopper import PER_COLUMN, PER_ROW, WGMMA_ROWS, full, iota
 from callwright.kernels_pallas.common.precision import bfloat16_terms
 from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.schedule import CHUNK, Chunked
 
-_TERMS = 2  # the state is float32, and its errors would add up
+_TERMS = 2  # always two bfloat16 terms, since errors in the float32 state would add up
 _SQUARE = CHUNK, CHUNK
 
 
@@ -51,26 +35,26 @@ def scan(
     outputs: jax.Array,
     **options: Any,
 ) -> jax.Array:
-    """`outputs`, with those of the chunked tokens filled in."""
+    """Fill in the chunked tokens' rows of `outputs` [tokens, heads, value size]."""
     tokens, heads, value_size = inputs.values.shape
     key_size, chunks = inputs.keys.shape[2], tokens // CHUNK
-    buffers = [term_buffers(CHUNK, width, _TERMS) for width in (CHUNK, key_size, key_size)]
-    gates, visit = jnp.stack([inputs.log_decays.T, inputs.rates.T]), chunked.visit_of_token
+    buffers = [hopper.term_buffers(CHUNK, width, _TERMS) for width in (CHUNK, key_size, key_size)]
+    gates, segment = jnp.stack([inputs.log_decays.T, inputs.rates.T]), chunked.segment_of_token
     shapes = [(chunks, heads, *_SQUARE)] * 2 + [(chunks, heads, CHUNK)] * 2
-    prepared = launch(
+    prepared = hopper.launch(
         "gated_delta_inverse",
         [(chunks * heads, _invert)],
         # Twice, since Mosaic would merge two loads of one vector that need different layouts.
-        (inputs.queries, inputs.keys, (gates, visit), (gates, visit)),
+        (inputs.queries, inputs.keys, (gates, segment), (gates, segment)),
         [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
         buffers[:2],
         **options,
     )
     out_ref = jax.new_ref(outputs)
-    launch(
+    hopper.launch(
         "gated_delta_chunked",
-        [(heads * value_size // WGMMA_ROWS, _walk)],
-        (*inputs[:3], prepared, chunked.visits, states_ref, layer[None], out_ref),
+        [(heads * value_size // WGMMA_ROWS, _carry_state)],
+        (*inputs[:3], prepared, chunked.segments, states_ref, layer[None], out_ref),
         (),
         buffers,
         **options,
@@ -78,10 +62,14 @@ def scan(
     return jnp.asarray(jax.freeze(out_ref))
 
 
+def _matmul(left: jax.Array, right_terms: list[Any]) -> jax.Array:
+    return hopper.matmul_add(full(_SQUARE, 0), bfloat16_terms(left, _TERMS), right_terms)
+
+
 def _invert(block: jax.Array, refs: Any, out_refs: Any, *buffers: list[Any]) -> None:
-    queries_ref, keys_ref, (gates_ref, visit_ref), (column_gates_ref, column_visit_ref) = refs
+    queries_ref, keys_ref, (gates_ref, segment_ref), (column_gates_ref, column_segment_ref) = refs
     (inverse_ref, mixing_ref, since_ref, until_ref), heads = out_refs, gates_ref.shape[1]
-    chunk, head = unravel(block, heads)
+    chunk, head = hopper.unravel(block, heads)
     tokens = pl.ds(chunk * CHUNK, CHUNK)
     own = tokens, lax.div(head, heads // keys_ref.shape[1])
 
@@ -89,35 +77,27 @@ def _invert(block: jax.Array, refs: Any, out_refs: Any, *buffers: list[Any]) -> 
         for buffer, term in zip(buffers[0], bfloat16_terms(right, _TERMS), strict=True):
             buffer[...] = term
         plgpu.commit_smem()
-        return add_product(full(_SQUARE, 0), bfloat16_terms(left, _TERMS), buffers[0])
+        return _matmul(left, buffers[0])
 
     def by_row(ref: Any) -> jax.Array:
-        return across(load(ref, PER_ROW), row)
+        return hopper.broadcast_column(hopper.load(ref, PER_ROW), row)
 
     def by_column(ref: Any) -> jax.Array:
-        return down(load(ref, PER_COLUMN), row)
+        return hopper.broadcast_row(hopper.load(ref, PER_COLUMN), row)
 
     row, column = iota(_SQUARE, 0), iota(_SQUARE, 1)
-    is_together = by_row(visit_ref.at[tokens]) == by_column(column_visit_ref.at[tokens])
+    is_together = by_row(segment_ref.at[tokens]) == by_column(column_segment_ref.at[tokens])
     log_decays = jnp.where(is_together, by_column(column_gates_ref.at[0, head, tokens]), 0)
     since_ref[chunk, head] = jnp.exp(jnp.where(row >= column, log_decays, 0).sum(axis=1))
     until_ref[chunk, head] = jnp.exp(jnp.where(row < column, log_decays, 0).sum(axis=1))
-    # Summed for each pair: a difference of two running sums would lose the small ones.
+    # The steps from here on are those of `chunks._prepare`, which explains them.
     steps = jnp.where(is_together & (row > column), by_row(gates_ref.at[0, head, tokens]), 0)
     between = jnp.exp(times(jnp.where(row >= column, full(_SQUARE, 1), 0), steps))
-    keys_across = transposed(stage(keys_ref.at[own], buffers[1]))
-    mixing = (
-        add_product(
-            full(_SQUARE, 0), bfloat16_terms(load(queries_ref.at[own]), _TERMS), keys_across
-        )
-        * between
-    )
+    keys_transposed = hopper.transposed(hopper.stage_in_smem(keys_ref.at[own], buffers[1]))
+    mixing = _matmul(hopper.load(queries_ref.at[own]), keys_transposed) * between
     mixing_ref[chunk, head] = jnp.where(is_together & (row >= column), mixing, 0)
-    overlaps = (
-        add_product(full(_SQUARE, 0), bfloat16_terms(load(keys_ref.at[own]), _TERMS), keys_across)
-        * between
-        * by_row(gates_ref.at[1, head, tokens])
-    )
+    overlaps = _matmul(hopper.load(keys_ref.at[own]), keys_transposed) * between
+    overlaps *= by_row(gates_ref.at[1, head, tokens])
     overlaps = jnp.where(is_together & (row > column), overlaps, 0)
 
     def joins(level: jax.Array | int) -> jax.Array:
@@ -126,55 +106,61 @@ def _invert(block: jax.Array, refs: Any, out_refs: Any, *buffers: list[Any]) -> 
     def doubled(level: jax.Array, inverse: jax.Array) -> jax.Array:
         return inverse - times(times(inverse, joins(level)), inverse)
 
-    # (I + overlaps)^-1, doubling the blocks on its diagonal. A power series would overflow.
     inverse = jnp.where(row == column, full(_SQUARE, 1), 0) - joins(0)
     inverse = lax.fori_loop(1, CHUNK.bit_length() - 1, doubled, inverse)
     inverse_ref[chunk, head] = inverse * by_column(column_gates_ref.at[1, head, tokens])
 
 
-def _walk(block: jax.Array, refs: Any, _: Any, *buffers: list[Any]) -> None:
-    queries_ref, keys_ref, values_ref, prepared, visits, states_ref, layer_ref, out_ref = refs
+def _carry_state(block: jax.Array, refs: Any, _: Any, *buffers: list[Any]) -> None:
+    queries_ref, keys_ref, values_ref, prepared, segments, states_ref, layer_ref, out_ref = refs
     inverse_ref, mixing_ref, since_ref, until_ref = prepared
     _, heads, value_size = values_ref.shape
-    head, part = unravel(block, value_size // WGMMA_ROWS)
+    head, part = hopper.unravel(block, value_size // WGMMA_ROWS)
     rows, key_head = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS), lax.div(head, heads // keys_ref.shape[1])
 
-    def advance(visit: Any, state: jax.Array) -> jax.Array:
-        stored_ref = states_ref.at[layer_ref[0], visits.slots[visit], head, rows]
-        chunk, first = unravel(visits.starts[visit], CHUNK)
-        tokens, end = pl.ds(chunk * CHUNK, CHUNK), visits.ends[visit] - chunk * CHUNK
-        state = lax.cond(visits.loads[visit] == 1, lambda: load(stored_ref), lambda: state)
+    def advance(segment: Any, state: jax.Array) -> jax.Array:
+        stored_ref = states_ref.at[layer_ref[0], segments.slots[segment], head, rows]
+        chunk, first = hopper.unravel(segments.starts[segment], CHUNK)
+        tokens, end = pl.ds(chunk * CHUNK, CHUNK), segments.ends[segment] - chunk * CHUNK
+        state = lax.cond(
+            segments.loads[segment] == 1, lambda: hopper.load(stored_ref), lambda: state
+        )
 
         def scaled(block: jax.Array, decays_ref: Any) -> jax.Array:
-            return block * down(load(decays_ref.at[chunk, head], PER_COLUMN), block)
+            return block * hopper.broadcast_row(
+                hopper.load(decays_ref.at[chunk, head], PER_COLUMN), block
+            )
 
         def own(block: jax.Array, others: Any = 0) -> jax.Array:
             return jnp.where((iota(_SQUARE, 1) >= first) & (iota(_SQUARE, 1) < end), block, others)
 
         def times_square(left: jax.Array, ref: Any, start: jax.Array) -> jax.Array:
-            square = transposed(stage(ref.at[chunk, head], buffers[0]))
-            return add_product(start, bfloat16_terms(left, _TERMS), square)
+            square = hopper.transposed(hopper.stage_in_smem(ref.at[chunk, head], buffers[0]))
+            return hopper.matmul_add(start, bfloat16_terms(left, _TERMS), square)
 
         def recall(staged: list[Any]) -> jax.Array:
-            terms = bfloat16_terms(lax.optimization_barrier(state), _TERMS)  # not kept in between
-            return scaled(add_product(full(_SQUARE, 0), terms, transposed(staged)), since_ref)
+            # The barrier makes each call split the state again, which saves registers.
+            terms = bfloat16_terms(lax.optimization_barrier(state), _TERMS)
+            return scaled(
+                hopper.matmul_add(full(_SQUARE, 0), terms, hopper.transposed(staged)), since_ref
+            )
 
-        keys = stage(keys_ref.at[tokens, key_head], buffers[1])
-        queries = stage(queries_ref.at[tokens, key_head], buffers[2])
+        keys = hopper.stage_in_smem(keys_ref.at[tokens, key_head], buffers[1])
+        queries = hopper.stage_in_smem(queries_ref.at[tokens, key_head], buffers[2])
         out = out_ref.at[tokens, head, rows]
         erased = lax.optimization_barrier(recall(keys))
-        surprises = own(load_transposed(values_ref.at[tokens, head, rows]) - erased)
-        updates = own(times_square(surprises, inverse_ref, full(_SQUARE, 0)))
+        deltas = own(hopper.load_transposed(values_ref.at[tokens, head, rows]) - erased)
+        updates = own(times_square(deltas, inverse_ref, full(_SQUARE, 0)))
         outputs = times_square(updates, mixing_ref, recall(queries))
-        # The other columns are other visits', of either form. No registers can keep them.
-        store_transposed(out, own(outputs, load_transposed(out)))
+        # The other columns belong to other segments, so they are read and written back.
+        hopper.store_transposed(out, own(outputs, hopper.load_transposed(out)))
         terms = bfloat16_terms(scaled(updates, until_ref), _TERMS)
-        state = add_product(state * since_ref[chunk, head, end - 1], terms, keys)
+        state = hopper.matmul_add(state * since_ref[chunk, head, end - 1], terms, keys)
 
-        @pl.when(visits.stores[visit] == 1)
+        @pl.when(segments.stores[segment] == 1)
         def _() -> None:
             stored_ref[...] = state
 
         return state
 
-    lax.fori_loop(0, visits.in_use[0], advance, full((WGMMA_ROWS, states_ref.shape[-1]), 0))
+    lax.fori_loop(0, segments.in_use[0], advance, full((WGMMA_ROWS, states_ref.shape[-1]), 0))

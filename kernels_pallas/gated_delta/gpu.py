@@ -7,16 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.common.hopper import (
-    PER_COLUMN,
-    PER_ROW,
-    WGMMA_ROWS,
-    across,
-    down,
-    launch,
-    load,
-    unravel,
-)
+from callwright.kernels_pallas.common import hopper
+from callwright.kernels_pallas.common.hopper import PER_COLUMN, PER_ROW, WGMMA_ROWS, load
 from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.chunked_gpu import scan
 from callwright.kernels_pallas.gated_delta.schedule import Schedule, whole_chunks
@@ -35,22 +27,22 @@ def advance_state(
     rate: jax.Array,
 ) -> _Pair:
     """Inside a kernel: 64 rows of a state after one token, and their outputs."""
-    state, keys = state * decay, down(key, state)
-    state += across(rate * (value - (state * keys).sum(axis=1)), state) * keys
-    return state, (state * down(query, state)).sum(axis=1)
+    state, keys = state * decay, hopper.broadcast_row(key, state)
+    state += hopper.broadcast_column(rate * (value - (state * keys).sum(axis=1)), state) * keys
+    return state, (state * hopper.broadcast_row(query, state)).sum(axis=1)
 
 
 def gated_delta(
     inputs: DeltaInputs, states: jax.Array, layer: jax.Array, schedule: Schedule, **options: Any
 ) -> _Pair:
-    """Each form reads its own tokens where they lie, and writes their outputs into one array."""
-    (tokens, heads, value_size), visits = inputs.values.shape, schedule.recurrent
+    """Nothing is gathered: each form reads its tokens in place and fills in their outputs."""
+    (tokens, heads, value_size), segments = inputs.values.shape, schedule.recurrent
     inputs = jax.tree.map(whole_chunks, inputs) if schedule.chunked else inputs
     states_ref = jax.new_ref(states)
-    outputs = launch(
+    outputs = hopper.launch(
         "gated_delta_recurrent",
-        [(len(visits.slots) * heads * value_size // WGMMA_ROWS, _visit_sequence)],
-        (inputs, visits, states_ref, layer[None]),
+        [(len(segments.slots) * heads * value_size // WGMMA_ROWS, _recurrent)],
+        (inputs, segments, states_ref, layer[None]),
         jax.ShapeDtypeStruct(inputs.values.shape, jnp.float32),
         **options,
     )
@@ -59,32 +51,34 @@ def gated_delta(
     return outputs[:tokens], jax.freeze(states_ref)
 
 
-def _visit_sequence(block: jax.Array, refs: Any, out_ref: Any) -> None:
-    """A sequence's first visit makes all its visits."""
-    inputs, visits, states_ref, layer_ref = refs
-    (count,), (heads, value_size) = visits.slots.shape, out_ref.shape[1:]
-    first, head, part = unravel(block, heads, value_size // WGMMA_ROWS)
+def _recurrent(block: jax.Array, refs: Any, out_ref: Any) -> None:
+    """The block of a sequence's first segment runs all its segments. The others do nothing."""
+    inputs, segments, states_ref, layer_ref = refs
+    (count,), (heads, value_size) = segments.slots.shape, out_ref.shape[1:]
+    first, head, part = hopper.unravel(block, heads, value_size // WGMMA_ROWS)
     rows = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)
 
-    def continues(visit: jax.Array) -> Any:
-        return (visit < visits.in_use[0]) & (visits.loads[jnp.minimum(visit, count - 1)] == 0)
+    def continues(segment: jax.Array) -> Any:
+        return (segment < segments.in_use[0]) & (
+            segments.loads[jnp.minimum(segment, count - 1)] == 0
+        )
 
-    @pl.when((first < visits.in_use[0]) & (visits.loads[first] == 1))
+    @pl.when((first < segments.in_use[0]) & (segments.loads[first] == 1))
     def _() -> None:
-        stored_ref = states_ref.at[layer_ref[0], visits.slots[first], head, rows]
+        stored_ref = states_ref.at[layer_ref[0], segments.slots[first], head, rows]
 
-        def advance(visit: jax.Array, state: jax.Array) -> jax.Array:
-            token, key_head = visits.starts[visit], lax.div(head, heads // inputs.keys.shape[1])
+        def advance(segment: jax.Array, state: jax.Array) -> jax.Array:
+            token, key_head = segments.starts[segment], lax.div(head, heads // inputs.keys.shape[1])
             query, key = (load(ref.at[token, key_head], PER_COLUMN) for ref in inputs[:2])
             value = load(inputs.values.at[token, head, rows], PER_ROW)
             decay, rate = jnp.exp(inputs.log_decays[token, head]), inputs.rates[token, head]
             state, out_ref[token, head, rows] = advance_state(state, query, key, value, decay, rate)
 
-            @pl.when(visits.stores[visit] == 1)
+            @pl.when(segments.stores[segment] == 1)
             def _() -> None:
                 stored_ref[...] = state
 
             return state
 
-        end = lax.while_loop(continues, lambda visit: visit + 1, first + 1)
+        end = lax.while_loop(continues, lambda segment: segment + 1, first + 1)
         lax.fori_loop(first, end, advance, load(stored_ref))

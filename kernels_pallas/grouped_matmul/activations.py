@@ -1,4 +1,4 @@
-"""Rounds a prefill's activations to 8 bits, for matrix units that multiply those twice as fast.
+"""Quantizes a prefill's activations (W8A8), for matrix units that multiply those twice as fast.
 
 Each 128 inputs of a row share a scale, so an outlier costs precision to those alone.
 """
@@ -12,20 +12,20 @@ from callwright.kernels_pallas.common.weight import ALIGNMENT, FP8_LARGEST, Enco
 SPAN = ALIGNMENT
 DTYPES = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
 
-_LEAST_PEAK = 1e-30
+_MIN_PEAK = 1e-30
 
 
 def suits(weight: Weight, dtype: DTypeLike, platform: str) -> bool:
-    """Whether the stored values can be multiplied as they are. A v5e or v6e has no fp8 unit."""
+    """Whether the device can multiply this weight in 8 bits. A v5e or v6e has no fp8 unit."""
     is_native = weight.encoding == "int8" or (weight.encoding == "fp8" and platform != "tpu")
     is_symmetric = weight.zero_points is None and weight.block_shape[1] % SPAN == 0
     return is_native and is_symmetric and dtype == jnp.bfloat16
 
 
 def to_levels(x: jax.Array, peaks: jax.Array, encoding: Encoding) -> tuple[jax.Array, jax.Array]:
-    """float32 values whose largest magnitudes are `peaks`, in 8 bits, and their scales."""
+    """Absmax quantization of float32 to 8 bits: the quantized values, and their scales."""
     largest = 127 if encoding == "int8" else FP8_LARGEST
-    levels = x * (largest / jnp.maximum(peaks, _LEAST_PEAK))
+    levels = x * (largest / jnp.maximum(peaks, _MIN_PEAK))
     levels = jnp.round(levels) if encoding == "int8" else levels
     return levels.astype(DTYPES[encoding]), peaks / largest
 
@@ -38,6 +38,6 @@ def quantize(x: jax.Array, encoding: Encoding) -> tuple[jax.Array, jax.Array]:
 
 
 def rounded(x: jax.Array, encoding: Encoding) -> jax.Array:
-    """float32: what `quantize` keeps."""
+    """Fake quantization: `quantize`, then back to float32."""
     levels, scales = quantize(x, encoding)
     return levels.astype(jnp.float32) * jnp.repeat(scales, SPAN, axis=-1)

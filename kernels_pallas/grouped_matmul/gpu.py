@@ -1,6 +1,6 @@
-"""The grouped matmul for Hopper GPUs, in Mosaic GPU.
+"""The grouped matmul for Hopper GPUs.
 
-A block computes one band of outputs for one tile, over one split of the inputs.
+A block computes 128 outputs (a band) for one tile, over one split-K part of the inputs.
 """
 
 import functools
@@ -19,75 +19,80 @@ from callwright.kernels_pallas.common.hopper import WGMMA_ROWS, launch, store_tr
 from callwright.kernels_pallas.common.operands import Matrices
 from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
 from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight
-from callwright.kernels_pallas.grouped_matmul import Product, activations, wgmma
+from callwright.kernels_pallas.grouped_matmul import TiledMatmul, activations, wgmma
 from callwright.kernels_pallas.grouped_matmul.quantize_gpu import quantize_rows
-from callwright.kernels_pallas.grouped_matmul.wgmma import STEP, Slabs, slab_outputs, split_count
+from callwright.kernels_pallas.grouped_matmul.wgmma import (
+    BLOCK_K,
+    Panels,
+    panel_outputs,
+    split_count,
+)
 
 TILE_ROWS = (8, 16, 32, 64, 128)
 """The tile heights to choose from. Beyond 128 the accumulators outgrow the registers."""
 
 
 def grouped_matmul(
-    x: jax.Array,
+    x: jax.Array,  # [tiles, rows, in]
     weight: Weight,
-    groups: jax.Array,
+    groups: jax.Array,  # [tiles]
     count: jax.Array,
     out_dtype: DTypeLike,
     **options: Any,
 ) -> jax.Array:
     matrices = Matrices(weight, jnp.zeros(1, jnp.int32), len(weight.values))
-    return run_together([Product(x, matrices, groups, count, x.dtype, out_dtype)], **options)[0]
+    return run_together([TiledMatmul(x, matrices, groups, count, x.dtype, out_dtype)], **options)[0]
 
 
 def run_together(
-    products: Sequence[Product], *, quantize_x: bool = False, **options: Any
+    matmuls: Sequence[TiledMatmul], *, quantize_x: bool = False, **options: Any
 ) -> list[jax.Array]:
-    def key(product: Product) -> tuple[int, str]:
-        """Equal for products whose rows are rounded alike."""
-        return id(product.x if product.sources is None else product), product.weight.encoding
+    def key(matmul: TiledMatmul) -> tuple[int, str]:
+        """Equal for matmuls that can share quantized rows, as Q, K and V do."""
+        return id(matmul.x if matmul.sources is None else matmul), matmul.weight.encoding
 
-    narrow = [quantize_x and activations.suits(one.weight, one.dtype, "gpu") for one in products]
-    wanted = {key(one): one for one in itertools.compress(products, narrow)}
+    are_8bit = [quantize_x and activations.suits(one.weight, one.dtype, "gpu") for one in matmuls]
+    wanted = {key(one): one for one in itertools.compress(matmuls, are_8bit)}
     quantized = quantize_rows(list(wanted.values()), **options) if wanted else []
     rows_of = dict(zip(wanted, quantized, strict=True))
 
-    jobs, inputs, outputs = [], [], []
-    blocks = [one.tiled_shape[0] * one.weight.out_features // ALIGNMENT for one in products]
-    for index, (product, is_8bit) in enumerate(zip(products, narrow, strict=True)):
-        (tiles, rows, width), weight = product.tiled_shape, product.weight
+    tasks, inputs, outputs = [], [], []
+    blocks = [one.tiled_shape[0] * one.weight.out_features // ALIGNMENT for one in matmuls]
+    for index, (matmul, is_8bit) in enumerate(zip(matmuls, are_8bit, strict=True)):
+        (tiles, rows, width), weight = matmul.tiled_shape, matmul.weight
         if is_8bit:
-            x = rows_of[key(product)]
+            x = rows_of[key(matmul)]
             weight = replace(weight, values=lax.bitcast_convert_type(weight.values, x[0].dtype))
         else:
-            x = bfloat16_terms(product.tiles(), term_count(product.dtype))
+            x = bfloat16_terms(matmul.tiles(), term_count(matmul.dtype))
         splits = split_count(sum(blocks), rows, width)
-        jobs.append((blocks[index] * splits, functools.partial(_multiply_band, index, is_8bit)))
-        inputs.append((product.count[None], product.matrices.first, product.groups, weight, x))
-        dtype = product.out_dtype if splits == 1 else jnp.float32
+        tasks.append((blocks[index] * splits, functools.partial(_multiply_band, index, is_8bit)))
+        inputs.append((matmul.count[None], matmul.matrices.first, matmul.groups, weight, x))
+        dtype = matmul.out_dtype if splits == 1 else jnp.float32
         outputs.append(jax.ShapeDtypeStruct((splits, tiles, rows, weight.out_features), dtype))
-    sums = launch("grouped_matmul", jobs, inputs, outputs, **options)
+    sums = launch("grouped_matmul", tasks, inputs, outputs, **options)
     return [
-        parts[0] if len(parts) == 1 else parts.sum(0).astype(product.out_dtype)
-        for parts, product in zip(sums, products, strict=True)
+        parts[0] if len(parts) == 1 else parts.sum(0).astype(matmul.out_dtype)
+        for parts, matmul in zip(sums, matmuls, strict=True)
     ]
 
 
 def _multiply_band(index: int, is_8bit: bool, block: jax.Array, refs: Any, out_refs: Any) -> None:
     (count_ref, first_ref, groups_ref, weight, x_refs), out_ref = refs[index], out_refs[index]
-    splits, per_band = out_ref.shape[0], ALIGNMENT // slab_outputs(weight)
-    # Blocks that run together share a tile of x, and neighbouring tiles share an expert.
+    splits, per_band = out_ref.shape[0], ALIGNMENT // panel_outputs(weight)
+    # For the L2 cache's sake, adjacent blocks share a tile of x, and adjacent tiles an expert.
     tile, band, split = unravel(block, weight.out_features // ALIGNMENT, splits)
 
     @pl.when(tile < count_ref[0])
     def _() -> None:
-        indices = [band * per_band + slab for slab in range(per_band)]
-        steps = weight.in_features // STEP // splits
+        indices = [band * per_band + panel for panel in range(per_band)]
+        steps = weight.in_features // BLOCK_K // splits
         matrix = first_ref[0] + (0 if groups_ref is None else groups_ref[tile])
-        slabs = Slabs(weight, matrix, indices, steps, split * steps)
+        panels = Panels(weight, matrix, indices, steps, split * steps)
         if is_8bit:
-            totals = wgmma.multiply_8bit(slabs, x_refs[0], x_refs[1], tile)
+            totals = wgmma.multiply_8bit(panels, x_refs[0], x_refs[1], tile)
         else:
-            totals = wgmma.multiply(slabs, x_refs, tile)
+            totals = wgmma.multiply(panels, x_refs, tile)
         for half, total in enumerate(totals):
             outputs = pl.ds(band * ALIGNMENT + half * WGMMA_ROWS, WGMMA_ROWS)
             store_transposed(out_ref.at[split, tile, :, outputs], total)

@@ -13,21 +13,20 @@ from jax.typing import DTypeLike
 from callwright.kernels_pallas.common.precision import dot_transposed
 from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, decode
 from callwright.kernels_pallas.grouped_matmul import activations
-from callwright.kernels_pallas.grouped_matmul.scales import row_scales
 
 TILE_ROWS = (16, 32, 64, 128, 256)
 """The tile heights to choose from. 16 rows of bfloat16 fill one register."""
 
 # Widened to float32 and double-buffered, a block of this many weights fits v5e's 16 MiB of VMEM.
 _BLOCK_WEIGHTS = 1 << 20
-_MOST_BLOCK_SIDE = 2048
+_MAX_BLOCK_SIDE = 2048
 _BOTH_LAST = ((1,), (1,)), ((), ())
 
 
 def grouped_matmul(
-    x: jax.Array,
+    x: jax.Array,  # [tiles, rows, in]
     weight: Weight,
-    groups: jax.Array,
+    groups: jax.Array,  # [tiles]
     count: jax.Array,
     out_dtype: DTypeLike,
     *,
@@ -36,7 +35,7 @@ def grouped_matmul(
 ) -> jax.Array:
     tiles, rows, inputs = x.shape
     outputs = weight.out_features
-    scales, scale_entries = row_scales(weight, groups)
+    scales, scale_entries = _row_scales(weight, groups)
     block_in, block_out = _block_sides(weight)
     x_scales = []
     if quantize_x and activations.suits(weight, x.dtype, "tpu"):
@@ -84,6 +83,21 @@ def grouped_matmul(
     return result
 
 
+def _row_scales(weight: Weight, groups: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    """The scales and any zero points, as [stack, in blocks, out], and each tile's index there."""
+    parts = [part for part in (weight.scales, weight.zero_points) if part is not None]
+    block_rows, block_columns = weight.block_shape
+    if parts and block_columns % ALIGNMENT and block_columns not in (32, 64):
+        raise ValueError(
+            f"scale blocks must span 32, 64 or a multiple of 128 inputs, not {block_columns}"
+        )
+    if block_rows == 1:
+        return parts, groups
+    # Scales that span several rows are few, so it is cheap to repeat the chosen ones for each row.
+    spread = [jnp.repeat(part[groups], block_rows, axis=-1) for part in parts]
+    return spread, jnp.arange(len(groups))
+
+
 def _block_sides(weight: Weight) -> tuple[int, int]:
     """The largest (in, out) block that divides the matrix and straddles no scale block."""
     span = weight.block_shape[1]
@@ -93,7 +107,7 @@ def _block_sides(weight: Weight) -> tuple[int, int]:
 
     block_in = max(
         side
-        for side in divisors(weight.in_features, _MOST_BLOCK_SIDE)
+        for side in divisors(weight.in_features, _MAX_BLOCK_SIDE)
         if side % span == 0 or span % side == 0
     )
     weights = _BLOCK_WEIGHTS // weight.values.dtype.itemsize
@@ -120,7 +134,7 @@ def _kernel(
     @pl.when(step == 0)
     def _() -> None:
         total_ref[...] = jnp.zeros_like(total_ref)
-        # A single row can be picked out only of 32-bit values.
+        # Mosaic can index a single row only in an array of 32-bit values.
         for stored_ref, wide_ref in zip(stored_scale_refs, scale_refs, strict=True):
             wide_ref[...] = stored_ref[...].astype(jnp.float32)
 
@@ -134,8 +148,8 @@ def _kernel(
             scales = scale_refs[0][pl.ds(lax.div(step * block_in + start, span), 1)]
             total += sums.astype(jnp.float32) * x_scale_refs[0][:, index : index + 1] * scales
     else:
-        # Quantized values are exact in bfloat16, so they enter the MXU unscaled. Scaling each
-        # block's product afterwards touches `rows` numbers for each output, not `span`.
+        # Quantized values are exact in bfloat16, so they enter the MXU unscaled. Scaling the
+        # product costs `rows` multiplications for each output; scaling the weights costs `span`.
         width = min(max(span, ALIGNMENT), block_in)
         for start in range(0, block_in, width):
             x = _separate_blocks(x_ref[:, start : start + width], span)

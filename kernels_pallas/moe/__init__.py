@@ -1,9 +1,9 @@
-"""A layer's SwiGLU MLPs: routing, the chosen experts, the shared one, and their weighted sum.
+"""A mixture of SwiGLU experts: top-k routing, the routed and shared experts, and the weighted sum.
 
-    moe(x, routed, shared, tokens) -> [parts, rows, hidden], to be added up
+    moe(x, routed, shared, tokens) -> partial sums [parts, rows, hidden]
 
-`x` is [rows, hidden], as wide as the matrices are stored. Either kind of expert may be None: a
-dense MLP is a shared expert with no gate. Several parts are float32; a single one has x's dtype.
+`x` is [rows, hidden], padded as the matrices are. Either kind of expert may be None: a dense MLP is
+a shared expert with no gate. Several parts are float32; a single one has the dtype of `x`.
 """
 
 import dataclasses
@@ -16,14 +16,12 @@ from callwright.kernels_pallas.common.operands import Matrices, static
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RoutedExperts:
-    gate_up: Matrices
-    """The gate's rows, then the up projection's."""
+    gate_up: Matrices  # the gate's rows, then the up projection's
     down: Matrices
-    logits: jax.Array  # [rows, experts on all devices]
-    first_held: jax.Array  # int32 [1]: the first of the experts that the matrices are
-    chosen: int = static()
-    normalize: bool = static()
-    """Whether the chosen experts' shares are scaled to add up to 1."""
+    logits: jax.Array  # [rows, experts on all devices] from the router
+    first_held: jax.Array  # int32 [1] this device's first expert, under expert parallelism
+    chosen: int = static()  # the k of top-k
+    normalize: bool = static()  # whether the top-k routing weights are scaled to add up to 1
 
 
 @jax.tree_util.register_dataclass
@@ -31,4 +29,4 @@ class RoutedExperts:
 class SharedExpert:
     gate_up: Matrices
     down: Matrices
-    logits: jax.Array | None  # [rows, 1], of its sigmoid gate
+    logits: jax.Array | None  # [rows, 1] for its sigmoid gate

@@ -10,65 +10,62 @@ from jax import lax
 
 from callwright.kernels_pallas.common.operands import TokenCount
 from callwright.kernels_pallas.common.tiling import Tiling, tile_by_group
-from callwright.kernels_pallas.grouped_matmul import MatmulKernel, Product
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel, TiledMatmul
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
 from callwright.kernels_pallas.projection.reference import as_rows, as_tiles
 
 
-class Sorted(NamedTuple):
-    tiling: Tiling
-    """Of the choices, except that its sources are tokens."""
-    shares: jax.Array  # [rows, chosen]
-    is_own: jax.Array  # [rows, chosen]: whether the choice is in a tile
+class SortedTokens(NamedTuple):
+    tiling: Tiling  # of the (token, rank) pairs, except that its `sources` are tokens
+    weights: jax.Array  # [rows, top-k]
+    is_local: jax.Array  # [rows, top-k] whether the pair is in a tile
 
 
-def sort_by_expert(routed: RoutedExperts, tokens: TokenCount, height: int) -> Sorted:
+def sort_by_expert(routed: RoutedExperts, tokens: TokenCount, height: int) -> SortedTokens:
     held, count = routed.gate_up.count, routed.logits.shape[1]
-    shares, experts = lax.top_k(jax.nn.softmax(routed.logits), routed.chosen)
+    weights, experts = lax.top_k(jax.nn.softmax(routed.logits), routed.chosen)
     if routed.normalize:
-        shares /= shares.sum(-1, keepdims=True)
-    is_own = are_own(experts, routed, tokens)
-    groups = jnp.where(is_own, experts - routed.first_held, held).ravel()
+        weights /= weights.sum(-1, keepdims=True)
+    is_local = are_local(experts, routed, tokens)
+    groups = jnp.where(is_local, experts - routed.first_held, held).ravel()
     tiling = tile_by_group(groups, held, height, has_gaps=held < count)
-    return Sorted(replace(tiling, sources=tiling.sources // routed.chosen), shares, is_own)
+    return SortedTokens(replace(tiling, sources=tiling.sources // routed.chosen), weights, is_local)
 
 
-def are_own(experts: jax.Array, routed: RoutedExperts, tokens: TokenCount) -> jax.Array:
-    """[rows, chosen]. Padding, and a choice of another device's expert, read nothing."""
+def are_local(experts: jax.Array, routed: RoutedExperts, tokens: TokenCount) -> jax.Array:
+    """[rows, top-k]: false for padding, and for another device's expert."""
     own, is_real = experts - routed.first_held, jnp.arange(len(experts))[:, None] < tokens.actual
     return is_real & (own >= 0) & (own < routed.gate_up.count)
 
 
 def moe(
-    x: jax.Array,
+    x: jax.Array,  # [rows, hidden]
     routed: RoutedExperts | None,
     shared: SharedExpert | None,
     tokens: TokenCount,
     *,
     matmul: MatmulKernel,
-    sort: Callable[[RoutedExperts, TokenCount, int], Sorted] = sort_by_expert,
+    sort: Callable[[RoutedExperts, TokenCount, int], SortedTokens] = sort_by_expert,
 ) -> jax.Array:
-    first = []
+    gate_ups = []
     if routed:
-        height = matmul.tile_rows(len(x) * routed.chosen, routed.logits.shape[1])
-        tiling, shares, is_own = sort(routed, tokens, height)
-        dtypes = x.dtype, x.dtype
-        first.append(
-            Product(x, routed.gate_up, tiling.groups, tiling.count, *dtypes, tiling.sources)
-        )
+        height = matmul.best_tile_rows(len(x) * routed.chosen, routed.logits.shape[1])
+        tiling, weights, is_local = sort(routed, tokens, height)
+        tiled = tiling.groups, tiling.count, x.dtype, x.dtype, tiling.sources
+        gate_ups.append(TiledMatmul(x, routed.gate_up, *tiled))
     if shared:
         tiles, count = as_tiles(x, tokens, matmul)
-        first.append(Product(tiles, shared.gate_up, None, count, x.dtype, x.dtype))
+        gate_ups.append(TiledMatmul(tiles, shared.gate_up, None, count, x.dtype, x.dtype))
     downs = [experts.down for experts in (routed, shared) if experts]
-    second = [
-        replace(one, x=wide, matrices=down, sources=None, is_gated=True)
-        for one, wide, down in zip(first, matmul.run_all(first), downs, strict=True)
+    down_matmuls = [
+        replace(one, x=wide, matrices=down, sources=None, swiglu=True)
+        for one, wide, down in zip(gate_ups, matmul.run_all(gate_ups), downs, strict=True)
     ]
-    results, total = matmul.run_all(second), jnp.zeros(x.shape)
+    results, total = matmul.run_all(down_matmuls), jnp.zeros(x.shape)
     if routed:
-        weighted = tiling.untile(results[0]).reshape(*shares.shape, -1) * shares[..., None]
-        # Not a product with zero: another request's NaN would come through that.
-        total += jnp.where(is_own[..., None], weighted, 0).sum(1)
+        weighted = tiling.untile(results[0]).reshape(*weights.shape, -1) * weights[..., None]
+        # A pair in no tile reads another request's row. Multiplying by zero would let NaN through.
+        total += jnp.where(is_local[..., None], weighted, 0).sum(1)
     if shared:
         gates = 1 if shared.logits is None else jax.nn.sigmoid(shared.logits)
         total += gates * as_rows(results[-1], len(x))

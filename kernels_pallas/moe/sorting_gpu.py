@@ -1,4 +1,4 @@
-"""Sorts a large step's tokens into tiles by expert, for Hopper GPUs. A block serves one expert."""
+"""Sorts a prefill step's tokens into tiles by expert, for Hopper GPUs, with a block an expert."""
 
 from typing import Any
 
@@ -13,20 +13,20 @@ from callwright.kernels_pallas.common.operands import TokenCount
 from callwright.kernels_pallas.common.tiling import Tiling, most_tiles
 from callwright.kernels_pallas.common.weight import round_up
 from callwright.kernels_pallas.moe import RoutedExperts
-from callwright.kernels_pallas.moe.reference import Sorted, are_own
+from callwright.kernels_pallas.moe.reference import SortedTokens, are_local
 from callwright.kernels_pallas.moe.routing_gpu import route
 
 
 def sort_by_expert(
     routed: RoutedExperts, tokens: TokenCount, height: int, **options: Any
-) -> Sorted:
-    """What belongs to a spare tile, or to a choice that is in no tile, may hold anything."""
+) -> SortedTokens:
+    """Like the reference, but entries for spare tiles and untiled pairs may hold anything."""
     rows, held, chosen = len(routed.logits), routed.gate_up.count, routed.chosen
     routes = route(routed, tokens, **options)
     experts = routes.experts[:, :rows].T
-    is_own = are_own(experts, routed, tokens)
+    is_local = are_local(experts, routed, tokens)
     candidates = routed.first_held + jnp.arange(round_up(held))
-    sizes = ((candidates[:, None, None] == experts) & is_own).sum((1, 2))
+    sizes = ((candidates[:, None, None] == experts) & is_local).sum((1, 2))
 
     def work(expert: jax.Array, refs: Any, out_refs: Any) -> None:
         experts_ref, sizes_ref, first_held_ref, tokens_ref = refs
@@ -40,6 +40,7 @@ def sort_by_expert(
             is_chosen = _integers(experts_ref.at[rank]) == first_held_ref[0] + expert
             choices = jnp.where(is_chosen & (token < tokens_ref[0]), token * chosen + rank, choices)
 
+        # Each of this expert's pairs in turn, as token * top-k + rank, takes the next place.
         def place_next(place: jax.Array, last: jax.Array) -> jax.Array:
             choice = jnp.where(choices > last, choices, beyond).min()
             sources_ref[place], places_ref[choice] = lax.div(choice, chosen), place
@@ -67,8 +68,10 @@ def sort_by_expert(
         [jax.ShapeDtypeStruct((n,), jnp.int32) for n in (tiles, 1, tiles * height, rows * chosen)],
         **options,
     )
-    shares = jnp.take_along_axis(routes.shares, experts, 1, mode="clip")
-    return Sorted(Tiling(groups, count[0], sources.reshape(tiles, height), places), shares, is_own)
+    weights = jnp.take_along_axis(routes.weights, experts, 1, mode="clip")
+    return SortedTokens(
+        Tiling(groups, count[0], sources.reshape(tiles, height), places), weights, is_local
+    )
 
 
 def _integers(ref: Any) -> jax.Array:

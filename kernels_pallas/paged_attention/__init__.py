@@ -1,4 +1,4 @@
-"""Causal attention with grouped queries over a paged cache, for any mix of prefill and decode.
+"""Causal grouped-query attention over a paged KV cache, for any mix of prefill and decode.
 
     paged_attention(queries, cache, layer, layout, scale) -> [tokens, heads, head size]
 
@@ -7,12 +7,14 @@ its own position; the step's keys and values must be in the cache already.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.kernel import Kernel
 from callwright.kernels_pallas.common.weight import decode, encode_fp8
 
 FP8_BITS = jnp.int8
@@ -42,6 +44,13 @@ class TokenLayout(NamedTuple):
 
 
 PagedAttention = Callable[[jax.Array, KVPages, jax.Array, TokenLayout, float], jax.Array]
+
+
+@dataclass(frozen=True)
+class AttentionKernel(Kernel):
+    run: PagedAttention
+    page_size: int
+    head_alignment: int  # heads are padded to a multiple of this size, in the cache too
 
 
 def to_cache(entries: jax.Array, dtype: DTypeLike) -> jax.Array:

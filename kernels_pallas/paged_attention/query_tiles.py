@@ -1,4 +1,4 @@
-"""Arranges queries so that a tile reads one sequence's keys, once for the heads that share them."""
+"""Packs queries into tiles of one sequence each, with the heads of a GQA group side by side."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from callwright.kernels_pallas.common.weight import pad_axis, round_up
 from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
 
 MASKED = -1e30
-"""The score of a hidden key. With -inf, the running maximum of a softmax would give NaN."""
+"""The score of a masked key. With -inf, the running maximum of a softmax would give NaN."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,13 +51,15 @@ def heads_per_kv_head(queries: jax.Array, cache: KVPages) -> int:
 
 
 def plan_tiles(
-    layout: TokenLayout, sharing: int, *, most_rows: int, row_multiple: int
+    layout: TokenLayout, group_size: int, *, most_rows: int, row_multiple: int
 ) -> QueryTiles:
-    """`sharing` is how many heads a KV head has."""
+    """`group_size` is the number of query heads that share a KV head."""
     token_count, sequence_count = len(layout.sequences), len(layout.page_table)
     # A step with a sequence for every token is almost always pure decoding.
-    tokens = 1 if token_count <= sequence_count else min(token_count, max(1, most_rows // sharing))
+    tokens = (
+        1 if token_count <= sequence_count else min(token_count, max(1, most_rows // group_size))
+    )
     tiling = tile_by_group(layout.sequences, sequence_count, tokens)
-    positions = jnp.repeat(layout.positions[tiling.sources], sharing, axis=1)
-    rows = round_up(tokens * sharing, row_multiple)
-    return QueryTiles(pad_axis(positions, 1, rows), tiling, sharing)
+    positions = jnp.repeat(layout.positions[tiling.sources], group_size, axis=1)
+    rows = round_up(tokens * group_size, row_multiple)
+    return QueryTiles(pad_axis(positions, 1, rows), tiling, group_size)

@@ -26,7 +26,7 @@ _TILE_ENTRIES = 1 << 18  # of queries, over all heads; bounds the VMEM that a ti
 
 
 def paged_attention(
-    queries: jax.Array,
+    queries: jax.Array,  # [tokens, heads, head size]
     cache: KVPages,
     layer: jax.Array,
     layout: TokenLayout,
@@ -36,8 +36,8 @@ def paged_attention(
 ) -> jax.Array:
     _, _, page_size, width = cache.keys.shape
     most_rows = min(256, _TILE_ENTRIES // width)
-    sharing = heads_per_kv_head(queries, cache)
-    tiled = plan_tiles(layout, sharing, most_rows=most_rows, row_multiple=16)
+    group_size = heads_per_kv_head(queries, cache)
+    tiled = plan_tiles(layout, group_size, most_rows=most_rows, row_multiple=16)
     tiles = tiled.tile(queries)
     _, kv_heads, rows, head_size = tiles.shape
 
@@ -95,9 +95,9 @@ def _kernel(
     out_ref: Any,
     buffers: list[Any],
     semaphores: Any,
-    peak_ref: Any,
-    mass_ref: Any,
-    total_ref: Any,
+    max_ref: Any,
+    sum_ref: Any,
+    acc_ref: Any,
     *,
     scale: float,
 ) -> None:
@@ -109,7 +109,7 @@ def _kernel(
 
     def copies(block: Any) -> list[Any]:
         slot = lax.rem(block, 2)
-        # The last page is repeated to fill a block: a hidden value must be a number, not garbage.
+        # Repeat the last page to fill a block. A masked value is multiplied by zero, so no NaN.
         return [
             pltpu.make_async_copy(
                 pages.at[
@@ -127,9 +127,9 @@ def _kernel(
             copy.start()
 
     fetch(0)
-    peak_ref[...] = jnp.full_like(peak_ref, MASKED)
-    mass_ref[...] = jnp.zeros_like(mass_ref)
-    total_ref[...] = jnp.zeros_like(total_ref)
+    max_ref[...] = jnp.full_like(max_ref, MASKED)
+    sum_ref[...] = jnp.zeros_like(sum_ref)
+    acc_ref[...] = jnp.zeros_like(acc_ref)
 
     @pl.loop(0, block_count)
     def _(block: Any) -> None:
@@ -145,15 +145,15 @@ def _kernel(
                 for buffer in buffers
             )
             scores = jnp.where(visible, dot_transposed(queries_ref[head], keys) * scale, MASKED)
-            peak = jnp.maximum(peak_ref[head], scores.max(-1, keepdims=True))
-            odds, decay = jnp.exp(scores - peak), jnp.exp(peak_ref[head] - peak)
-            peak_ref[head] = peak
-            mass_ref[head] = decay * mass_ref[head] + odds.sum(-1, keepdims=True)
-            total_ref[head] = decay * total_ref[head] + jnp.dot(
-                odds.astype(values.dtype),
+            row_max = jnp.maximum(max_ref[head], scores.max(-1, keepdims=True))
+            probs, rescale = jnp.exp(scores - row_max), jnp.exp(max_ref[head] - row_max)
+            max_ref[head] = row_max
+            sum_ref[head] = rescale * sum_ref[head] + probs.sum(-1, keepdims=True)
+            acc_ref[head] = rescale * acc_ref[head] + jnp.dot(
+                probs.astype(values.dtype),
                 values,
                 precision=precision_for(values.dtype),
                 preferred_element_type=jnp.float32,
             )
 
-    out_ref[...] = (total_ref[...] / mass_ref[...]).astype(out_ref.dtype)
+    out_ref[...] = (acc_ref[...] / sum_ref[...]).astype(out_ref.dtype)

@@ -1,4 +1,4 @@
-"""Puts a step's tokens in their pages."""
+"""Writes a step's keys or values into the paged cache."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Projections for Hopper GPUs. In a small step, a block multiplies all rows by one slab."""
+"""Projections for Hopper GPUs. In a decode step, a block multiplies all rows by one panel."""
 
 import functools
 from collections.abc import Sequence
@@ -7,49 +7,52 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
+from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.hopper import WGMMA_ROWS, launch, store_transposed, unravel
 from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, Matrices, TokenCount
 from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel
 from callwright.kernels_pallas.grouped_matmul.wgmma import (
-    STEP,
-    Slabs,
+    BLOCK_K,
+    Panels,
     multiply,
-    slab_count,
+    panel_count,
     split_count,
 )
 from callwright.kernels_pallas.projection import reference
 
 
 def projection(
-    x: jax.Array,
+    x: jax.Array,  # [rows, in]
     matrices: Sequence[Matrices],
     tokens: TokenCount,
     *,
     in_parts: bool = False,
+    out_dtype: DTypeLike | None = None,
     matmul: MatmulKernel,
     **options: Any,
 ) -> list[jax.Array]:
     if tokens.most > MAX_DECODE_TOKENS:
-        return reference.projection(x, matrices, tokens, matmul=matmul, out_dtype=x.dtype)
+        out_dtype = out_dtype or x.dtype
+        return reference.projection(x, matrices, tokens, matmul=matmul, out_dtype=out_dtype)
     rows, inputs = x.shape
-    counts = [slab_count(one.stack) for one in matrices]
+    counts = [panel_count(one.stack) for one in matrices]
     parts = split_count(sum(counts), rows, inputs) if in_parts else 1
 
     def work(index: int, block: jax.Array, refs: Any, out_refs: Any) -> None:
-        slab, part = unravel(block, parts)
-        totals = multiply_part(refs[1][index], 0, slab, part, parts, refs[0], 0)
-        store_slab(out_refs[index].at[part], slab, totals)
+        panel, part = unravel(block, parts)
+        totals = multiply_part(refs[1][index], 0, panel, part, parts, refs[0], 0)
+        store_panel(out_refs[index].at[part], panel, totals)
 
-    products: list[jax.Array] = launch(
+    products = launch(
         "projection",
         [(count * parts, functools.partial(work, index)) for index, count in enumerate(counts)],
         (as_terms(x[None]), list(matrices)),
         [jax.ShapeDtypeStruct((parts, rows, m.stack.out_features), jnp.float32) for m in matrices],
         **options,
     )
-    return products
+    return [one.astype(out_dtype or jnp.float32) for one in products]
 
 
 def as_terms(x: jax.Array) -> list[jax.Array]:
@@ -59,19 +62,19 @@ def as_terms(x: jax.Array) -> list[jax.Array]:
 def multiply_part(
     matrices: Matrices,
     expert: jax.Array | int,
-    slab: jax.Array,
+    panel: jax.Array,
     part: jax.Array | int,
     parts: int,
     x_refs: Sequence[Any],
     tile: jax.Array | int,
 ) -> list[jax.Array]:
-    """Inside a kernel: one slab's product, over one of so many parts of the inputs."""
-    matrix, steps = matrices.first[0] + expert, matrices.stack.in_features // STEP // parts
-    return multiply(Slabs(matrices.stack, matrix, [slab], steps, part * steps), x_refs, tile)
+    """Inside a kernel: one panel's product over one split-K part of the inputs."""
+    matrix, steps = matrices.first[0] + expert, matrices.stack.in_features // BLOCK_K // parts
+    return multiply(Panels(matrices.stack, matrix, [panel], steps, part * steps), x_refs, tile)
 
 
-def store_slab(out_ref: Any, slab: jax.Array, totals: Sequence[jax.Array]) -> None:
-    """Into [rows, out]."""
+def store_panel(out_ref: Any, panel: jax.Array, totals: Sequence[jax.Array]) -> None:
+    """Store a panel's transposed results, [64, rows] each, into [rows, out]."""
     for index, total in enumerate(totals):
-        outputs = pl.ds((slab * len(totals) + index) * WGMMA_ROWS, WGMMA_ROWS)
+        outputs = pl.ds((panel * len(totals) + index) * WGMMA_ROWS, WGMMA_ROWS)
         store_transposed(out_ref.at[:, outputs], total)

@@ -8,27 +8,27 @@ from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.operands import Matrices, TokenCount
 from callwright.kernels_pallas.common.weight import pad_axis, round_up
-from callwright.kernels_pallas.grouped_matmul import MatmulKernel, Product
+from callwright.kernels_pallas.grouped_matmul import MatmulKernel, TiledMatmul
 
 
 def projection(
-    x: jax.Array,
+    x: jax.Array,  # [rows, in]
     matrices: Sequence[Matrices],
     tokens: TokenCount,
     *,
     in_parts: bool = False,
+    out_dtype: DTypeLike | None = None,
     matmul: MatmulKernel,
-    out_dtype: DTypeLike = jnp.float32,
 ) -> list[jax.Array]:
     del in_parts
-    tiles, count = as_tiles(x, tokens, matmul)
-    products = [Product(tiles, one, None, count, x.dtype, out_dtype) for one in matrices]
-    return [as_rows(result, len(x))[None] for result in matmul.run_all(products)]
+    (tiles, count), out_dtype = as_tiles(x, tokens, matmul), out_dtype or jnp.float32
+    matmuls = [TiledMatmul(tiles, one, None, count, x.dtype, out_dtype) for one in matrices]
+    return [as_rows(result, len(x))[None] for result in matmul.run_all(matmuls)]
 
 
 def as_tiles(x: jax.Array, tokens: TokenCount, matmul: MatmulKernel) -> tuple[jax.Array, jax.Array]:
-    """[tiles, rows, in], and how many of the tiles hold tokens."""
-    height = matmul.tile_rows(len(x), 1)
+    """[rows, in] -> [tiles, tile rows, in], and how many of the tiles hold tokens."""
+    height = matmul.best_tile_rows(len(x), 1)
     tiles = pad_axis(x, 0, round_up(len(x), height)).reshape(-1, height, x.shape[1])
     return tiles, jnp.maximum(-(-tokens.actual[0] // height), 1)
 

@@ -40,7 +40,7 @@ _SLICE_SHAPES = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8"}
 
 
 def devices_of(target: Target) -> list[Any]:
-    """They can be compiled for, and cannot run anything."""
+    """Compile-only devices: programs can be compiled for them, but not run."""
     chip = target.chip
     if not importlib.util.find_spec("libtpu" if chip.platform == "tpu" else "jax_cuda13_plugin"):
         raise StartupError(
@@ -50,7 +50,7 @@ def devices_of(target: Target) -> list[Any]:
     if chip.platform == "tpu":
         topology = topologies.get_topology_desc(f"{chip.name}:{_SLICE_SHAPES[target.count]}", "tpu")
     else:
-        memory = chip.memory * 5 // 4  # told nothing else, the compiler plans for 80% of it
+        memory = chip.memory * 5 // 4  # the compiler plans for 80% of what it is told
         description = _HOPPER.format(
             name=chip.name.upper(), memory=memory, bandwidth=chip.bandwidth
         )

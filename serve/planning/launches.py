@@ -1,4 +1,4 @@
-"""Counts what one run of a GPU program launches, from XLA's dump of its thunks."""
+"""Counts the kernel launches of a GPU program, from XLA's dump of its thunks (runtime steps)."""
 
 import math
 import os
@@ -15,26 +15,26 @@ _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
 @dataclass(frozen=True)
-class Counts:
-    """A loop counts once a trip, or once if data decides that. A branch counts as its longest."""
+class LaunchCounts:
+    """For one run. A data-dependent loop counts as one trip, and a conditional as its longest."""
 
     launches: int = 0
     """Kernels, library calls and copies, in a CUDA graph or not."""
     graph_launches: int = 0
     host_round_trips: int = 0
-    """Times that the host waits for a predicate."""
+    """How often the host waits for the device to evaluate a condition."""
     intermediate_bytes: int = 0
-    """Of all results, except the arrays that are updated in place."""
+    """The size of all results, except the arrays that are updated in place."""
 
-    def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+    def __add__(self, other: "LaunchCounts") -> "LaunchCounts":
+        return LaunchCounts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
-    def __mul__(self, times: int) -> "Counts":
-        return Counts(*(times * count for count in astuple(self)))
+    def __mul__(self, times: int) -> "LaunchCounts":
+        return LaunchCounts(*(times * count for count in astuple(self)))
 
 
-def counted(compile_program: Callable[..., Any]) -> tuple[Any, Counts]:
-    """Compile, with compiler options as keywords. A dump that XLA_FLAGS asks for is still made."""
+def counted(compile_program: Callable[..., Any]) -> tuple[Any, LaunchCounts]:
+    """Call `compile_program(**compiler_options)`, and count. XLA_FLAGS may name the dump folder."""
     with tempfile.TemporaryDirectory() as scratch:
         asked = re.search(r"--xla_dump_to=(\S+)", os.environ.get("XLA_FLAGS", ""))
         folder = Path(asked[1] if asked else scratch)
@@ -57,19 +57,19 @@ class _Dump:
         entry = hlo[hlo.index("\nENTRY ") :].partition("->")[0]
         self._in_place = {one[0] for one in _ARRAY.finditer(entry) if one[2].count(",") > 1}
 
-    def count(self) -> Counts:
+    def count(self) -> LaunchCounts:
         return self._total(self._lines, in_graph=False)
 
-    def _total(self, lines: list[str], in_graph: bool) -> Counts:
-        return sum((self._one(*block, in_graph) for block in _blocks(lines)), Counts())
+    def _total(self, lines: list[str], in_graph: bool) -> LaunchCounts:
+        return sum((self._one(*block, in_graph) for block in _blocks(lines)), LaunchCounts())
 
-    def _one(self, head: str, inner: list[str], in_graph: bool) -> Counts:
+    def _one(self, head: str, inner: list[str], in_graph: bool) -> LaunchCounts:
         if not (thunk := _THUNK.match(head)):  # a label, such as a branch's
             return self._total(inner, in_graph)
         kind, instruction = thunk[3], self._instructions.get(int(thunk[2]), "")
-        wait = Counts(host_round_trips=int(not in_graph))
+        wait = LaunchCounts(host_round_trips=int(not in_graph))
         if kind == "kCommandBuffer":
-            return Counts(graph_launches=1) + self._total(inner, in_graph=True)
+            return LaunchCounts(graph_launches=1) + self._total(inner, in_graph=True)
         if kind == "kConditional":
             branches = (self._one(*block, in_graph) for block in _blocks(inner))
             return max(branches, key=lambda one: one.launches) + wait
@@ -82,11 +82,11 @@ class _Dump:
             trips = int(known[1]) if known else 1
             is_counted_by_host = known and not in_graph
             return body * trips + (
-                Counts() if is_counted_by_host else (condition + wait) * (trips + 1)
+                LaunchCounts() if is_counted_by_host else (condition + wait) * (trips + 1)
             )
         if inner or kind in _BOOKKEEPING:
             return self._total(inner, in_graph)
-        return Counts(launches=1, intermediate_bytes=self._result_bytes(instruction))
+        return LaunchCounts(launches=1, intermediate_bytes=self._result_bytes(instruction))
 
     def _result_bytes(self, instruction: str) -> int:
         results = re.split(r" [\w-]+\(", instruction, maxsplit=1)[0]

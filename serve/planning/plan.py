@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from callwright.kernels_pallas.checks.compare import Trial
+from callwright.kernels_pallas.checks.compare import Checker
 from callwright.kernels_pallas.registry import Kernels
 from callwright.kernels_pallas.selection import select_kernels
 from callwright.model.cache.layout import page_and_slot_bytes
@@ -28,15 +28,15 @@ from callwright.serve.engine.sampler.programs import SamplerPrograms
 from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
 from callwright.serve.planning.compilers import compile_for_one, compile_jitted, devices_of
-from callwright.serve.planning.launches import Counts, counted
+from callwright.serve.planning.launches import LaunchCounts, counted
 from callwright.serve.planning.targets import Target
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Memory:
-    """Bytes on each chip. The steps' are the compiler's, and None where it was not run."""
+class MemoryPlan:
+    """Bytes on each chip. The last three come from the compiler, and are None if it did not run."""
 
     available: int
     weights: int
@@ -58,11 +58,11 @@ class DeploymentPlan:
     tensor_parallel: int
     expert_parallel: int
     kernels: dict[str, dict[str, str]]
-    memory_per_chip: Memory
+    memory_per_chip: MemoryPlan
     cache_tokens: int
     max_context: int
     max_batch: int
-    programs: dict[str, Counts]
+    programs: dict[str, LaunchCounts]
     """On a GPU, for each program that was compiled: `prefill`, `decode` and `sampler`."""
     bytes_read_per_token: int
     ms_per_token_lower_bound: float
@@ -72,15 +72,17 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Dep
     devices = devices_of(target)
     check_cache_dtype(options, target.chip.platform)
     logger.info("Compiling the kernels for %s", target)
-    trial = Trial("compiles for", lambda run, _, given: compile_for_one(devices[0], run, *given))
+    checker = Checker(
+        "compiles for", lambda run, _, given: compile_for_one(devices[0], run, *given)
+    )
     kernels = select_kernels(
         options.kernels,
         workload_of(model),
         devices[0],
-        trial,
+        checker,
         quantize_activations=options.quantize_activations,
     )
-    memory = Memory(
+    memory = MemoryPlan(
         available=target.chip.memory,
         weights=bytes_per_device(model),
         reserved_for_steps=step_reserve(model.config),
@@ -93,7 +95,7 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Dep
             cache=limits.page_count * page_bytes,
             recurrent_state=limits.state_slots * slot_bytes,
         )
-    counts: dict[str, Counts] = {}
+    counts: dict[str, LaunchCounts] = {}
     if limits and not reason:
         mesh = model.partition.mesh(devices)
         memory, counts, reason = _with_steps(model, kernels, limits, mesh, memory)
@@ -145,7 +147,7 @@ def compile_sampler(
 
 
 def _limits(
-    model: Transformer, kernels: Kernels, options: EngineOptions, memory: Memory
+    model: Transformer, kernels: Kernels, options: EngineOptions, memory: MemoryPlan
 ) -> tuple[EngineLimits | None, str | None]:
     if memory.weights > memory.available:
         return (
@@ -165,8 +167,8 @@ def _limits(
 
 
 def _with_steps(
-    model: Transformer, kernels: Kernels, limits: EngineLimits, mesh: Mesh, memory: Memory
-) -> tuple[Memory, dict[str, Counts], str | None]:
+    model: Transformer, kernels: Kernels, limits: EngineLimits, mesh: Mesh, memory: MemoryPlan
+) -> tuple[MemoryPlan, dict[str, LaunchCounts], str | None]:
     too_large = (
         "a step needs more memory than is left. Try less for --step-tokens or --cache-tokens"
     )
@@ -198,7 +200,7 @@ def _with_steps(
 
 
 def bytes_read_per_token(model: Transformer, kernels: Kernels) -> int:
-    """By one chip, for one stream with no context, if its experts fall evenly on the chips."""
+    """What one chip reads for one stream with no context, if the chosen experts spread evenly."""
     unread = [model.vision, model.drafter, None if model.head is None else model.embedding]
     total = bytes_per_device(model) - sum(
         bytes_per_device(one) for one in unread if one is not None

@@ -15,10 +15,11 @@ class Chip:
     name: str
     platform: Literal["tpu", "gpu"]
     memory: int
-    """The bytes that a program can have."""
+    """The bytes that a program can use."""
     bandwidth: int
     """Bytes a second, as its maker publishes."""
     counts: tuple[int, ...]
+    """The numbers of chips that a machine or slice can have."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def target_named(name: str) -> Target:
 
 
 def keep_off_the_hardware() -> None:
-    """Call it before JAX is imported. Otherwise libtpu asks the cloud's metadata address."""
+    """Set up compiling without a device. Call it before importing JAX, or libtpu will query the
+    cloud's metadata server."""
     os.environ.update(
         JAX_PLATFORMS="cpu",
         JAX_ENABLE_COMPILATION_CACHE="false",  # without the chips, it cannot be read

@@ -84,7 +84,7 @@ def test_a_fused_kernel_compiles_and_spills_nothing_in_decode(target, shapes, op
             spilled.extend(usage.spilled_bytes for usage in usages)
 
     spilled, workload, kernels = [], workload_of(model_of(shapes)), target.kernels
-    compare.check_fused(operation, kernels, kernels, workload, compare.Trial("", compile_only))
+    compare.check_kernel(operation, kernels, kernels, workload, compare.Checker("", compile_only))
     assert set(spilled) == {0}
 
 

@@ -66,7 +66,7 @@ def test_mlps(target, configs, name):
         width = config.get("moe_intermediate_size") or config["intermediate_size"]
         groups, hidden = 16 if "num_experts" in config else 1, config["hidden_size"]
         shapes |= {(groups, 2 * width, hidden), (groups, hidden, width)}
-    heights = target.kernels.grouped_matmul.tile_heights
+    heights = target.kernels.grouped_matmul.tile_rows
     compile_matmuls(target, *FORMATS[name], shapes, heights[-1:])  # the highest needs most memory
 
 
@@ -78,13 +78,13 @@ def test_projections_and_output_heads(target, configs):
         queries, keys = config["num_attention_heads"] * head, config["num_key_value_heads"] * head
         shapes |= {(1, side, hidden) for side in (queries, keys, config["vocab_size"])}
         shapes.add((1, hidden, queries))
-    heights = target.kernels.grouped_matmul.tile_heights
+    heights = target.kernels.grouped_matmul.tile_rows
     compile_matmuls(target, *FORMATS["int8"], shapes, heights[-1:])
 
 
 @pytest.mark.parametrize("name", FORMATS | RARER_FORMATS)
 def test_other_tile_heights_and_formats(target, name):
-    heights = target.kernels.grouped_matmul.tile_heights
+    heights = target.kernels.grouped_matmul.tile_rows
     if name != "int8":
         heights = heights[:1] if name in FORMATS else [heights[0], heights[-1]]
     compile_matmuls(target, *(FORMATS | RARER_FORMATS)[name], [(128, 2048, 768)], heights)

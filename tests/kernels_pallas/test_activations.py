@@ -59,11 +59,12 @@ def test_rows_are_rounded_and_then_multiplied_exactly(kernels, name, span):
 @pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
 def test_the_gpu_gathers_and_gates_rows_as_it_rounds_them(kernels, monkeypatch):
     monkeypatch.setattr(compare, "_FULL_STEP_OUTPUTS", 256)
-    pair = (kernels.grouped_matmul, kernels_for("xla", "gpu").grouped_matmul)
-    pair = (
-        dataclasses.replace(with_options(one, quantize_x=True), tile_heights=(8,)) for one in pair
+    workload = workload_of("fp8")
+    prefill = with_options(kernels.grouped_matmul, quantize_x=True)
+    chosen = dataclasses.replace(
+        kernels, prefill_matmul=dataclasses.replace(prefill, tile_rows=(8,))
     )
-    compare.check_prefill_matmul(*pair, workload_of("fp8"))
+    compare.check_kernel("prefill_matmul", chosen, kernels_for("xla", "gpu"), workload)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import pytest
 from callwright.kernels_pallas.checks.samples import random_normal, random_weight
 from callwright.kernels_pallas.common.weight import Weight
 from callwright.kernels_pallas.grouped_matmul import integer
-from callwright.kernels_pallas.registry import matmul_kernel
+from callwright.kernels_pallas.registry import kernels_for
 from tests.kernels_pallas.test_grouped_matmul import FORMATS, check, multiply, numpy_matrices
 
-KERNEL = matmul_kernel("xla", "cpu")
+KERNEL = kernels_for("xla", "cpu").grouped_matmul
 
 
 @pytest.mark.parametrize("name", ["float", "int4-32-zero-points", "fp8-blocks"])

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from benchmarks.shapes import FORMATS, QWEN3_30B, QWEN36_35B, model_of
-from callwright.kernels_pallas.checks.compare import COMPARISON
-from callwright.kernels_pallas.checks.fused_samples import Samples
+from callwright.kernels_pallas.checks.compare import MATCHES_REFERENCE
+from callwright.kernels_pallas.checks.fused_samples import FusedSamples
 from callwright.kernels_pallas.checks.workload import Layers, Mlp, Projection, Routing, Workload
 from callwright.kernels_pallas.registry import Operations, kernels_for
 from callwright.model.workload import workload_of
@@ -39,12 +39,12 @@ def narrow(name="int8", dtype=jnp.bfloat16, *, has_fp8_cache=False, **layers):
 
 
 def check(kernels, operation, workload, step):
-    samples = list(Samples(workload, kernels, *step).of(operation))
+    samples = list(FusedSamples(workload, kernels, *step).of(operation))
     assert samples
     pair = [getattr(one.operations(step[0]), operation) for one in (kernels, PLAIN)]
     assert operation in kernels.fused
     for call, operands in samples:
-        COMPARISON.run(*(functools.partial(call, one) for one in pair), operands)
+        MATCHES_REFERENCE.run(*(functools.partial(call, one) for one in pair), operands)
 
 
 @pytest.mark.parametrize("operation", Operations._fields)
@@ -81,7 +81,7 @@ def test_attention_with_no_norm_or_gate_and_an_8_bit_cache(kernels):
 
 
 def test_a_token_of_nan_spoils_no_other(kernels):
-    ((call, (x, routed, *rest)),) = Samples(narrow(), kernels, *FEW).of("moe")
+    ((call, (x, routed, *rest)),) = FusedSamples(narrow(), kernels, *FEW).of("moe")
     run = jax.jit(functools.partial(call, kernels.operations(FEW[0]).moe))
     clean = run(x, routed, *rest)
     x[0] = routed.logits[0] = np.nan
@@ -104,3 +104,10 @@ def test_real_widths(kernels, shapes, operation):
     some = [Projection(query.weights[1:]), output]
     layers = dataclasses.replace(workload.layers, projections=some)
     check(kernels, operation, dataclasses.replace(workload, layers=layers), LONE)
+
+
+def test_a_prefill_projection_keeps_the_dtype_that_is_asked_for(kernels):
+    (_, operands), _ = FusedSamples(narrow(), kernels, 72, [72]).of("projection")
+    for asked, expected in (None, jnp.bfloat16), (jnp.float32, jnp.float32):
+        run = functools.partial(kernels.operations(72).projection, out_dtype=asked)
+        assert {one.dtype for one in jax.eval_shape(run, *operands)} == {jnp.dtype(expected)}

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas.checks.compare import scheduled
+from callwright.kernels_pallas.checks.compare import with_schedule
 from callwright.kernels_pallas.checks.samples import random_delta
 from callwright.kernels_pallas.common.weight import round_up
 
@@ -33,7 +33,7 @@ def by_definition(inputs, states, layer, layout):
 def check(kernel, inputs, states, layer, layout):
     expected = by_definition(inputs, states, layer, layout)
     for actual, wanted in zip(
-        jax.jit(scheduled(kernel))(inputs, states, layer, layout), expected, strict=True
+        jax.jit(with_schedule(kernel))(inputs, states, layer, layout), expected, strict=True
     ):
         real = layout.sequences < len(layout.slots) if actual.ndim == 3 else ...
         np.testing.assert_allclose(

@@ -7,7 +7,7 @@ import pytest
 from callwright.kernels_pallas.checks.samples import random_normal, random_weight
 from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.common.weight import Weight, WeightFormat, dequantize
-from callwright.kernels_pallas.registry import compiler_options, matmul_kernel
+from callwright.kernels_pallas.registry import compiler_options, kernels_for
 
 FORMATS = {
     "float": WeightFormat(),
@@ -67,33 +67,40 @@ def check(kernel, weight_format, dtype, shape, sizes, height):
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_with_empty_and_uneven_groups(kernels, name, dtype):
     kernel = kernels.grouped_matmul
-    height = min(h for h in kernel.tile_heights if h > 1)
+    height = min(h for h in kernel.tile_rows if h > 1)
     check(kernel, FORMATS[name], dtype, (256, 256), [0, height + 1, 0, 1, height, 0], height)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_plain_jax_with_tiles_of_one_row(platform, name):
-    check(matmul_kernel("xla", platform), FORMATS[name], "float32", (256, 256), [0, 9, 2, 0], 1)
+    check(
+        kernels_for("xla", platform).grouped_matmul,
+        FORMATS[name],
+        "float32",
+        (256, 256),
+        [0, 9, 2, 0],
+        1,
+    )
 
 
 @pytest.mark.parametrize("name", ["int8", "int4-32-zero-points"])
 @pytest.mark.parametrize("shape", [(128, 2304), (1152, 128), (640, 2048)])
 def test_matrices_of_several_blocks(kernels, name, shape):
     kernel = kernels.grouped_matmul
-    check(kernel, FORMATS[name], "float32", shape, [0, 3], kernel.tile_heights[1])
+    check(kernel, FORMATS[name], "float32", shape, [0, 3], kernel.tile_rows[1])
 
 
 def test_highest_tile(kernels):
     kernel = kernels.grouped_matmul
-    height = max(kernel.tile_heights)
+    height = max(kernel.tile_rows)
     check(kernel, FORMATS["int8"], "bfloat16", (128, 128), [height + 5, 2], height)
 
 
 def test_an_expert_that_nobody_chose_cannot_touch_the_result(kernels):
     kernel = kernels.grouped_matmul
     values = jnp.full((4, 128, 128), jnp.nan).at[2].set(1)
-    result = multiply(kernel, jnp.ones((3, 128)), Weight(values), [2, 2, 4], kernel.tile_heights[0])
+    result = multiply(kernel, jnp.ones((3, 128)), Weight(values), [2, 2, 4], kernel.tile_rows[0])
     np.testing.assert_array_equal(result, 128)
 
 
@@ -110,7 +117,7 @@ def test_plain_jax_compiles_to_no_copy_of_the_experts(name, height):
     weight = FORMATS[name].describe((4096, 1024, 1024), jnp.bfloat16)
     x = jax.ShapeDtypeStruct((24, height, 1024), jnp.bfloat16)
     run = jax.jit(
-        matmul_kernel("xla", platform).run,
+        kernels_for("xla", platform).grouped_matmul.run,
         static_argnums=4,
         compiler_options=compiler_options(platform),
     )

@@ -7,16 +7,11 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks.shapes import TINY, model_of
-from callwright.kernels_pallas import selection
+from callwright.kernels_pallas import registry, selection
 from callwright.kernels_pallas.checks import compare
 from callwright.kernels_pallas.checks.workload import Workload
 from callwright.kernels_pallas.common.weight import WeightFormat
-from callwright.kernels_pallas.registry import (
-    REFERENCES,
-    attention_kernel,
-    delta_kernel,
-    matmul_kernel,
-)
+from callwright.kernels_pallas.registry import REFERENCES, Backend, KernelEntry, kernels_for
 from callwright.kernels_pallas.selection import KernelError, select_kernels
 from callwright.model.workload import workload_of
 from tests.backends import kernels_under_test
@@ -36,19 +31,16 @@ def interpreted_tpu(request, monkeypatch):
         pytest.skip("there is a real device to check")
     interpreted, fault = kernels_under_test("tpu", request.config), [lambda result: result]
 
-    def stand_in(build, run):
-        def built(implementation, *rest):
-            kernel, fresh = build(implementation, *rest), functools.partial(run)  # not yet traced
-            return kernel if implementation == "xla" else dataclasses.replace(kernel, run=fresh)
+    def load(operation, backend, *rest):
+        kernel = registry.load_kernel(operation, backend, *rest)
+        if kernel is None or backend == "xla":
+            return kernel
+        if operation == "paged_attention":
+            return dataclasses.replace(kernel, run=interpreted.paged_attention.run)
+        run = functools.partial(interpreted.grouped_matmul.run, **kernel.run.keywords)
+        return dataclasses.replace(kernel, run=lambda *operands: fault[-1](run(*operands)))
 
-        return built
-
-    def matmul(*operands, **options):
-        return fault[-1](interpreted.grouped_matmul.run(*operands, **options))
-
-    attention = interpreted.paged_attention.run
-    monkeypatch.setattr(selection, "matmul_kernel", stand_in(matmul_kernel, matmul))
-    monkeypatch.setattr(selection, "attention_kernel", stand_in(attention_kernel, attention))
+    monkeypatch.setattr(selection, "load_kernel", load)
     return fault.append
 
 
@@ -93,13 +85,10 @@ def test_a_fused_kernel_that_fails_falls_back_by_itself(request, monkeypatch, ca
     kernels_under_test("gpu", request.config)  # for its skip
 
     def check(operation, *_):
-        if operation == "moe":
+        if operation in ("moe", "paged_attention", "prefill_matmul"):
             raise KernelError("its result is off by a lot")
 
-    for name in ("check_matmul", "check_delta", "check_prefill_matmul"):
-        monkeypatch.setattr(compare, name, lambda *_: None)
-    monkeypatch.setattr(compare, "check_attention", lambda *_: 1 / 0)
-    monkeypatch.setattr(compare, "check_fused", check)
+    monkeypatch.setattr(selection, "check_kernel", check)
     hopper = SimpleNamespace(platform="gpu", device_kind="H100", compute_capability="9.0")
     kernels = select_kernels("auto", workload_of(model_of(TINY)), hopper)
     fallen = {k: v["reason"] for k, v in kernels.report().items() if v["implementation"] == "xla"}
@@ -107,6 +96,22 @@ def test_a_fused_kernel_that_fails_falls_back_by_itself(request, monkeypatch, ca
     assert "needs the Pallas paged_attention" in fallen["gated_attention"]
     assert kernels.fused["moe"].run is REFERENCES.moe
     assert "Kernel moe falls back" in caplog.text
+    assert kernels.prefill_matmul.run is kernels.grouped_matmul.run
+    assert "failed its check" in kernels.prefill_matmul.reason
+
+
+def test_a_new_back_end_needs_only_its_rows(monkeypatch):
+    backend = Backend(hardware="an Ampere GPU", runs_on=lambda device: device is A100)
+    entry = KernelEntry("paged_attention", "ampere", "paged_attention.reference.paged_attention")
+    monkeypatch.setitem(registry.BACKENDS, "ampere", backend)
+    monkeypatch.setattr(registry, "KERNELS", (*registry.KERNELS, entry))
+    checked = []
+    checker = compare.Checker("passes on", lambda *case: checked.append(case))
+    assert select_kernels("pallas", WORKLOAD, A100, checker).report() == {
+        "grouped_matmul": {"implementation": "xla", "reason": "ampere has no kernel for it"},
+        "paged_attention": {"implementation": "ampere", "reason": "passes on NVIDIA A100"},
+    }
+    assert checked
 
 
 def test_this_device_gets_the_best_kernels_that_it_can_run():
@@ -121,8 +126,10 @@ def test_the_delta_rule_is_checked_and_reported_only_for_a_model_that_has_it():
     assert "gated_delta" not in select_kernels("xla", WORKLOAD).report()
     assert "gated_delta" in select_kernels("xla", hybrid).report()
 
-    plain = delta_kernel("xla", "cpu")
-    compare.check_delta(plain, plain, hybrid)
-    forgetful = dataclasses.replace(plain, run=lambda *given: (plain.run(*given)[0], given[1]))
+    plain = kernels_for("xla", "cpu")
+    compare.check_kernel("gated_delta", plain, plain, hybrid)
+    rule = plain.gated_delta
+    forgetful = dataclasses.replace(rule, run=lambda *given: (rule.run(*given)[0], given[1]))
+    chosen = dataclasses.replace(plain, gated_delta=forgetful)
     with pytest.raises(KernelError, match="off by"):
-        compare.check_delta(forgetful, plain, hybrid)
+        compare.check_kernel("gated_delta", chosen, plain, hybrid)

@@ -1,4 +1,4 @@
-"""How the Hopper kernels spread a small step over the whole GPU."""
+"""How the Hopper kernels spread a decode step over the whole GPU: split-K and flash decoding."""
 
 import dataclasses
 import importlib
@@ -77,15 +77,15 @@ def test_split_attention(kernels, splits, chunks, dtype, options):
 
 
 def test_the_start_up_check_takes_both_paths(kernels, splits):
-    trace = compare.Trial("", lambda kernel, _, operands: jax.eval_shape(kernel, *operands))
-    compare.check_matmul(kernels.grouped_matmul, PLAIN.grouped_matmul, WORKLOAD, trace)
-    compare.check_attention(kernels.paged_attention, PLAIN.paged_attention, WORKLOAD, trace)
+    trace = compare.Checker("", lambda kernel, _, operands: jax.eval_shape(kernel, *operands))
+    compare.check_kernel("grouped_matmul", kernels, PLAIN, WORKLOAD, trace)
+    compare.check_kernel("paged_attention", kernels, PLAIN, WORKLOAD, trace)
     assert splits == [8, 1, 3, 1]
 
 
 def test_the_start_up_check_notices_a_lost_page(kernels, monkeypatch):
-    operands = kernels.paged_attention, PLAIN.paged_attention, WORKLOAD
-    compare.check_attention(*operands)
+    operands = "paged_attention", kernels, PLAIN, WORKLOAD
+    compare.check_kernel(*operands)
 
     module = gpu_module("paged_attention")
 
@@ -95,4 +95,4 @@ def test_the_start_up_check_notices_a_lost_page(kernels, monkeypatch):
 
     monkeypatch.setattr(module, "_split_bounds", faulty)
     with pytest.raises(KernelError, match="off by"):
-        compare.check_attention(*operands)
+        compare.check_kernel(*operands)
