@@ -1,4 +1,4 @@
-# HAProxy before the replicas of gpu.yaml. Its ConfigMap is made from deploy/router.
+# HAProxy in front of the replicas of gpu.yaml. Its ConfigMap is made from deploy/router.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

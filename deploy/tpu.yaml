@@ -69,7 +69,7 @@ spec:
           readinessProbe: {exec: *health, timeoutSeconds: 5}
           livenessProbe: {exec: *health, timeoutSeconds: 5, failureThreshold: 6}
           lifecycle:
-            # The others must outlast process 0's drain, which ends by stopping them.
+            # The other hosts must keep running while process 0 drains. It then stops them.
             preStop:
               exec:
                 command: [sh, -c, '[ "$CALLWRIGHT_PROCESS_ID" = 0 ] || sleep 130']

@@ -1,4 +1,4 @@
-"""Errors whose message is meant for the user, not for a traceback."""
+"""Errors whose messages are written for the user."""
 
 from callwright.kernels_pallas.errors import KernelError
 from callwright.model.errors import CheckpointError, MeshError
@@ -14,7 +14,7 @@ class RequestError(ValueError):
 
 
 def too_long(tokens: int, limit: int) -> RequestError:
-    """Agent clients know this message, or this code, as the sign to compact."""
+    """Agents match this message or this code, and respond by compacting their history."""
     message = f"prompt is too long: {tokens} tokens > {limit} maximum"
     return RequestError(message, param="prompt", code="context_length_exceeded")
 
@@ -28,8 +28,8 @@ class StartupError(ValueError):
 
 
 class BenchError(RuntimeError):
-    """The server could not be timed."""
+    """A benchmark could not get a measurement from its server."""
 
 
+# The command line prints the message of these errors without a traceback.
 EXPLAINED = (BenchError, CheckpointError, KernelError, MeshError, StartupError)
-"""A command that meets one prints its message, and no traceback."""

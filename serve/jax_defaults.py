@@ -1,4 +1,4 @@
-"""Settings of JAX that suit a server. JAX's own environment variables override them."""
+"""Sets JAX's GPU memory fraction and compilation cache, unless JAX's own variables do."""
 
 import os
 

@@ -1,10 +1,10 @@
-"""The most that one request may bring. Each limit is well above what agents send."""
+"""Limits on the size of one request, as docs/api.md lists them. Agents stay well below them."""
 
 from dataclasses import dataclass
 
 from callwright.serve.errors import RequestError
 
-LIMIT_EXCEEDED = "limit_exceeded"
+EXCEEDED = "limit_exceeded"  # the error code
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ LIMITS = RequestLimits()
 
 
 def over_limit(name: str, subject: str, param: str | None = None) -> RequestError:
-    """`name` is one of the limits, as /props shows it."""
+    """`name` is a field of RequestLimits."""
     message = f"{subject} is over the limit of {getattr(LIMITS, name)} ({name})"
-    return RequestError(message, param=param, code=LIMIT_EXCEEDED)
+    return RequestError(message, param=param, code=EXCEEDED)
 
 
 def check_limit(name: str, amount: float, subject: str, param: str | None = None) -> None:
@@ -44,7 +44,7 @@ def check_limit(name: str, amount: float, subject: str, param: str | None = None
 
 
 def check_prompt_text(characters: int, param: str) -> None:
-    """Spares tokenizing it. The words and the code tell an agent client to compact."""
+    """Refuses a huge prompt before tokenizing it, with an error that makes agents compact."""
     if characters > LIMITS.text_characters:
         message = f"prompt is too long: {over_limit('text_characters', 'its text')}"
         raise RequestError(message, param=param, code="context_length_exceeded")

@@ -1,15 +1,19 @@
-"""How to load and run a model. Importable without JAX, so that `--help` is quick."""
+"""The options of the engine and the server. This imports no JAX, so that `--help` is quick."""
 
+import math
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin
 
 from callwright.serve.errors import StartupError
 
+STEP_TIMEOUT, CPU_STEP_TIMEOUT = 120, 1800
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
-    """Each field is the `callwright serve` flag of the same name. None suits the device."""
+    """Each field is the `callwright serve` flag of the same name. None is chosen per device."""
 
     dtype: Literal["bfloat16", "float32"] = "bfloat16"
     quantize: Literal["none", "int8", "int4", "fp8"] = "none"
@@ -30,7 +34,7 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            flag = "--" + name.replace("_", "-")
+            flag = flag_name(name)
             if (choices := option_choices(name)) and value not in choices:
                 raise StartupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
             if type(value) is int and value < 1:
@@ -39,10 +43,9 @@ class EngineOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class HostOptions:
-    """How this process finds the others. With no coordinator it runs alone."""
+    """How this process finds the other hosts. With no coordinator it runs alone."""
 
-    coordinator: str | None = None
-    """The first host's `HOST:PORT`, or `auto` to let JAX detect it."""
+    coordinator: str | None = None  # the first host's HOST:PORT, or `auto` to let JAX detect it
     num_processes: int | None = None
     process_id: int | None = None
 
@@ -59,6 +62,42 @@ class HostOptions:
     @property
     def needs_detection(self) -> bool:
         return self.coordinator == "auto" or None in (self.num_processes, self.process_id)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """Each field is the `callwright serve` flag of the same name."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    allow_origin: Sequence[str] = ()
+    max_queue: int = 256
+    step_timeout: float | None = None
+    drain_timeout: float = 20
+    log_prompts: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("max_queue", "step_timeout", "drain_timeout"):
+            if not 0 <= (value := getattr(self, name) or 0) < math.inf:
+                raise StartupError(f"{flag_name(name)} must be 0 or more, not {value}")
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise StartupError("--api-key must be printable ASCII, with no spaces, and not empty")
+        for origin in self.allow_origin:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]*", origin):
+                example = "https://example.com:8443"
+                raise StartupError(f"--allow-origin must be * or like {example}, not {origin!r}")
+
+    def stall_seconds(self, platform: str, kernels: str) -> float | None:
+        if self.step_timeout is not None:
+            return self.step_timeout or None
+        if kernels.startswith("interpret"):
+            return None  # in the Pallas interpreter, one prefill can take hours
+        return CPU_STEP_TIMEOUT if platform == "cpu" else STEP_TIMEOUT
+
+
+def flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")
 
 
 def option_choices(name: str) -> tuple[str, ...]:

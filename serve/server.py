@@ -1,12 +1,12 @@
-"""Starts the server. It listens at once, so that probes see it loading, and serves when warm."""
+"""Starts the server. It listens at once, and answers 503 until the model is loaded and warm."""
 
 import contextlib
 import logging
 import os
 import socket
-import threading
 import time
 from collections.abc import Mapping, Sequence
+from threading import Thread
 from typing import Any
 
 import jax
@@ -25,13 +25,12 @@ from callwright.serve.engine.runner.deployment import follow
 from callwright.serve.engine.runner.hosts import joined
 from callwright.serve.errors import StartupError
 from callwright.serve.jax_defaults import keep_compiled_steps, take_gpu_memory
-from callwright.serve.options import EngineOptions, HostOptions
+from callwright.serve.options import EngineOptions, HostOptions, ServerOptions
 from callwright.serve.prompts.builder import PromptBuilder
-from callwright.serve.server_options import ServerOptions
-from callwright.serve.telemetry.logs import guard_log
+from callwright.serve.telemetry.logs import configure_redaction
 
-_LAST_SECONDS = 3  # for errors to be sent, and again for a step to end
-# Longer than clients and load balancers keep a connection, or one could close as it is reused.
+_GRACE_SECONDS = 3  # at shutdown: the time to send errors, and again for the last step to end
+# Longer than the keep-alive of clients and load balancers, so we never close one that they reuse.
 _IDLE_SECONDS = 620
 
 logger = logging.getLogger(__name__)
@@ -42,7 +41,6 @@ def run_server(
     options: EngineOptions,
     server_options: ServerOptions,
     host_options: HostOptions,
-    *,
     processors: Sequence[str],
     prompt_options: Mapping[str, Any],
 ) -> None:
@@ -61,21 +59,21 @@ def run_server(
             hosts.before_exit = http.close
             logger.info("Listening at %s, and loading %s", http.url, model)
             checkpoint = Checkpoint(model)
-            checkpoint.read_json("config.json")  # the likeliest fault, so the first told
+            checkpoint.read_json("config.json")  # the likeliest failure, so report it first
             prompts = PromptBuilder(checkpoint, options, **prompt_options)
             engine = Engine(checkpoint, options, processors=loaded, hosts=hosts)
             prompts.warm_up()
             stall_seconds = server_options.stall_seconds(jax.default_backend(), options.kernels)
             service = Service(AsyncEngine(engine, stall_seconds), prompts, int(time.time()))
-            guard_log(log_prompts=server_options.log_prompts)
+            configure_redaction(log_prompts=server_options.log_prompts)
             with contextlib.suppress(KeyboardInterrupt):
                 http.app.state.service = service
                 has_key = server_options.api_key is not None
                 print(banner(service, http.url, has_key=has_key), flush=True)
                 http.wait()
-            with contextlib.suppress(KeyboardInterrupt):  # a second signal cuts it short
+            with contextlib.suppress(KeyboardInterrupt):  # a second signal skips the drain
                 http.drain()
-        if not service.worker.stop(_LAST_SECONDS):
+        if not service.async_engine.stop(_GRACE_SECONDS):
             hosts.stop()
             os._exit(0)  # an orderly exit would wait for the step, which may never end
 
@@ -96,12 +94,10 @@ class HttpServer:
             log_config=None,
             access_log=False,
             timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=_LAST_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(
-            target=self._server.run, args=([listener],), name="http", daemon=True
-        )
+        self._thread = Thread(target=self._server.run, args=([listener],), name="http", daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
@@ -109,18 +105,18 @@ class HttpServer:
             time.sleep(1)  # an interrupted join() would leave the thread marked as ended
 
     def drain(self) -> None:
-        """Refuse new work, and wait for what is open. It listens on, so that probes see why."""
+        """Waits for open requests to end. New ones, and health checks, get a 503 meanwhile."""
         state, deadline = self.app.state, time.monotonic() + self._drain_seconds
         state.is_draining = True
-        accepted = state.open.copy()
+        accepted = state.open_requests.copy()
         logger.info("Stopping, once %d open requests have ended", len(accepted))
-        while accepted & state.open and time.monotonic() < deadline:
+        while accepted & state.open_requests and time.monotonic() < deadline:
             time.sleep(0.05)
 
     def close(self, reason: str = "the server shut down before the reply ended") -> None:
-        """Returns once open requests have had their errors."""
+        """Fails the requests that are still open, and returns once their errors are sent."""
         if service := self.app.state.service:
-            service.worker.fail(reason)
+            service.async_engine.fail(reason)
         self._server.should_exit = True
         self._thread.join()
 
@@ -131,9 +127,9 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family)
     except (OSError, OverflowError) as error:
         raise StartupError(f"cannot listen on {host} port {port}: {error}") from error
-    # Accepted sockets inherit these. Without the first, a streamed token can wait 40 ms for an ACK.
+    # Accepted sockets inherit these options. Nagle's algorithm would delay tokens by up to 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
-        # Closing a connection first waits for the client to take what has been written to it.
+        # Otherwise closing a connection could wait for ever on a client that has stopped reading.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * READER_SECONDS)
     return listener

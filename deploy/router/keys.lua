@@ -3,9 +3,9 @@
 -- From opencode (or any client that wants to choose), Claude Code and Codex.
 local SESSION_HEADERS = { "x-session-affinity", "x-claude-code-session-id", "session-id" }
 
--- The text of the first run of user messages. An agent's conversations share all before it.
+-- The text of the opening user messages. What precedes them is the same in all of an agent's chats.
 local function opening(body)
-  -- With no escapes, and no braces in strings, patterns can find where each one ends.
+  -- Remove escapes, and braces inside strings, so that %b{} can find where each message ends.
   body = body:gsub("\\.", ""):gsub('"[^"]*"', function(text) return (text:gsub("[{}]", "")) end)
   local position = body:match('"messages"%s*:%s*%[()') or body:match('"input"%s*:%s*%[()')
   if not position then return body:match('"input"%s*:%s*"([^"]*)"') end

@@ -1,1 +1,1 @@
-"""The HTTP layer: a module for each protocol, and what they share."""
+"""The HTTP API. Each protocol has a folder with request.py, reader.py and route.py."""

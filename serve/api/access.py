@@ -1,27 +1,28 @@
-"""Who may use the server: the API key, and pages of other origins."""
+"""Checks the API key, and refuses requests from web pages of other origins."""
 
 import hashlib
 import hmac
 import ipaddress
+import re
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from callwright.serve.api.common.wire import error_response
-from callwright.serve.server_options import ServerOptions
+from callwright.serve.api.common.errors import error_response
+from callwright.serve.options import ServerOptions
 
-_OPEN_TO_ALL = ("/", "/health")
+_PUBLIC_PATHS = ("/", "/health")
 
 
-class Access:
+class AccessMiddleware:
     def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
         self._app, self._origins = app, options.allow_origin
         self._key = None if options.api_key is None else _digest(options.api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in _OPEN_TO_ALL:
+        if scope["type"] == "http" and scope["path"] not in _PUBLIC_PATHS:
             request = Request(scope)
             if refusal := self._refusal(request):
                 app = await error_response(request, refusal)
@@ -44,19 +45,19 @@ class Access:
         return any(hmac.compare_digest(_digest(one.strip()), self._key) for one in given)
 
     def _allows_origin(self, request: Request) -> bool:
-        """A browser sends a simple POST without asking first, so CORS alone would let it run."""
+        """Browsers send a simple POST with no preflight, so CORS alone would not stop it."""
         headers = request.headers
         origin = headers.get("origin")
         if origin is None or origin in self._origins or "*" in self._origins:
             return True
-        place = origin.partition("://")[2]
+        authority = origin.partition("://")[2]
         if self._key is None and is_loopback((request.scope.get("server") or [""])[0]):
-            # Any site can point its own name at loopback, and so look like the same origin.
-            name = place[1:].partition("]")[0] if place[:1] == "[" else place.partition(":")[0]
+            # DNS rebinding lets any site point its name at loopback and pass as the same origin.
+            name = re.sub(r":\d*$", "", authority).strip("[]")
             if not is_loopback(name):
                 return False
-        # A proxy may have replaced the host.
-        return place == headers.get("host") or headers.get("sec-fetch-site") == "same-origin"
+        # A proxy may have rewritten the Host header, so the browser's own verdict counts too.
+        return authority == headers.get("host") or headers.get("sec-fetch-site") == "same-origin"
 
 
 def is_loopback(host: str) -> bool:
@@ -67,5 +68,5 @@ def is_loopback(host: str) -> bool:
 
 
 def _digest(key: str) -> bytes:
-    """Digests have one length, so that comparing them does not tell the key's."""
+    """Digests all have one length, so the time to compare them does not reveal the key's."""
     return hashlib.sha256(key.encode()).digest()

@@ -1,7 +1,8 @@
-"""The routes. They answer 503 until `app.state.service` is set."""
+"""The table of routes, and the read-only ones. Most answer 503 until `app.state.service` is set."""
 
 import dataclasses
 import datetime
+from functools import partial
 
 import jax
 from starlette.applications import Starlette
@@ -9,42 +10,43 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from callwright.model.checkpoint.describe import quantization_of
-from callwright.serve.api.access import Access
-from callwright.serve.api.chat.route import ChatCompletion
-from callwright.serve.api.common.replies import computing, generating
-from callwright.serve.api.common.wire import AsciiJsonResponse, Json, error_response
-from callwright.serve.api.completions.route import Completion
-from callwright.serve.api.messages.route import MessagesReply, count_tokens
-from callwright.serve.api.responses.route import ResponsesReply, count_input_tokens, stored_response
-from callwright.serve.api.service import Service, service_of
+from callwright.serve.api.access import AccessMiddleware
+from callwright.serve.api.chat.route import ChatHandler
+from callwright.serve.api.common.errors import error_response
+from callwright.serve.api.common.handler import json_endpoint
+from callwright.serve.api.common.wire import AsciiJsonResponse, Json
+from callwright.serve.api.completions.route import CompletionHandler
+from callwright.serve.api.messages.route import MessagesHandler, count_tokens
+from callwright.serve.api.responses import route as responses
+from callwright.serve.api.service import Service, ready_service
 from callwright.serve.api.tokenize import apply_template, detokenize, tokenize
 from callwright.serve.errors import GenerationError, RequestError
 from callwright.serve.limits import LIMITS
+from callwright.serve.options import ServerOptions
 from callwright.serve.playground import playground
-from callwright.serve.server_options import ServerOptions
 from callwright.serve.telemetry.metrics import CONTENT_TYPE, Metrics
-from callwright.serve.telemetry.middleware import ID_HEADERS, Recording
+from callwright.serve.telemetry.middleware import ID_HEADERS, StatsMiddleware
 
-_POSTED = {
-    "/v1/chat/completions": generating(ChatCompletion),
-    "/v1/completions": generating(Completion),
-    "/v1/responses": generating(ResponsesReply),
-    "/v1/responses/input_tokens": computing(count_input_tokens),
-    "/v1/messages": generating(MessagesReply),
-    "/v1/messages/count_tokens": computing(count_tokens),
-    "/tokenize": computing(tokenize),
-    "/detokenize": computing(detokenize),
-    "/apply-template": computing(apply_template),
+_POST_ROUTES = {
+    "/v1/chat/completions": ChatHandler.endpoint,
+    "/v1/completions": CompletionHandler.endpoint,
+    "/v1/responses": responses.ResponsesHandler.endpoint,
+    "/v1/responses/input_tokens": partial(json_endpoint, responses.count_input_tokens),
+    "/v1/messages": MessagesHandler.endpoint,
+    "/v1/messages/count_tokens": partial(json_endpoint, count_tokens),
+    "/tokenize": partial(json_endpoint, tokenize),
+    "/detokenize": partial(json_endpoint, detokenize),
+    "/apply-template": partial(json_endpoint, apply_template),
 }
 
 
 def create_app(options: ServerOptions | None = None) -> Starlette:
     options = options or ServerOptions()
-    middleware = [Middleware(Recording), Middleware(Access, options)]
+    middleware = [Middleware(StatsMiddleware), Middleware(AccessMiddleware, options)]
     if options.allow_origin:
         cors = Middleware(
             CORSMiddleware,
@@ -57,52 +59,47 @@ def create_app(options: ServerOptions | None = None) -> Starlette:
     errors = (RequestError, GenerationError, HTTPException, ClientDisconnect)
     app = Starlette(
         routes=[
-            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in _POSTED.items()),
-            Route("/v1/responses/{id}", stored_response, methods=["GET", "DELETE"]),
+            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in _POST_ROUTES.items()),
+            Route("/v1/responses/{id}", responses.stored_response, methods=["GET", "DELETE"]),
             Route("/v1/models", _list_models),
             Route("/v1/models/{name:path}", _get_model),
             Route("/props", _props),
             Route("/health", _health),
             Route("/metrics", _metrics),
-            Route("/", _playground),
+            Route("/", playground),
         ],
         middleware=middleware,
         exception_handlers=dict.fromkeys(errors, error_response),
     )
     app.state.options, app.state.metrics = options, Metrics()
-    app.state.service, app.state.is_draining, app.state.open = None, False, set()
+    app.state.service, app.state.is_draining, app.state.open_requests = None, False, set()
     return app
 
 
 async def _health(request: Request) -> Response:
-    service_of(request)
+    ready_service(request)
     return AsciiJsonResponse({"status": "ok"})
 
 
 async def _metrics(request: Request) -> Response:
-    """Answers in every state, since it is wanted most when something is wrong."""
+    """Never answers 503, since metrics matter most when something is wrong."""
     state = request.app.state
     text = state.metrics.render(state.service.engine if state.service else None)
     return Response(text, media_type=CONTENT_TYPE)
 
 
-async def _playground(request: Request) -> Response:
-    page, policy = playground()
-    return HTMLResponse(page, headers={"Content-Security-Policy": policy})
-
-
 async def _list_models(request: Request) -> Response:
-    model = _model(service_of(request))
+    model = _model_card(ready_service(request))
     page = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
     return AsciiJsonResponse({"object": "list", "data": [model], **page})
 
 
 async def _get_model(request: Request) -> Response:
-    return AsciiJsonResponse(_model(service_of(request)))
+    return AsciiJsonResponse(_model_card(ready_service(request)))
 
 
-def _model(service: Service) -> Json:
-    """With the fields of both OpenAI's and Anthropic's model."""
+def _model_card(service: Service) -> Json:
+    """Has the fields of both OpenAI's and Anthropic's model objects."""
     return {
         "id": service.model_name,
         "object": "model",
@@ -118,7 +115,7 @@ def _model(service: Service) -> Json:
 
 
 async def _props(request: Request) -> Response:
-    service = service_of(request)
+    service = ready_service(request)
     engine, dialect = service.engine, service.prompts.dialect
     limits, scheduler, model = engine.limits, engine.scheduler, engine.deployment.model
     sampling = dataclasses.asdict(engine.default_sampling)

@@ -1,17 +1,17 @@
-"""Routes that show how text becomes a prompt."""
+"""POST /tokenize, /detokenize and /apply-template."""
 
 from pydantic import AliasChoices, Field
 
+from callwright.serve.api.chat.reader import ChatReader
 from callwright.serve.api.chat.request import ChatBody
-from callwright.serve.api.common.generation_fields import token_label
-from callwright.serve.api.common.wire import Fields, Json, Many, validated
+from callwright.serve.api.common.wire import Fields, Json, ListOf, validated
 from callwright.serve.api.service import Service
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
 
 
 class TokenizeBody(Fields):
-    """Other servers have these routes under two sets of field names, so both are taken."""
+    """Accepts both llama.cpp's field names and vLLM's."""
 
     content: str = Field(validation_alias=AliasChoices("content", "prompt"))
     add_special: bool = Field(
@@ -20,7 +20,7 @@ class TokenizeBody(Fields):
 
 
 class DetokenizeBody(Fields):
-    tokens: Many[int]
+    tokens: ListOf[int]
 
 
 def tokenize(service: Service, fields: Json) -> Json:
@@ -31,7 +31,7 @@ def tokenize(service: Service, fields: Json) -> Json:
         body = validated(TokenizeBody, fields)
         check_limit("text_characters", len(body.content), "content", "content")
         tokens = tokenizer.encode(body.content, add_special_tokens=body.add_special)
-    pieces = ({"id": token, "piece": token_label(tokenizer, token)} for token in tokens)
+    pieces = ({"id": token, "piece": tokenizer.token_label(token)} for token in tokens)
     return {
         "tokens": list(pieces) if fields.get("with_pieces") else tokens,
         "count": len(tokens),
@@ -54,4 +54,4 @@ def apply_template(service: Service, fields: Json) -> Json:
 
 
 def _prompt_tokens(service: Service, fields: Json) -> list[int]:
-    return service.prompts.tokens(validated(ChatBody, fields).read()[0])
+    return service.prompts.tokens(ChatReader(validated(ChatBody, fields)).read())

@@ -1,1 +1,1 @@
-"""`callwright bench`: the same requests, timed, against any OpenAI-compatible server."""
+"""`callwright bench`: times a fixed set of requests against any OpenAI-compatible server."""

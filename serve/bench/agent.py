@@ -1,4 +1,4 @@
-"""An agent's ten turns, with 30 tools. They are replayed, so every server does the same work."""
+"""A scripted agent session, of ten turns and 30 tools, so that every server does equal work."""
 
 import itertools
 import json
@@ -28,10 +28,9 @@ _BEFORE = """    for entry in {name}:
 _AFTER = _BEFORE.replace("total - discount", "max(total - discount, Decimal(0))")
 
 
-class Turn(NamedTuple):
+class AgentTurn(NamedTuple):
     messages: list[dict[str, Any]]
-    max_tokens: int
-    """About the length of the call that the next turn's history has."""
+    max_tokens: int  # about the length of the call that the script makes in this turn
 
 
 def tools() -> list[dict[str, Any]]:
@@ -53,8 +52,8 @@ def tools() -> list[dict[str, Any]]:
     ]
 
 
-def turns(salt: str) -> Iterator[Turn]:
-    """`salt` begins the prompt, so that no earlier run's cache serves this one."""
+def turns(salt: str) -> Iterator[AgentTurn]:
+    """`salt` begins the prompt, so that an earlier run gives no prefix cache hits."""
     messages: list[dict[str, Any]] = [
         {"role": "system", "content": f"{salt}. You are a coding agent. Work through the tools."},
         {
@@ -65,7 +64,7 @@ def turns(salt: str) -> Iterator[Turn]:
     ]
     for number, (name, arguments, result) in enumerate(_calls()):
         function = {"name": name, "arguments": json.dumps(arguments)}
-        yield Turn(list(messages), len(json.dumps(function)) // _BYTES_PER_TOKEN)
+        yield AgentTurn(list(messages), len(json.dumps(function)) // _BYTES_PER_TOKEN)
         call = {"id": f"call_{number:04}", "type": "function", "function": function}
         messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
         messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})

@@ -16,7 +16,7 @@ _TIMEOUT_SECONDS = 1800
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds are from the request's start. The counts are the server's own."""
+    """Times are in seconds from the request's start. The server reports the token counts."""
 
     first_token: float
     last_token: float
@@ -32,8 +32,7 @@ class Client:
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.model = model or self._first_model()
-        self.can_ignore_eos = True
-        """Without that extension, replies end early and servers do unequal work."""
+        self.can_ignore_eos = True  # without it, replies end early and servers do unequal work
 
     def chat(self, messages: list[Any], max_tokens: int, **fields: Any) -> Timing:
         body = {
@@ -68,9 +67,8 @@ class Client:
         if not usage or not arrivals:
             raise BenchError(f"{self.url} did not stream a reply with its usage, so none was timed")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return Timing(
-            arrivals[0], arrivals[-1], usage["prompt_tokens"], usage["completion_tokens"], cached
-        )
+        prompt, output = usage["prompt_tokens"], usage["completion_tokens"]
+        return Timing(arrivals[0], arrivals[-1], prompt, output, cached)
 
     def _first_model(self) -> str:
         try:

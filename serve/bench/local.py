@@ -57,7 +57,7 @@ def _wait_until_warm(url: str, server: subprocess.Popen[bytes]) -> None:
 
 
 def stand_in(config: Path, folder: Path) -> Path:
-    """A checkpoint's small files, with a vocabulary of the model's size that suits our prompts."""
+    """Writes a checkpoint with no weights, and a tokenizer trained on the benchmark's prompts."""
     from callwright.model.checkpoint.files import read_json
     from callwright.model.families import read_config
 

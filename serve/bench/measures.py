@@ -34,7 +34,7 @@ def prefill(client: Client, word_count: int, rounds: int) -> Figures:
 
 
 def streams(client: Client, count: int, output_tokens: int, rounds: int) -> Figures:
-    """Throughput is output tokens over the whole time, with the short prompts' prefill in it."""
+    """Throughput is output tokens over wall time, which includes the short prompts' prefill."""
     timings: list[Timing] = []
     rates = []
     with ThreadPoolExecutor(count) as pool:
@@ -58,7 +58,7 @@ def streams(client: Client, count: int, output_tokens: int, rounds: int) -> Figu
 
 def agent_turns(client: Client) -> Figures:
     salt, tools, start = secrets.token_hex(4), agent.tools(), time.perf_counter()
-    # Templates put the tools before the system message, or after it.
+    # Salt the tools too, since some templates put them before the system message.
     tools[0]["function"]["description"] += f" ({salt})"
     timings = [client.chat(*turn, tools=tools) for turn in agent.turns(salt)]
     cached = [one.cached_tokens for one in timings if one.cached_tokens is not None]

@@ -1,4 +1,4 @@
-"""The arguments and the output of `callwright bench`."""
+"""`callwright bench`: its flags and its report. The measurements are in serve/bench."""
 
 import argparse
 import contextlib
@@ -11,52 +11,47 @@ from typing import Any
 
 from callwright.serve.bench import measures
 from callwright.serve.bench.client import Client
-from callwright.serve.cli.flags import add_engine_flags, argument_type, as_flags, engine_options
+from callwright.serve.cli import flags
 from callwright.serve.errors import BenchError
 
 _PARTS = ("prefill", "streams", "agent")
+_HELP = {
+    "target": "an OpenAI-compatible server, a model to serve, or a config with --random-weights",
+    "--model": "the model name to ask a server for (default: the first that it lists)",
+    "--api-key": "the server's API key (default: $CALLWRIGHT_API_KEY)",
+    "--only": "the measurements to run (default: all)",
+    "--streams": "the numbers of concurrent requests to measure (default: 1 8 32)",
+    "--prompt-tokens": "the approximate length of the prefill's prompt",
+    "--output-tokens": "the length of each concurrent reply",
+    "--rounds": "how many runs each median is taken over; the agent runs once",
+    "--json": "print JSON",
+}
 
 logger = logging.getLogger(__name__)
 
 
 def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
-    count = argument_type(_count)
-    parser.add_argument(
-        "target",
-        metavar="URL_OR_MODEL",
-        help="an OpenAI-compatible server, a model as for serve, or with --random-weights a config",
-    )
-    parser.add_argument("--model", help="the name to ask a server for (default: its first)")
-    parser.add_argument("--api-key", help="(default: $CALLWRIGHT_API_KEY)")
-    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS, help="(default: all)")
-    parser.add_argument(
-        "--streams",
-        nargs="+",
-        type=count,
-        default=[1, 8, 32],
-        metavar="N",
-        help="(default: 1 8 32)",
-    )
-    for flag, default, meaning in (
-        ("--prompt-tokens", 512, "about how long the prefill is"),
-        ("--output-tokens", 64, "for each stream"),
-        ("--rounds", 3, "medians are taken over these; the agent runs once"),
-    ):
-        parser.add_argument(
-            flag, type=count, default=default, metavar="N", help=f"{meaning} (default: {default})"
-        )
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    add_engine_flags(parser.add_argument_group("for a local model"))
+    add, count = flags.flag_adder(parser, _HELP), flags.argument_type(_count)
+    add("target", metavar="URL_OR_MODEL")
+    add("--model")
+    add("--api-key")
+    add("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    add("--streams", nargs="+", type=count, default=[1, 8, 32], metavar="N")
+    add("--prompt-tokens", type=count, default=512, metavar="N")
+    add("--output-tokens", type=count, default=64, metavar="N")
+    add("--rounds", type=count, default=3, metavar="N")
+    add("--json", action="store_true")
+    flags.add_engine_flags(parser.add_argument_group("for a local model"))
 
 
 def run_bench(arguments: argparse.Namespace) -> int:
     from callwright.serve.bench.local import served
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a local server ends too
-    target, options = arguments.target, engine_options(arguments)
+    target, options = arguments.target, flags.engine_options(arguments)
     is_url = target.startswith(("http://", "https://"))
-    if is_url and (flags := as_flags(options)):
-        raise BenchError(f"{flags[0]} is for a local model, and cannot change a running server")
+    if is_url and (given := flags.as_flags(options)):
+        raise BenchError(f"{given[0]} is for a local model, and cannot change a running server")
     with contextlib.nullcontext(target) if is_url else served(target, options) as url:
         api_key = arguments.api_key or os.environ.get("CALLWRIGHT_API_KEY")
         report = {"target": target} | _measure(Client(url, arguments.model, api_key), arguments)
@@ -83,7 +78,7 @@ def as_table(report: dict[str, Any]) -> str:
 
 
 def _measure(client: Client, arguments: argparse.Namespace) -> dict[str, Any]:
-    client.chat(measures.prompt_of(16), 2)  # a first request may pay for a server's set-up
+    client.chat(measures.prompt_of(16), 2)  # a warm-up, which is not timed
     if not client.can_ignore_eos:
         logger.warning("This server refuses ignore_eos, so its replies may be shorter than others'")
     parts: dict[str, Callable[[], Any]] = {

@@ -12,12 +12,12 @@ from callwright.serve.cli.parse import add_parse_arguments, run_parse
 from callwright.serve.cli.plan import add_plan_arguments, run_plan
 from callwright.serve.cli.serve import add_serve_arguments, run_serve
 from callwright.serve.errors import EXPLAINED
-from callwright.serve.telemetry.logs import CLOCK, LINE
+from callwright.serve.telemetry.logs import DATE_FORMAT, LOG_FORMAT
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    logging.basicConfig(format=LINE, datefmt=CLOCK)
+    logging.basicConfig(format=LOG_FORMAT, datefmt=DATE_FORMAT)
     logging.getLogger("callwright").setLevel(logging.INFO)
     try:
         return int(options.run(options))
@@ -37,15 +37,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, add_arguments, run, summary in (
         ("serve", add_serve_arguments, run_serve, "serve a model over HTTP"),
-        ("plan", add_plan_arguments, run_plan, "tell whether a model fits a machine, with neither"),
-        ("bench", add_bench_arguments, run_bench, "time a server or a local model"),
+        ("plan", add_plan_arguments, run_plan, "check whether a model would fit an accelerator"),
+        ("bench", add_bench_arguments, run_bench, "benchmark a server or a local model"),
         ("convert", add_convert_arguments, run_convert, "save a checkpoint that loads quickly"),
-        (
-            "parse",
-            add_parse_arguments,
-            run_parse,
-            "find the calls in model output, loading no model",
-        ),
+        ("parse", add_parse_arguments, run_parse, "find the tool calls in a model's output"),
     ):
         command = commands.add_parser(name, help=summary, allow_abbrev=False)
         command.set_defaults(run=run)

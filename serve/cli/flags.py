@@ -1,59 +1,71 @@
-"""The flags that several commands share."""
+"""The engine's flags, which several commands share, and helpers for declaring flags."""
 
 import argparse
-import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from callwright.serve.options import EngineOptions, option_choices
+from callwright.serve.options import EngineOptions, flag_name, option_choices
 
 _HELP = {
-    "dtype": "of unquantized weights, matmul inputs and the KV cache (default: %(default)s)",
-    "quantize": "round an unquantized checkpoint's weights while loading (default: %(default)s)",
-    "kv_cache_dtype": "fp8 takes a byte a value; auto follows --dtype (default: %(default)s)",
-    "quantize_activations": "to 8 bits in a prefill; auto, where it pays (default: %(default)s)",
-    "kernels": "auto takes Pallas on TPU and Hopper, if it checks out there (default: %(default)s)",
-    "speculate": "guess ahead, from the context or with Qwen3.5's MTP head (default: %(default)s)",
-    "tensor_parallel": "devices that split the heads (default: as many as divide the model)",
-    "expert_parallel": "groups of such devices, which split the experts further",
-    "max_context": "most tokens in a prompt and its reply (default: what model and cache allow)",
-    "max_batch": "most requests that run at once (default: 64, or 8 on a CPU)",
-    "step_tokens": "most tokens in a step, or a prefill chunk (default: 2048, or 256 on a CPU)",
-    "cache_tokens": "size of the KV cache (default: what memory is free, or 1 GiB on a CPU)",
-    "snapshot_mib": "memory for a hybrid model's saved states (default: a fifth of what is free)",
-    "image_tokens": "most tokens for an image; a larger one is scaled down (default: %(default)s)",
-    "text_only": "leave out the vision tower",
-    "random_weights": "make weights on the devices and load none, for timing",
+    "--dtype": "the type of unquantized weights, matmul inputs and the KV cache",
+    "--quantize": "quantize an unquantized checkpoint's weights while loading them",
+    "--kv-cache-dtype": "the type of the KV cache; auto follows --dtype",
+    "--quantize-activations": "use 8-bit activations in prefill; auto does so where it is faster",
+    "--kernels": "auto uses each Pallas kernel that passes a start-up check on a TPU or Hopper GPU",
+    "--speculate": "speculative decoding, with draft tokens from n-gram lookup or the MTP head",
+    "--tensor-parallel": "how many devices split the heads (default: as many as divide the model)",
+    "--expert-parallel": "how many tensor-parallel groups split the experts",
+    "--max-context": "token limit of a prompt plus its reply (default: what model and cache allow)",
+    "--max-batch": "how many requests continuous batching runs at once (default: 64; CPU 8)",
+    "--step-tokens": "the token budget of a step, for chunked prefill (default: 2048; CPU 256)",
+    "--cache-tokens": "the size of the KV cache (default: all free device memory; CPU 1 GiB)",
+    "--snapshot-mib": "memory for caching recurrent states (default: a fifth of what is free)",
+    "--image-tokens": "the token limit of an image; a larger image is scaled down",
+    "--text-only": "do not load the vision tower",
+    "--random-weights": "use random weights and load none, for benchmarks",
 }
 
 
-def add_engine_flags(parser: argparse._ActionsContainer, names: Collection[str] = _HELP) -> None:
-    for field in dataclasses.fields(EngineOptions):
-        if field.name in names:
-            choices = option_choices(field.name)
-            kind: dict[str, Any] = (
-                {"choices": choices} if choices else {"type": int, "metavar": "N"}
-            )
-            kind = {"action": "store_true"} if field.type is bool else kind
-            flag = "--" + field.name.replace("_", "-")
-            parser.add_argument(flag, default=field.default, help=_HELP[field.name], **kind)
+def flag_adder(parser: argparse._ActionsContainer, helps: Mapping[str, str]) -> Callable[..., None]:
+    """Like `add_argument`, with help from a table. A default is shown unless the help has one."""
+
+    def add(flag: str, **settings: Any) -> None:
+        shows_default = settings.get("default") and "(default:" not in helps[flag]
+        suffix = " (default: %(default)s)" if shows_default else ""
+        parser.add_argument(flag, help=helps[flag] + suffix, **settings)
+
+    return add
+
+
+def add_engine_flags(parser: argparse._ActionsContainer, only: Collection[str] = ()) -> None:
+    add = flag_adder(parser, _HELP)
+    for name, default in vars(EngineOptions()).items():
+        if only and name not in only:
+            continue
+        if isinstance(default, bool):
+            add(flag_name(name), action="store_true")
+        elif choices := option_choices(name):
+            add(flag_name(name), default=default, choices=choices)
+        else:
+            add(flag_name(name), default=default, type=int, metavar="N")
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
-    return EngineOptions(**{name: one for name, one in vars(arguments).items() if name in _HELP})
+    given = {name: value for name, value in vars(arguments).items() if flag_name(name) in _HELP}
+    return EngineOptions(**given)
 
 
 def as_flags(options: EngineOptions) -> list[str]:
-    """Those that differ from the defaults."""
+    """The flags for the options that differ from their defaults."""
     return [
-        "--" + name.replace("_", "-") + ("" if value is True else f"={value}")
+        flag_name(name) + ("" if value is True else f"={value}")
         for name, value in vars(options).items()
         if value != getattr(EngineOptions, name)
     ]
 
 
 def argument_type(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse would replace a ValueError's message with one of its own."""
+    """Keeps the message of a ValueError, which argparse would replace with its own."""
 
     def read_or_explain(text: str) -> Any:
         try:

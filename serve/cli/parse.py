@@ -1,4 +1,4 @@
-"""`callwright parse`: the server's parser, on text from a file or the terminal."""
+"""`callwright parse`: runs the server's tool-call parser on text from a file or the terminal."""
 
 import argparse
 import dataclasses
@@ -11,12 +11,22 @@ from typing import Any
 
 import pydantic
 
+from callwright.serve.cli.flags import flag_adder
 from callwright.serve.cli.plugins import load_dialect
 from callwright.toolcalls.dialects import DIALECTS
 from callwright.toolcalls.events import Parsed
 from callwright.toolcalls.json_text import write_json
 from callwright.toolcalls.parser.streaming import Stopped, parse
 from callwright.toolcalls.toolbox import Toolbox
+
+_HELP = {
+    "--text": "read one raw model output in place of JSON Lines, and explain it",
+    "--tools": "a JSON file with a list of tools, or with a request that has one",
+    "--tool": "declare a tool by its name alone; repeatable",
+    "--format": f"the format of tool calls: {', '.join(DIALECTS)} or file.py:NAME",
+    "--starts-in-reasoning": "the prompt ended inside <think>",
+    "--stopped": "whether the output ended at an end token or at the token limit",
+}
 
 
 class _Case(pydantic.BaseModel):
@@ -33,19 +43,13 @@ def add_parse_arguments(parser: argparse.ArgumentParser) -> None:
         "input, and writes {content, reasoning, calls, diagnostics} for each. The flags give the "
         "values that a line leaves out."
     )
-    add = parser.add_argument
-    add("--text", action="store_true", help="read one pasted output instead, and explain it")
-    add(
-        "--tools", type=Path, metavar="FILE", help="a JSON list of tools, or a request that has one"
-    )
-    add("--tool", action="append", default=[], metavar="NAME", help="declare a tool by name alone")
-    add(
-        "--format",
-        default="qwen_xml",
-        help=f"{', '.join(DIALECTS)}, or file.py:NAME (default: %(default)s)",
-    )
-    add("--starts-in-reasoning", action="store_true", help="the prompt ended inside <think>")
-    add("--stopped", choices=("eos", "length"), default="eos", help="(default: %(default)s)")
+    add = flag_adder(parser, _HELP)
+    add("--text", action="store_true")
+    add("--tools", type=Path, metavar="FILE")
+    add("--tool", action="append", default=[], metavar="NAME")
+    add("--format", default="qwen_xml")
+    add("--starts-in-reasoning", action="store_true")
+    add("--stopped", choices=("eos", "length"), default="eos")
 
 
 def run_parse(options: argparse.Namespace) -> int:
@@ -72,7 +76,7 @@ def run_parse(options: argparse.Namespace) -> int:
         try:
             result = dataclasses.asdict(parse_case(json.loads(line)))
         except (ValueError, RecursionError) as error:
-            # Still one line out for each line in, so that the others keep their places.
+            # Write a line anyway, so that output lines keep matching input lines.
             result, status = {"error": f"line {number}: {error}"}, 1
             hint = " (for a raw model output, use --text)" * isinstance(error, json.JSONDecodeError)
             print(f"callwright: error: {result['error']}{hint}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The arguments and the output of `callwright plan`."""
+"""`callwright plan`: its flags and its report. The planning is in serve/planning."""
 
 import argparse
 import dataclasses
@@ -7,22 +7,24 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from callwright.serve.cli.flags import add_engine_flags, argument_type, engine_options
+from callwright.serve.cli.flags import add_engine_flags, argument_type, engine_options, flag_adder
 from callwright.serve.planning.targets import keep_off_the_hardware, target_named
 
 if TYPE_CHECKING:
     from callwright.serve.planning.plan import DeploymentPlan
 
+_HELP = {
+    "model": "a model as for serve, or just its config.json",
+    "--target": "v5e, v6e, h100 or h200, and the number of chips, as in v6e-4",
+    "--json": "print JSON, with sizes in bytes",
+}
+
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="as for serve, or a config.json by itself")
-    parser.add_argument(
-        "--target",
-        required=True,
-        type=argument_type(target_named),
-        help="v5e, v6e, h100 or h200, and how many chips, as in v6e-4",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON, with sizes in bytes")
+    add = flag_adder(parser, _HELP)
+    add("model", metavar="MODEL")
+    add("--target", required=True, type=argument_type(target_named))
+    add("--json", action="store_true")
     add_engine_flags(parser)
 
 
@@ -59,16 +61,14 @@ def as_text(plan: "DeploymentPlan") -> str:
         f"{one.host_round_trips} host round trips, {one.intermediate_bytes / 1e9:.2f} GB written"
         for name, one in plan.programs.items()
     ]
-    verdict = (
-        f"Fits on {plan.target}." if plan.fits else f"Does not fit on {plan.target}: {plan.reason}."
-    )
     bound = (
         f"Lower bound: {plan.ms_per_token_lower_bound:.2f} ms a token, the time to read "
         f"{plan.bytes_read_per_token / 1e9:.2f} GB a chip at the published bandwidth. It is not a "
         "measurement, and real steps take longer."
     )
+    target = plan.target
     lines = [
-        verdict,
+        f"Fits on {target}." if plan.fits else f"Does not fit on {target}: {plan.reason}.",
         f"Weights: {plan.quantize.replace('none', 'unquantized')}, with "
         f"--tensor-parallel {plan.tensor_parallel} --expert-parallel {plan.expert_parallel}",
         "Memory per chip:",

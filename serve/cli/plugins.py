@@ -16,7 +16,7 @@ def load_plugin(reference: str, kind: type[_T]) -> _T:
     if not source:
         raise ValueError(f"{reference!r} must be module:NAME or file.py:NAME")
     if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)  # an installed command does not look here by itself
+        sys.path.append(here)  # an installed command does not search the working directory
     try:
         is_file = source.endswith(".py")
         names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
@@ -28,11 +28,10 @@ def load_plugin(reference: str, kind: type[_T]) -> _T:
 
 
 def load_dialect(reference: str) -> Dialect:
-    """A built-in dialect's name, or a reference to one's own."""
+    """Takes the name of a built-in dialect, or a plugin reference."""
     if ":" in reference:
         return load_plugin(reference, Dialect)
     if reference not in DIALECTS:
-        raise ValueError(
-            f"unknown tool format {reference!r}; use {', '.join(DIALECTS)}, or file.py:NAME"
-        )
+        known = ", ".join(DIALECTS)
+        raise ValueError(f"unknown tool format {reference!r}; use {known}, or file.py:NAME")
     return DIALECTS[reference]

@@ -19,16 +19,15 @@ logger = logging.getLogger(__name__)
 
 
 class AsyncEngine:
-    """Only its thread touches the engine. Others send it commands, which run between steps."""
+    """Only the engine's thread touches the engine. Others queue commands, run between steps."""
 
     def __init__(self, engine: Engine, stall_seconds: float | None = None) -> None:
-        """An engine that has work, and gets nowhere for `stall_seconds`, has failed."""
+        """A watchdog fails the engine if it has work but makes no progress for `stall_seconds`."""
         self.engine = engine
-        self.failure: str | None = None
-        """Why the engine no longer runs. Anyone may be told, so it has no request's text."""
+        self.failure: str | None = None  # shown to every client, so it never quotes a request
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._listeners: dict[int, _Deliver] = {}
-        self._clients: set[_Deliver] = set()
+        self._listeners: dict[int, _Deliver] = {}  # by request id
+        self._clients: set[_Deliver] = set()  # one for each open call of `generate`
         self._last_progress: float | None = None  # None while there is no work
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -36,13 +35,13 @@ class AsyncEngine:
             threading.Thread(target=self._watch, args=(stall_seconds,), daemon=True).start()
 
     def stop(self, seconds: float | None = None) -> bool:
-        """False if a step was still running after so many seconds."""
+        """Returns False if a step is still running after `seconds`."""
         self._commands.put(None)
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
     def fail(self, reason: str) -> None:
-        """End every open request with an error. Any thread may call it, even if a step hangs."""
+        """Ends every open request with an error. Safe from any thread, even while a step hangs."""
         self.failure = self.failure or reason
         for deliver in self._clients.copy():
             deliver(_error(self.failure))
@@ -50,9 +49,9 @@ class AsyncEngine:
     async def generate(
         self, requests: Sequence[Request], observe: Callable[[int, Output], None]
     ) -> AsyncGenerator[tuple[int, Output]]:
-        """Outputs as they come, each with its request's index. Closing this cancels the rest.
+        """Yields each output with its request's index. Closing it cancels the requests.
 
-        `observe` sees each one when it arrives, however far the reader lags.
+        `observe` is called as each output arrives, even if the consumer has fallen behind.
         """
         loop = asyncio.get_running_loop()
         outputs: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
@@ -71,7 +70,7 @@ class AsyncEngine:
                 for index, request in enumerate(requests):
                     ids.append(self.engine.submit(request))
                     self._listeners[ids[-1]] = functools.partial(deliver, index)
-            except Exception as error:  # the engine has not taken that one, so it can go on
+            except Exception as error:  # the engine rejected this request, and is still sound
                 logger.exception("A request could not be submitted")
                 client(_error(f"the request could not be started: {error}"))
 
@@ -102,13 +101,13 @@ class AsyncEngine:
                 if not self._run_commands():
                     return
                 self._step()
-            except BaseException as error:  # a Rust library's panic is no Exception
-                # The cache was donated to the failed step, so there is no going on.
+            except BaseException as error:  # a panic in a Rust library is not an Exception
+                # The failed step was donated the KV cache, so the engine cannot recover.
                 logger.exception("The engine failed")
                 self.fail(f"the engine failed with {type(error).__name__}; see the server's log")
 
     def _run_commands(self) -> bool:
-        """Wait for work if there is none. False once told to stop."""
+        """Blocks while the engine is idle. Returns False once it is told to stop."""
         while (is_idle := self.failure or self.engine.is_idle) or not self._commands.empty():
             if is_idle:
                 self._last_progress = None
@@ -122,7 +121,7 @@ class AsyncEngine:
         running = self.engine.scheduler.running
         before = [job.computed for job in running]
         outputs = self.engine.step()
-        # A prefill has no outputs, but an engine that only spins has stalled as well.
+        # A prefill chunk gives no output, so computed tokens count as progress too.
         if outputs or before != [job.computed for job in self.engine.scheduler.running]:
             self._last_progress = time.monotonic()
         for output in outputs:

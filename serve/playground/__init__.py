@@ -1,13 +1,21 @@
-"""The page at `/`. Its style and script are put inside it, so it needs no other route."""
+"""The chat page at `/`. Its style and script are inlined, so it needs no other route."""
 
 import base64
 import functools
 import hashlib
 from importlib import resources
 
+from starlette.requests import Request
+from starlette.responses import HTMLResponse
+
+
+async def playground(request: Request) -> HTMLResponse:
+    page, policy = _page()
+    return HTMLResponse(page, headers={"Content-Security-Policy": policy})
+
 
 @functools.cache
-def playground() -> tuple[str, str]:
+def _page() -> tuple[str, str]:
     """The page, and a content security policy under which nothing else can load or run."""
     files = resources.files(__name__)
     page = (files / "page.html").read_text("utf-8")

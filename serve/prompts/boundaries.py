@@ -1,6 +1,9 @@
-"""Where later prompts of a conversation will part from this one."""
+"""Finds where a conversation's later prompts will diverge from this one.
 
-import itertools
+Prefix caching for a hybrid model needs a snapshot of the recurrent state at those positions.
+"""
+
+import os.path
 from collections.abc import Callable, Sequence
 
 from callwright.serve.chat.conversation import Message
@@ -9,20 +12,19 @@ from callwright.serve.errors import RequestError
 _NEXT_EXCHANGE = (Message("assistant", "."), Message("user", "."))
 
 
-def lasting_text(text: str, render: Callable[[Sequence[Message]], str]) -> str:
-    """The start of a prompt that outlives the user's next message.
+def stable_prefix(text: str, render: Callable[[Sequence[Message]], str]) -> str:
+    """The part of a prompt that stays the same once the user has sent another message.
 
-    Templates drop earlier reasoning then. `render` gives the prompt with more messages after it.
+    Templates drop earlier reasoning at that point. `render` renders with extra messages appended.
     """
     try:
-        pairs = zip(text, render(_NEXT_EXCHANGE), strict=False)
+        return os.path.commonprefix([text, render(_NEXT_EXCHANGE)])
     except RequestError:
         return ""
-    return "".join(one for one, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
-def message_boundaries(tokens: Sequence[int], end_token: int, lasting_messages: int) -> list[int]:
-    """After the first message, after the last that lasts, and after the last."""
+def message_boundaries(tokens: Sequence[int], end_token: int, stable_messages: int) -> list[int]:
+    """The token positions after the first message, the last stable one, and the last one."""
     if not (ends := [index + 1 for index, token in enumerate(tokens) if token == end_token]):
         return []
-    return sorted({ends[0], ends[: max(lasting_messages, 1)][-1], ends[-1]})
+    return sorted({ends[0], ends[: max(stable_messages, 1)][-1], ends[-1]})

@@ -1,4 +1,4 @@
-"""Puts a conversation's history in order before it is rendered."""
+"""Tidies a conversation's history before it is rendered."""
 
 import dataclasses
 import itertools
@@ -12,32 +12,34 @@ from callwright.toolcalls.toolbox import Toolbox
 
 
 def order_results(messages: Sequence[Message]) -> list[Message]:
-    """Templates show no call ids, so the model can match results to calls only by position."""
+    """Sorts tool results into the order of their calls, since templates show no call ids."""
     ordered: list[Message] = []
-    for is_own, group in itertools.groupby(messages, lambda message: message.role == "assistant"):
+    for is_assistant, group in itertools.groupby(
+        messages, lambda message: message.role == "assistant"
+    ):
         run = list(group)
-        if not is_own and ordered:
-            places = {past.id: place for place, past in enumerate(ordered[-1].calls) if past.id}
-            if all(one.call_id in places for one in run if one.role == "tool"):
-                run.sort(key=lambda one: places.get(one.call_id or "", len(ordered[-1].calls)))
+        if not is_assistant and ordered:
+            positions = {past.id: index for index, past in enumerate(ordered[-1].calls) if past.id}
+            if all(one.call_id in positions for one in run if one.role == "tool"):
+                run.sort(key=lambda one: positions.get(one.call_id or "", len(ordered[-1].calls)))
         ordered += run
     return ordered
 
 
-def heal(
+def repair_calls(
     messages: Sequence[Message], tools: Toolbox, dialect: Dialect
 ) -> tuple[list[Message], list[Diagnostic]]:
-    """Turn malformed calls in the assistant's earlier text into real ones."""
-    healed, diagnostics = list(messages), []
+    """Turns malformed calls in earlier replies into real ones, so the model won't copy them."""
+    repaired, diagnostics = list(messages), []
     for index, message in enumerate(messages):
         if message.role != "assistant":
             continue
-        # With real calls beside it, the reasoning was a rehearsal.
+        # If the message has real calls, any call in its reasoning was only a draft.
         reasoning = "" if message.calls else message.reasoning
         if parsed := recover_calls(message.content, reasoning, tools, dialect):
             known = [past.call for past in message.calls]
             recovered = [PastCall(None, call) for call in parsed.calls if call not in known]
-            healed[index] = dataclasses.replace(
+            repaired[index] = dataclasses.replace(
                 message,
                 content=parsed.content,
                 reasoning=parsed.reasoning or ("" if reasoning else message.reasoning),
@@ -45,4 +47,4 @@ def heal(
             )
             note = f"messages[{index}] held a malformed call, and the model was shown it corrected"
             diagnostics.append(Diagnostic(Code.HISTORY_REPAIRED, note, parsed.diagnostics[0].text))
-    return healed, diagnostics
+    return repaired, diagnostics

@@ -1,7 +1,6 @@
-"""From an image as a client sends it to the pixels that the engine takes."""
+"""Decodes an image from a request, and resizes it for the vision encoder."""
 
 import base64
-import binascii
 import contextlib
 import hashlib
 import http.client
@@ -13,8 +12,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
-import PIL.ExifTags
 import PIL.Image
+import PIL.ImageOps
 
 from callwright.serve.engine.images import Image, ImageFormat
 from callwright.serve.errors import RequestError, too_long
@@ -22,23 +21,14 @@ from callwright.serve.limits import LIMITS, check_limit, over_limit
 
 MAX_ASPECT_RATIO = 200
 _FORMATS = ("PNG", "JPEG", "WEBP")
-_TURNS = {
-    2: "FLIP_LEFT_RIGHT",
-    3: "ROTATE_180",
-    4: "FLIP_TOP_BOTTOM",
-    5: "TRANSPOSE",
-    6: "ROTATE_270",
-    7: "TRANSVERSE",
-    8: "ROTATE_90",
-}
 _FETCH_SECONDS = 20
-_KEPT_BYTES = 1 << 30  # a whole context of them; agents resend images with every turn
+_CACHE_BYTES = 1 << 30  # agents resend their images every turn, so keep them decoded
 
 
 class PictureReader:
     def __init__(self, form: ImageFormat, max_context: int, *, may_fetch: bool) -> None:
         self.form, self._max_context, self._may_fetch = form, max_context, may_fetch
-        self._kept: OrderedDict[bytes, Image] = OrderedDict()
+        self._cache: OrderedDict[bytes, Image] = OrderedDict()
         self._lock = threading.Lock()
 
     def read_all(self, sources: Sequence[bytes | str]) -> list[Image]:
@@ -56,25 +46,23 @@ class PictureReader:
             data = source if isinstance(source, bytes) else self._load(source)
             check_limit("image_bytes", len(data), "has a size that")
             digest = hashlib.sha256(data).digest()
-            image = self._kept.get(digest) or Image(self._decode(data))
+            image = self._cache.get(digest) or Image(self._decode(data))
         except ValueError as error:
-            raise RequestError(
-                f"{label} {error}", param="messages", code="invalid_image"
-            ) from error
+            message = f"{label} {error}"
+            raise RequestError(message, param="messages", code="invalid_image") from error
         with self._lock:
-            self._kept[digest] = image
-            self._kept.move_to_end(digest)
-            while sum(one.pixels.nbytes for one in self._kept.values()) > _KEPT_BYTES:
-                self._kept.popitem(last=False)
+            self._cache[digest] = image
+            self._cache.move_to_end(digest)
+            while sum(one.pixels.nbytes for one in self._cache.values()) > _CACHE_BYTES:
+                self._cache.popitem(last=False)
         return image
 
     def _load(self, url: str) -> bytes:
         scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
             try:
-                text = url.partition(",")[2].replace("-", "+").replace("_", "/")
-                return base64.b64decode(text + "==")
-            except (binascii.Error, ValueError) as error:
+                return base64.urlsafe_b64decode(url.partition(",")[2] + "==")  # takes + and / too
+            except ValueError as error:
                 raise ValueError("is not valid base64") from error
         if scheme not in ("http", "https"):
             raise ValueError("must be a data: URL, or an http or https one")
@@ -93,20 +81,14 @@ class PictureReader:
         if max(opened.size) > MAX_ASPECT_RATIO * min(opened.size):
             raise ValueError(f"is more than {MAX_ASPECT_RATIO} times as long as it is wide")
         try:
-            picture = _as_rgb(_upright(opened))
+            opened.load()
+            with contextlib.suppress(Exception):  # ignore broken EXIF data, as viewers do
+                PIL.ImageOps.exif_transpose(opened, in_place=True)
+            picture = _as_rgb(opened)
         except Exception as error:
             raise ValueError(f"is corrupt: {error}") from error
         height, width = self.form.fitted(picture.height, picture.width)
         return np.asarray(picture.resize((width, height), PIL.Image.Resampling.BICUBIC))
-
-
-def _upright(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """Pillow's own helper also rewrites the EXIF, and so fails on faults that viewers ignore."""
-    picture.load()
-    turn = None
-    with contextlib.suppress(Exception):
-        turn = _TURNS.get(picture.getexif().get(PIL.ExifTags.Base.Orientation, 1))
-    return picture if turn is None else picture.transpose(PIL.Image.Transpose[turn])
 
 
 def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:

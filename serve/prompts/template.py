@@ -12,7 +12,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from callwright.model.checkpoint.files import Checkpoint, read_text
+from callwright.model.checkpoint.files import Checkpoint
 from callwright.serve.errors import RequestError, StartupError
 
 
@@ -35,10 +35,8 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] = (),
         arguments: Mapping[str, Any] | None = None,
-        *,
-        open_reply: bool = True,
     ) -> str:
-        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": open_reply}
+        fixed = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
         try:
             return self._template.render({**(arguments or {}), **fixed})
         except Exception as error:  # a template is a program, and can fail in any way
@@ -50,7 +48,7 @@ def template_source(checkpoint: Checkpoint, replacement: Path | None) -> str | N
     path = replacement or checkpoint.folder / "chat_template.jinja"
     if replacement or path.exists():
         try:
-            return read_text(path)
+            return path.read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise StartupError(f"cannot read the chat template {path}: {error}") from error
     for name in ("tokenizer_config.json", "chat_template.json"):

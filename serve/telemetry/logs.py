@@ -1,4 +1,4 @@
-"""Keeps users' text out of the log, and anything that is logged on its own line."""
+"""Keeps users' text out of the log, and escapes control characters so no line can be forged."""
 
 import copy
 import logging
@@ -6,13 +6,13 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-LINE, CLOCK = "%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"
-# By name, so that the command line need not import JAX.
-_QUOTING_NO_ONE = ("GenerationError", "JaxRuntimeError", "MemoryError")
+LOG_FORMAT, DATE_FORMAT = "%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"
+# These never quote a user's text. They are listed by name to avoid importing JAX.
+_SAFE_ERRORS = ("GenerationError", "JaxRuntimeError", "MemoryError")
 
 
-def guard_log(*, log_prompts: bool) -> None:
-    """Users' text is logged at the debug level alone."""
+def configure_redaction(*, log_prompts: bool) -> None:
+    """Users' text is only ever logged at the debug level."""
     logging.getLogger("callwright").setLevel(logging.DEBUG if log_prompts else logging.INFO)
     for handler in logging.getLogger().handlers:
         handler.setFormatter(GuardedFormatter(log_prompts=log_prompts))
@@ -22,7 +22,7 @@ class GuardedFormatter(logging.Formatter):
     """An exception's message often quotes its input, so only its type and frames are shown."""
 
     def __init__(self, *, log_prompts: bool) -> None:
-        super().__init__(LINE, CLOCK)
+        super().__init__(LOG_FORMAT, DATE_FORMAT)
         self._log_prompts = log_prompts
 
     def format(self, record: logging.LogRecord) -> str:
@@ -30,14 +30,14 @@ class GuardedFormatter(logging.Formatter):
         record = copy.copy(record)
         record.exc_info = record.exc_text = None
         if isinstance(record.args, tuple):
-            record.args = tuple(map(self._shown, record.args))
+            record.args = tuple(map(self._redacted, record.args))
         lines = [super().format(record), *self._traceback(error)]
         return "\n    ".join(map(_printable, lines))
 
-    def _shown(self, value: Any) -> Any:
+    def _redacted(self, value: Any) -> Any:
         if not isinstance(value, BaseException):
             return value
-        if self._log_prompts or type(value).__name__ in _QUOTING_NO_ONE:
+        if self._log_prompts or type(value).__name__ in _SAFE_ERRORS:
             return f"{type(value).__name__}: {value}"
         return f"{type(value).__name__} (--log-prompts shows its message)"
 
@@ -46,7 +46,7 @@ class GuardedFormatter(logging.Formatter):
         while error is not None and id(error) not in seen:
             yield "Caused by:" if seen else "Traceback (most recent call last):"
             yield from "".join(traceback.format_tb(error.__traceback__)).splitlines()
-            yield self._shown(error)
+            yield self._redacted(error)
             seen.add(id(error))
             error = error.__cause__ if error.__suppress_context__ else error.__context__
 

@@ -1,17 +1,10 @@
-"""What /metrics reports. Every label takes its values from a fixed set."""
+"""The Prometheus metrics at /metrics. Every label takes its values from a fixed set."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import get_args
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    Metric,
-    ProcessCollector,
-    generate_latest,
-)
+import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from callwright.serve.chat.outcomes import Outcome
@@ -25,19 +18,19 @@ _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (
 
 class Metrics:
     def __init__(self) -> None:
-        self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
+        self._registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self._registry)
         self.requests = self._counter("requests", "Requests that ended", "route", "status")
-        self.request_seconds = self._histogram("request", "From arrival to the end", "route")
-        self.first_token_seconds = self._histogram("first_token", "From arrival to the first token")
-        self.token_seconds = self._histogram("token", "From one token of a reply to the next")
-        self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts, cached or not")
-        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens found in the cache")
-        self.output_tokens = self._counter("output_tokens", "Tokens of replies, drawn or forced")
+        self.request_seconds = self._histogram("request", "End-to-end latency", "route")
+        self.first_token_seconds = self._histogram("first_token", "Time to first token (TTFT)")
+        self.token_seconds = self._histogram("token", "Inter-token latency")
+        self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached or not")
+        self.cached_tokens = self._counter("cached_tokens", "Prompt tokens from the prefix cache")
+        self.output_tokens = self._counter("output_tokens", "Output tokens, sampled or forced")
         self.forced_tokens = self._counter("forced_tokens", "Tokens that the sampler injected")
         self.tool_calls = self._counter("tool_calls", "Calls that the model began", "outcome")
         self.diagnostics = self._counter("diagnostics", "Diagnostics of chat turns", "code")
-        # A rate misses the first event of a series that did not exist before it.
+        # Start each series at 0, or Prometheus's rate() would miss its first event.
         for outcome in get_args(Outcome):
             self.tool_calls.labels(outcome)
         for code in Code:
@@ -45,34 +38,34 @@ class Metrics:
 
     def render(self, engine: Engine | None) -> bytes:
         """There is no engine while the model loads."""
-        own = generate_latest(self._registry)
-        return own + generate_latest(_EngineState(engine)) if engine else own
+        own = prometheus.generate_latest(self._registry)
+        return own + prometheus.generate_latest(_EngineCollector(engine)) if engine else own
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(_PREFIX + name, meaning, labels, registry=self._registry)
+    def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
+        return prometheus.Counter(_PREFIX + name, meaning, labels, registry=self._registry)
 
-    def _histogram(self, name: str, meaning: str, *labels: str) -> Histogram:
-        name = f"{_PREFIX}{name}_seconds"
-        return Histogram(name, meaning, labels, registry=self._registry, buckets=_SECONDS)
+    def _histogram(self, name: str, meaning: str, *labels: str) -> prometheus.Histogram:
+        name, registry = f"{_PREFIX}{name}_seconds", self._registry
+        return prometheus.Histogram(name, meaning, labels, registry=registry, buckets=_SECONDS)
 
 
 @dataclass(frozen=True)
-class _EngineState:
+class _EngineCollector:
     engine: Engine
 
-    def collect(self) -> Iterator[Metric]:
+    def collect(self) -> Iterator[prometheus.Metric]:
         scheduler, limits, ledger = self.engine.scheduler, self.engine.limits, self.engine.ledger
         held = limits.cache_tokens - scheduler.pool.free_count * limits.page_size
         for name, meaning, value in (
-            ("running_requests", "Replies in the batch", len(scheduler.running)),
-            ("waiting_requests", "Replies that wait for the batch", len(scheduler.waiting)),
-            ("cache_used_tokens", "Room in the KV cache that running replies hold", held),
+            ("running_requests", "Requests in the running batch", len(scheduler.running)),
+            ("waiting_requests", "Requests waiting to be scheduled", len(scheduler.waiting)),
+            ("cache_used_tokens", "KV cache held by running requests", held),
             ("cache_capacity_tokens", "The size of the KV cache", limits.cache_tokens),
         ):
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
         for name, meaning, value in (
-            ("preemptions", "Times that a reply gave its pages back", scheduler.preemptions),
-            ("guessed_tokens", "Tokens that speculation tried", ledger.guessed),
-            ("accepted_tokens", "Guessed tokens that were right", ledger.accepted),
+            ("preemptions", "Requests preempted for lack of KV cache", scheduler.preemptions),
+            ("guessed_tokens", "Draft tokens proposed for speculative decoding", ledger.guessed),
+            ("accepted_tokens", "Draft tokens that were accepted", ledger.accepted),
         ):
             yield CounterMetricFamily(_PREFIX + name, meaning, value)

@@ -1,50 +1,51 @@
-"""POST /v1/chat/completions."""
+"""POST /v1/chat/completions: runs a chat turn, and writes its events in OpenAI's format."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Sequence
 
+from callwright.serve.api.chat.reader import ChatReader
 from callwright.serve.api.chat.request import ChatBody
-from callwright.serve.api.common.generation_fields import (
+from callwright.serve.api.common.completions import (
+    BaseCompletionHandler,
     finite,
     reply_header,
-    token_label,
     usage_json,
 )
-from callwright.serve.api.common.replies import OpenAiCompletion
 from callwright.serve.api.common.tools import custom_input
 from callwright.serve.api.common.wire import Json, new_id, validated
 from callwright.serve.api.service import Service
 from callwright.serve.chat.blocks import Block, Change
-from callwright.serve.chat.turn import Progress
+from callwright.serve.chat.turn import ChatTurn, Progress
 from callwright.serve.engine.request import ScoredToken
+from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import as_json
 
 _FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls", None: None}
 _FIELDS = {"reasoning": "reasoning_content", "text": "content"}
 
 
-class ChatCompletion(OpenAiCompletion):
-    def __init__(self, service: Service, fields: Json) -> None:
+class ChatHandler(BaseCompletionHandler):
+    def __init__(self, service: Service, stats: RequestStats, fields: Json) -> None:
         self._body = body = validated(ChatBody, fields)
-        self.is_streamed, self._tokenizer = body.stream, service.engine.tokenizer
-        kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self._header = reply_header("chatcmpl-", kind, service.model_name)
-        conversation, self._tools = body.read()
-        self._turn = service.turn(
-            self._header["id"],
-            conversation,
-            body,
-            count=body.n,
+        reader = ChatReader(body)
+        conversation, self._tools = reader.read(), reader.tools
+        options = body.reply_options(
+            service.engine.default_sampling,
+            self._tools.function_names if body.stream_arguments else (),
+            body.n,
             max_tokens=body.max_completion_tokens or body.max_tokens,
             stop=body.stop,
             top_logprobs=body.top_logprobs if body.logprobs else None,
-            previewed=self._tools.function_names if body.stream_arguments else (),
         )
+        self._turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
+        kind = "chat.completion.chunk" if body.stream else "chat.completion"
+        self.header = reply_header("chatcmpl-", kind, service.model_name)
+        self.is_streamed, self._tokenizer = body.stream, service.engine.tokenizer
         self._calls: list[list[Block]] = [[] for _ in range(body.n)]
         self._unfinished = set(range(body.n))
 
-    async def events(self) -> AsyncGenerator[Json]:
+    async def stream(self) -> AsyncGenerator[Json]:
         for reply in range(self._body.n):
             yield self._chunk(reply, {"role": "assistant", "content": ""})
         async with contextlib.aclosing(self._turn.run()) as steps:
@@ -55,15 +56,16 @@ class ChatCompletion(OpenAiCompletion):
                     yield self._chunk(reply, delta, logprobs=self._logprobs([progress]))
                 if progress.finish:
                     last = self._chunk(reply, {}, finish_reason=_FINISH_REASONS[progress.finish])
+                    # The very last chunk is held back, so that it can carry the diagnostics.
                     if self._unfinished != {reply}:
                         self._unfinished.remove(reply)
                         yield last
         if self._body.stream_options.include_usage:
             yield last
-            last = {**self._header, "choices": [], "usage": usage_json(self._turn.usage)}
+            last = {**self.header, "choices": [], "usage": usage_json(self._turn.usage)}
         yield {**last, "diagnostics": as_json(self._turn.diagnostics)}
 
-    async def whole(self) -> Json:
+    async def full_reply(self) -> Json:
         replies: list[list[Progress]] = [[] for _ in range(self._body.n)]
         async for progress in self._turn.run():
             replies[progress.reply].append(progress)
@@ -77,7 +79,7 @@ class ChatCompletion(OpenAiCompletion):
             for index, reply in enumerate(replies)
         ]
         usage, diagnostics = usage_json(self._turn.usage), as_json(self._turn.diagnostics)
-        return {**self._header, "choices": choices, "usage": usage, "diagnostics": diagnostics}
+        return {**self.header, "choices": choices, "usage": usage, "diagnostics": diagnostics}
 
     def keep_alive(self) -> Json:
         return self._chunk(min(self._unfinished), {})
@@ -91,11 +93,12 @@ class ChatCompletion(OpenAiCompletion):
         return message | {"tool_calls": calls} if calls else message
 
     def _delta(self, changes: Sequence[Change], begun: list[Block]) -> Json:
+        """`begun` lists the choice's calls so far. Only a call's first delta has its name."""
         delta: Json = {}
-        growth: dict[Block, str] = {}
+        added: dict[Block, str] = {}
         for change in changes:
-            growth[change.block] = growth.get(change.block, "") + change.text
-        for block, text in growth.items():
+            added[change.block] = added.get(change.block, "") + change.text
+        for block, text in added.items():
             if not text:
                 continue
             if block.kind != "call":
@@ -109,7 +112,7 @@ class ChatCompletion(OpenAiCompletion):
         return delta
 
     def _call(self, block: Block, arguments: str) -> Json:
-        kind = self._tools.origins[block.name].kind
+        kind = self._tools.identities[block.name].kind
         fields = {"arguments": arguments}
         if kind == "custom" and block.call:
             fields = {"input": custom_input(block.call.arguments)}
@@ -117,20 +120,16 @@ class ChatCompletion(OpenAiCompletion):
 
     def _chunk(self, reply: int, delta: Json, **fields: object) -> Json:
         choice = {"index": reply, "delta": delta, "finish_reason": None, **fields}
-        return {**self._header, "choices": [choice]}
+        return {**self.header, "choices": [choice]}
 
     def _logprobs(self, progress: Sequence[Progress]) -> Json | None:
+        scores = (score for one in progress for score in one.output.tokens)
+        return {"content": list(map(self._score, scores))} if self._body.logprobs else None
+
+    def _score(self, score: ScoredToken) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            label, data = token_label(self._tokenizer, token), self._tokenizer.token_bytes(token)
+            label, data = self._tokenizer.token_label(token), self._tokenizer.token_bytes(token)
             return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
 
-        def with_alternatives(score: ScoredToken) -> Json:
-            top = [entry(*alternative) for alternative in score.top]
-            return entry(score.token, score.logprob) | {
-                "top_logprobs": top,
-                "forced": score.is_forced,
-            }
-
-        if not self._body.logprobs:
-            return None
-        return {"content": [with_alternatives(s) for one in progress for s in one.output.tokens]}
+        top = [entry(*alternative) for alternative in score.top]
+        return entry(score.token, score.logprob) | {"top_logprobs": top, "forced": score.is_forced}

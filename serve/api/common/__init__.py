@@ -1,1 +1,1 @@
-"""What the protocols share."""
+"""Code that more than one protocol uses."""

@@ -1,4 +1,4 @@
-"""A message's content, in any protocol's parts, as the text that a template takes."""
+"""Flattens a message's content parts, from any protocol, into text and images."""
 
 import base64
 import contextlib
@@ -11,24 +11,25 @@ from typing import Any
 from callwright.serve.chat.conversation import Message, Picture
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
-from callwright.serve.prompts.escaping import unguessable_mark
+from callwright.serve.prompts.escaping import random_marker
 from callwright.toolcalls.events import Code, Diagnostic
 
-SEPARATOR = "\n\n"
+_SEPARATOR = "\n\n"
 _MEDIA = ("input_audio", "file", "input_file", "document")
-_SEAL = b"callwright:1:"
+_REASONING_PREFIX = b"callwright:1:"
 
 
 class ContentReader:
-    def __init__(self, separator: str) -> None:
-        """`separator` joins a message's parts."""
+    """Reads each image as a placeholder in the text, which callers are free to join and move."""
+
+    def __init__(self, separator: str = _SEPARATOR) -> None:
         self.diagnostics: list[Diagnostic] = []
         self._separator = separator
-        self._mark = unguessable_mark()
+        self._marker = random_marker()
         self._sources: list[str] = []
 
     def with_pictures(self, messages: Iterable[Message]) -> list[Message]:
-        """Until now an image has been a mark in the text, which survives being joined and moved."""
+        """Replaces the placeholders with images, once the messages have their final text."""
         return list(map(self._with_pictures, messages))
 
     def text(self, content: Any, path: str, *, is_result: bool = False) -> str:
@@ -36,9 +37,8 @@ class ContentReader:
             return content or ""
         if not isinstance(content, list):
             raise RequestError(f"{path} must be a string or a list of parts", param=path)
-        texts = (
-            self.part(one, f"{path}[{i}]", is_result=is_result) for i, one in enumerate(content)
-        )
+        parts = enumerate(content)
+        texts = (self.part(one, f"{path}[{i}]", is_result=is_result) for i, one in parts)
         return self._separator.join(filter(None, texts))
 
     def part(self, part: Any, path: str, *, is_result: bool = False) -> str:
@@ -47,27 +47,26 @@ class ContentReader:
                 return text
             case {"type": "refusal", "refusal": str(text)}:
                 return text
+            case {"type": "compaction", "content": str(text)}:
+                return text
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 return _titled(part, text)
             case {"type": "document", "source": {"type": "content", "content": content}}:
-                return _titled(
-                    part, self.text(content, f"{path}.source.content", is_result=is_result)
-                )
-            case {"type": "compaction", "content": str(text)}:
-                return text
+                path += ".source.content"
+                return _titled(part, self.text(content, path, is_result=is_result))
             case {"type": "search_result", "content": content}:
                 return _titled(part, self.text(content, f"{path}.content", is_result=is_result))
             case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}}:
-                return self._picture(url)
+                return self._placeholder(url)
             case {"type": "image", "source": {"type": "url", "url": str(url)}}:
-                return self._picture(url)
+                return self._placeholder(url)
             case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
-                return self._picture(f"data:;base64,{data}")
+                return self._placeholder(f"data:;base64,{data}")
             case {"type": str(kind)} if "image" in kind:
                 raise RequestError(f"{path} must hold its image as a URL or in base64", param=path)
             case {"type": str(kind)} if "video" in kind:
                 raise RequestError(f"{path} is a video, which this server cannot read", param=path)
-            # The client would resend the result with every turn, so an error would end the task.
+            # Clients resend a tool result with every turn, so a 400 would end the conversation.
             case {"type": str(kind)} if is_result and kind in _MEDIA:
                 self.leave_out(path, kind)
                 return f"[The tool returned {kind!r} content, which you cannot read.]"
@@ -83,16 +82,14 @@ class ContentReader:
         message = f"the model cannot read {path}, of type {kind[:100]!r}, and was not shown it"
         self.diagnostics.append(Diagnostic(Code.CONTENT_LEFT_OUT, message, ""))
 
-    def _picture(self, url: str) -> str:
+    def _placeholder(self, url: str) -> str:
         self._sources.append(url)
         check_limit("images", len(self._sources), "the number of images", "messages")
-        return f"{self._mark}{len(self._sources) - 1}{self._mark}"
+        return f"{self._marker}{len(self._sources) - 1}{self._marker}"
 
     def _with_pictures(self, message: Message) -> Message:
-        separator = f"(?:{self._separator})?"
-        text, *rest = re.split(
-            rf"{separator}{self._mark}(\d+){self._mark}{separator}", message.content
-        )
+        gap = f"(?:{self._separator})?"
+        text, *rest = re.split(rf"{gap}{self._marker}(\d+){self._marker}{gap}", message.content)
         pictures = []
         for index, following in zip(rest[::2], rest[1::2], strict=True):
             pictures.append(Picture(self._sources[int(index)], len(text)))
@@ -101,11 +98,11 @@ class ContentReader:
 
 
 def joined(texts: Iterable[str]) -> str:
-    return SEPARATOR.join(filter(None, texts))
+    return _SEPARATOR.join(filter(None, texts))
 
 
 def merge_replies(messages: Iterable[Message]) -> list[Message]:
-    """Adjacent pieces from the assistant are one turn of the model's."""
+    """Merges adjacent assistant messages, which are pieces of one reply."""
     merged = []
     for role, group in itertools.groupby(messages, lambda message: message.role):
         run = list(group)
@@ -118,16 +115,16 @@ def merge_replies(messages: Iterable[Message]) -> list[Message]:
     return merged
 
 
-def seal(reasoning: str) -> str:
-    """For clients that send back only an opaque field. It is encoded, not encrypted or signed."""
-    return base64.b64encode(_SEAL + reasoning.encode(errors="replace")).decode()
+def encode_reasoning(reasoning: str) -> str:
+    """For `signature` and `encrypted_content`. This is base64: neither signed nor encrypted."""
+    return base64.b64encode(_REASONING_PREFIX + reasoning.encode(errors="replace")).decode()
 
 
-def unseal(sealed: str | None) -> str:
-    """Another server's field gives nothing."""
+def decode_reasoning(encoded: str | None) -> str:
+    """Returns an empty string for a value that another server wrote."""
     with contextlib.suppress(ValueError):
-        if (data := base64.b64decode(sealed or "")).startswith(_SEAL):
-            return data.removeprefix(_SEAL).decode()
+        if (data := base64.b64decode(encoded or "")).startswith(_REASONING_PREFIX):
+            return data.removeprefix(_REASONING_PREFIX).decode()
     return ""
 
 

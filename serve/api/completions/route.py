@@ -1,75 +1,46 @@
-"""POST /v1/completions: text or token ids in, text out, with no template."""
+"""POST /v1/completions: continues text or token ids, with no chat template."""
 
 import asyncio
 import codecs
 import contextlib
 import functools
 from collections.abc import AsyncGenerator
-from typing import Any, Literal
 
-from pydantic import Field, field_validator
-
-from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
-from callwright.serve.api.common.generation_fields import (
-    GenerationFields,
+from callwright.serve.api.common.completions import (
+    BaseCompletionHandler,
     finite,
     reply_header,
-    token_label,
     usage_json,
 )
-from callwright.serve.api.common.replies import OpenAiCompletion
 from callwright.serve.api.common.wire import Json, validated
+from callwright.serve.api.completions.request import CompletionBody
 from callwright.serve.api.service import Service
 from callwright.serve.chat.usage import Usage
 from callwright.serve.engine.request import Output, Request, ScoredToken, fold
 from callwright.serve.limits import check_limit, check_prompt_text
+from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.serve.tokenizer import Tokenizer
 from callwright.toolcalls.events import as_json
 
 
-class CompletionBody(GenerationFields):
-    prompt: list[str | list[int]]
-    max_tokens: int = Field(16, ge=0)
-    echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-    suffix: Literal[""] = ""
-    best_of: Literal[1] = 1
-
-    @field_validator("prompt", mode="plain")
-    @classmethod
-    def _as_prompts(cls, value: Any) -> Any:
-        def is_prompt(item: Any) -> bool:
-            return all(map(is_whole, item)) if isinstance(item, list) else isinstance(item, str)
-
-        def is_whole(token: Any) -> bool:
-            return type(token) in (int, float) and token == int(token)
-
-        prompts = [value] if is_prompt(value) else value
-        if not isinstance(prompts, list) or not all(map(is_prompt, prompts)):
-            raise ValueError("must be text, a list of token ids, or a list of either")
-        return [one if isinstance(one, str) else list(map(int, one)) for one in prompts]
-
-
-class Completion(OpenAiCompletion):
-    def __init__(self, service: Service, fields: Json) -> None:
-        engine, body = service.engine, validated(CompletionBody, fields)
-        self.is_streamed = body.stream
+class CompletionHandler(BaseCompletionHandler):
+    def __init__(self, service: Service, stats: RequestStats, fields: Json) -> None:
+        self._body = body = validated(CompletionBody, fields)
+        engine, tokenizer = service.engine, service.engine.tokenizer
         check_limit("choices", len(body.prompt) * body.n, "n for every prompt", "prompt")
         check_prompt_text(sum(len(one) for one in body.prompt if isinstance(one, str)), "prompt")
         prompts = [
-            engine.tokenizer.encode(one, add_special_tokens=True) if isinstance(one, str) else one
+            tokenizer.encode(one, add_special_tokens=True) if isinstance(one, str) else one
             for one in body.prompt
         ]
-        constraint, diagnostics = (
-            service.prompts.constrain(body.answer) if body.answer else (None, [])
-        )
-        self._diagnostics = as_json(diagnostics)
+        answer = body.answer_format(body.response_format, "response_format")
+        constraint, diagnostics = service.prompts.constrain(answer) if answer else (None, [])
         self._requests = [
             Request(
                 prompt,
                 sampling=sampling,
                 max_tokens=body.max_tokens,
-                stop=list(filter(None, body.stop)),
+                stop=body.stop,
                 ignore_eos=body.ignore_eos,
                 constraint=constraint,
                 cache_salt=body.cache_salt,
@@ -78,86 +49,78 @@ class Completion(OpenAiCompletion):
                 prompt_logprobs=body.echo and body.logprobs is not None,
             )
             for prompt in prompts
-            for sampling in body.samplings(engine.default_sampling, body.n)
+            for sampling in body.sampling_params(engine.default_sampling, body.n)
         ]
         for request in self._requests[:: body.n]:
             engine.check(request)
-        self._body = body
-        self._header = reply_header("cmpl-", "text_completion", service.model_name)
-        self._generate = functools.partial(
-            service.generate, self._header["id"], self._requests, body.n
-        )
-        self._usage = Usage(sum(map(len, prompts)), body.n)
-        texts = [
-            one if isinstance(one, str) else engine.tokenizer.decode(one) for one in body.prompt
-        ]
-        self._choices = [
-            _Choice(index, texts[index // body.n], request.prompt[0], body, engine.tokenizer)
+        self.header = reply_header("cmpl-", "text_completion", service.model_name)
+        self.is_streamed, self._async_engine, self._stats = body.stream, service.async_engine, stats
+        self._usage, self._diagnostics = Usage(sum(map(len, prompts)), body.n), as_json(diagnostics)
+        texts = [one if isinstance(one, str) else tokenizer.decode(one) for one in body.prompt]
+        self._encoders = [
+            _ChoiceEncoder(index, texts[index // body.n], request.prompt[0], body, tokenizer)
             for index, request in enumerate(self._requests)
         ]
 
-    async def events(self) -> AsyncGenerator[Json]:
+    async def stream(self) -> AsyncGenerator[Json]:
         async with contextlib.aclosing(self._generate()) as outputs:
             async for index, output in outputs:
                 self._usage.add(index, output)
-                encode = functools.partial(self._choices[index].encode, output)
+                encode = functools.partial(self._encoders[index].encode, output)
                 choice = await asyncio.to_thread(encode) if output.prompt_scores else encode()
-                chunk = {**self._header, "choices": [choice]}
+                chunk = {**self.header, "choices": [choice]}
                 yield chunk | {"diagnostics": self._diagnostics} if output.finish_reason else chunk
         if self._body.stream_options.include_usage:
-            yield {**self._header, "choices": [], "usage": usage_json(self._usage)}
+            yield {**self.header, "choices": [], "usage": usage_json(self._usage)}
 
-    async def whole(self) -> Json:
-        pieces: list[list[Output]] = [[] for _ in self._requests]
+    async def full_reply(self) -> Json:
+        outputs: list[list[Output]] = [[] for _ in self._requests]
         async for index, output in self._generate():
             self._usage.add(index, output)
-            pieces[index].append(output)
-        choices = (one.encode(fold(own)) for one, own in zip(self._choices, pieces, strict=True))
-        return {
-            **self._header,
-            "choices": await asyncio.to_thread(lambda: list(choices)),
-            "usage": usage_json(self._usage),
-            "diagnostics": self._diagnostics,
-        }
+            outputs[index].append(output)
+        encoded = (one.encode(fold(own)) for one, own in zip(self._encoders, outputs, strict=True))
+        choices, usage = await asyncio.to_thread(list[Json], encoded), usage_json(self._usage)
+        return {**self.header, "choices": choices, "usage": usage, "diagnostics": self._diagnostics}
 
     def keep_alive(self) -> Json:
-        return {**self._header, "choices": [{"index": 0, "text": "", "finish_reason": None}]}
+        return {**self.header, "choices": [{"index": 0, "text": "", "finish_reason": None}]}
+
+    def _generate(self) -> AsyncGenerator[tuple[int, Output]]:
+        observer = self._stats.observer(self._requests, self._body.n)
+        return self._async_engine.generate(self._requests, observer)
 
 
-class _Choice:
-    """Encodes one choice's outputs in order, keeping count of the characters so far."""
+class _ChoiceEncoder:
+    """Encodes one choice's outputs in order, counting characters for `text_offset`."""
 
     def __init__(
         self, index: int, prompt: str, first_token: int, body: CompletionBody, tokenizer: Tokenizer
     ) -> None:
         self._index, self._tokenizer = index, tokenizer
         self._wants_logprobs = body.logprobs is not None
-        self._echo = (prompt, first_token) if body.echo else None
+        self._echo = (prompt, [first_token]) if body.echo else None
         self._offset = 0 if body.echo else len(prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def encode(self, output: Output) -> Json:
-        text, scores = output.text, [*output.prompt_scores, *output.tokens]
-        unscored = []
-        if self._echo:
-            text, unscored = self._echo[0] + text, [self._echo[1]]
-            self._echo = None
+        prompt, unscored = self._echo or ("", [])
+        self._echo, scores = None, [*output.prompt_scores, *output.tokens]
         return {
             "index": self._index,
-            "text": text,
+            "text": prompt + output.text,
             "logprobs": self._logprobs(unscored, scores) if self._wants_logprobs else None,
             "finish_reason": output.finish_reason,
         }
 
     def _logprobs(self, unscored: list[int], scores: list[ScoredToken]) -> Json:
-        """Nothing predicts a prompt's first token, so it has nulls."""
+        """An echoed prompt's first token is `unscored`, since no token precedes it."""
         tokens, nulls = unscored + [score.token for score in scores], [None] * len(unscored)
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
             self._offset += len(self._decoder.decode(self._tokenizer.token_bytes(token)))
         return {
-            "tokens": [token_label(self._tokenizer, token) for token in tokens],
+            "tokens": list(map(self._tokenizer.token_label, tokens)),
             "token_logprobs": [*nulls, *(finite(score.logprob) for score in scores)],
             "top_logprobs": [*nulls, *map(self._alternatives, scores)],
             "text_offset": offsets,
@@ -165,6 +128,6 @@ class _Choice:
         }
 
     def _alternatives(self, score: ScoredToken) -> dict[str, float]:
-        """As on OpenAI's route, the chosen token is listed even when it is not among the top."""
+        """As OpenAI does, this lists the sampled token even when it is not among the likeliest."""
         entries = (*score.top, (score.token, score.logprob))
-        return {token_label(self._tokenizer, token): finite(value) for token, value in entries}
+        return {self._tokenizer.token_label(token): finite(value) for token, value in entries}

@@ -1,48 +1,38 @@
-"""From a Messages request to a conversation."""
+"""Turns a Messages request into a Conversation."""
 
 import dataclasses
 import re
-from typing import Any, Literal
+from typing import Any
 
 from callwright.serve.api.common.content import (
-    SEPARATOR,
     ContentReader,
+    decode_reasoning,
     joined,
     merge_replies,
-    unseal,
 )
-from callwright.serve.api.common.tools import DeclaredTools, Function, Origin
+from callwright.serve.api.common.tools import DeclaredTools, FunctionTool, ToolChoice
 from callwright.serve.api.common.wire import Json, validated
-from callwright.serve.api.messages.request import (
-    MessagesBody,
-    Thought,
-    Tool,
-    ToolResult,
-    ToolUse,
-    Turn,
-)
+from callwright.serve.api.messages import request
 from callwright.serve.chat.conversation import Conversation, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.history import arguments_as_object
 
-# Claude Code's first line differs between conversations, and would spoil every cached prefix.
+# Claude Code starts its system prompt with this line. It varies, which would defeat prefix caching.
 _BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 
 
 class MessagesReader:
-    def __init__(self, body: MessagesBody) -> None:
-        self.tools = DeclaredTools()
-        self.eager_tools: list[str] = []
-        """Those whose arguments the client wants as they come."""
-        self._body, self._content = body, ContentReader(SEPARATOR)
+    def __init__(self, body: request.MessagesBody) -> None:
+        self.tools, self._body, self._content = DeclaredTools(), body, ContentReader()
+        self.eager_tools: list[str] = []  # the client wants their arguments streamed
 
     def read(self) -> Conversation:
         body = self._body
         for index, tool in enumerate(body.tools):
             self._declare(tool, f"tools[{index}]")
         if any(str(tool.get("type")).startswith("tool_search") for tool in body.tools):
-            self.tools.show_at_once()  # the search that would load them is a hosted tool
+            self.tools.stop_deferring()  # we cannot run the hosted search that would load them
 
         system = _BILLING_HEADER.sub("", self._content.text(body.system, "system"))
         messages = [Message("system", system)] if system else []
@@ -51,31 +41,30 @@ class MessagesReader:
             if turn.role == "assistant":
                 messages.append(self._assistant(turn, path))
             else:
-                messages += self._other(turn, path)
+                messages += self._user_or_system(turn, path)
         messages = merge_replies(messages)
         form = body.output_config.format or body.output_format
         field = "output_config.format" if body.output_config.format else "output_format"
         return Conversation(
             self._content.with_pictures(messages),
-            **self.tools.conversation_fields(self._choice()),
+            **self.tools.conversation_fields(self._tool_choice()),
             **body.conversation_fields() | self._thinking(),
             parallel_calls=not body.tool_choice.disable_parallel_tool_use,
-            answer=body.answer_form(form.to_answer(field) if form else None),
+            answer=body.answer_format(form, field),
             continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
             diagnostics=self.tools.diagnostics + self._content.diagnostics,
         )
 
-    def _declare(self, fields: Json, path: str, *, is_late: bool = False) -> list[str]:
+    def _declare(self, fields: Json, path: str, *, defer: bool = False) -> list[str]:
         if fields.get("type") not in (None, "custom"):
             self.tools.leave_out(fields["type"], fields.get("name"))
             return []
-        tool = validated(Tool, fields, path)
+        tool = validated(request.ToolParam, fields, path)
         self.eager_tools += [tool.name] * tool.eager_input_streaming
-        function = Function(**tool.model_dump(), parameters=tool.input_schema)
-        is_deferred = tool.defer_loading or is_late
-        return [self.tools.add_function(function, Origin(tool.name), is_deferred=is_deferred)]
+        function = FunctionTool(**tool.model_dump(), parameters=tool.input_schema)
+        return [self.tools.add(function, defer=defer or tool.defer_loading)]
 
-    def _choice(self) -> Literal["auto", "none", "required"] | NamedTool:
+    def _tool_choice(self) -> ToolChoice:
         choice = self._body.tool_choice
         if choice.type != "tool":
             return "required" if choice.type == "any" else choice.type
@@ -84,7 +73,7 @@ class MessagesReader:
         return NamedTool(choice.name)
 
     def _thinking(self) -> Json:
-        """In this protocol a model thinks only when asked to."""
+        """In this protocol, thinking is off unless the request turns it on."""
         body, thinking = self._body, self._body.thinking
         if body.thinking_budget is not None:
             return {}
@@ -94,22 +83,22 @@ class MessagesReader:
             return {"effort": "none"}
         return {"thinking_budget": thinking.budget_tokens, "effort": body.output_config.effort}
 
-    def _assistant(self, turn: Turn, path: str) -> Message:
-        texts, thoughts, calls = [], [], []
+    def _assistant(self, turn: request.MessageParam, path: str) -> Message:
+        texts, reasoning, calls = [], [], []
         for index, block in enumerate(turn.content):
             at = f"{path}[{index}]"
             if block.get("type") == "tool_use":
-                use = validated(ToolUse, block, at)
+                use = validated(request.ToolUseBlock, block, at)
                 calls.append(PastCall(use.id, Call(use.name, arguments_as_object(use.input))))
             elif block.get("type") == "thinking":
-                thought = validated(Thought, block, at)
-                thoughts.append(thought.thinking or unseal(thought.signature))
+                thinking = validated(request.ThinkingBlock, block, at)
+                reasoning.append(thinking.thinking or decode_reasoning(thinking.signature))
             else:
                 texts.append(self._content.part(block, at))
-        return Message("assistant", joined(texts), reasoning=joined(thoughts), calls=calls)
+        return Message("assistant", joined(texts), reasoning=joined(reasoning), calls=calls)
 
-    def _other(self, turn: Turn, path: str) -> list[Message]:
-        """A user's turn holds the tools' results, which templates take as turns of their own."""
+    def _user_or_system(self, turn: request.MessageParam, path: str) -> list[Message]:
+        """Tool results arrive inside a user message. Templates want one message for each."""
         results, rest = [], []
         for index, block in enumerate(turn.content):
             if block.get("type") == "tool_result":
@@ -117,21 +106,19 @@ class MessagesReader:
             else:
                 rest.append(self._part(block, f"{path}[{index}]"))
         text = joined(rest)
-        # As a turn of the user's, a client's own note would make templates drop the reasoning.
+        # A user message makes templates drop earlier reasoning, so reminders join the last result.
         if results and all(one.lstrip().startswith("<system-reminder>") for one in rest):
-            results[-1] = dataclasses.replace(
-                results[-1], content=joined([results[-1].content, text])
-            )
-            return results
+            last = results.pop()
+            return [*results, dataclasses.replace(last, content=joined([last.content, text]))]
         return [*results, Message(turn.role, text)] if text or not results else results
 
     def _result(self, block: Json, path: str) -> Message:
-        result = validated(ToolResult, block, path)
+        result = validated(request.ToolResultBlock, block, path)
         text = joined(
             self._part(one, f"{path}.content[{i}]", is_result=True)
             for i, one in enumerate(result.content)
         )
-        # Templates have no place for the flag.
+        # Templates have no field for `is_error`, so the text has to say it.
         is_unmarked = result.is_error and "error" not in text[:100].lower()
         return Message("tool", "Error: " * is_unmarked + text, call_id=result.tool_use_id)
 
@@ -142,7 +129,7 @@ class MessagesReader:
             case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
                 return self.tools.load([name])
             case {"type": "tool_addition", "tool": {"definition": dict(fields)}}:
-                return self.tools.load(self._declare(fields, path, is_late=True))
+                return self.tools.load(self._declare(fields, path, defer=True))
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
                 return f"This tool can no longer be called: {name}"
         return self._content.part(block, path, is_result=is_result)

@@ -1,16 +1,18 @@
-"""POST /v1/messages, and its count of tokens."""
+"""POST /v1/messages: runs a chat turn, and writes its events in Anthropic's format."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Iterator
 
-from callwright.serve.api.common.content import seal
-from callwright.serve.api.common.replies import Reply
-from callwright.serve.api.common.wire import Failure, Json, new_id, validated
+from callwright.serve.api.common.content import encode_reasoning
+from callwright.serve.api.common.errors import ErrorInfo
+from callwright.serve.api.common.handler import GenerationHandler
+from callwright.serve.api.common.wire import Json, new_id, validated
 from callwright.serve.api.messages.reader import MessagesReader
 from callwright.serve.api.messages.request import MessagesBody
 from callwright.serve.api.service import Service
 from callwright.serve.chat.blocks import Block, Change
-from callwright.serve.chat.turn import Progress
+from callwright.serve.chat.turn import ChatTurn, Progress
+from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import as_json
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "calls": "tool_use", None: None}
@@ -26,36 +28,26 @@ def count_tokens(service: Service, fields: Json) -> Json:
     return {"input_tokens": len(service.prompts.tokens(conversation))}
 
 
-class MessagesReply(Reply):
-    def __init__(self, service: Service, fields: Json) -> None:
+class MessagesHandler(GenerationHandler):
+    def __init__(self, service: Service, stats: RequestStats, fields: Json) -> None:
         body = validated(MessagesBody, fields)
         reader = MessagesReader(body)
-        self.is_streamed = body.stream
-        self._shows_thinking = body.thinking is None or body.thinking.display != "omitted"
-        self._header = {
-            "id": new_id("msg_"),
-            "type": "message",
-            "role": "assistant",
-            "model": service.model_name,
-        }
-        self._turn = service.turn(
-            self._header["id"],
-            reader.read(),
-            body,
+        conversation = reader.read()
+        options = body.reply_options(
+            service.engine.default_sampling,
+            reader.tools.function_names if body.stream_arguments else reader.eager_tools,
             max_tokens=body.max_tokens,
             stop=body.stop_sequences,
-            previewed=reader.tools.function_names if body.stream_arguments else reader.eager_tools,
         )
-        self._index = -1
+        self._turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
+        model, self.is_streamed = service.model_name, body.stream
+        self.header = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._shows_thinking = body.thinking is None or body.thinking.display != "omitted"
+        self._index = -1  # of the content block that is being streamed
 
-    async def events(self) -> AsyncGenerator[Json]:
-        start: Json = {
-            "content": [],
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": self._usage(),
-        }
-        yield {"type": "message_start", "message": self._header | start}
+    async def stream(self) -> AsyncGenerator[Json]:
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
+        yield {"type": "message_start", "message": {**self.header, **empty, "usage": self._usage()}}
         async with contextlib.aclosing(self._turn.run()) as steps:
             async for progress in steps:
                 for change in progress.changes:
@@ -65,29 +57,27 @@ class MessagesReply(Reply):
         yield {"type": "message_delta", **ending, "diagnostics": self._diagnostics()}
         yield {"type": "message_stop"}
 
-    async def whole(self) -> Json:
+    async def full_reply(self) -> Json:
         *_, last = [progress async for progress in self._turn.run()]
         content = [self._content(block, is_whole=True) for block in self._turn.blocks(0)]
         ending = {"usage": self._usage(), "diagnostics": self._diagnostics()}
-        return {**self._header, "content": content, **_stop(last), **ending}
+        return {**self.header, "content": content, **_stop(last), **ending}
 
     def keep_alive(self) -> Json:
         return {"type": "ping"}
 
-    def failed(self, failure: Failure) -> Json:
-        return failure.for_anthropic()
+    def error_event(self, error: ErrorInfo) -> Json:
+        return error.for_anthropic()
 
     def _block_events(self, change: Change) -> Iterator[Json]:
         block = change.block
         if change.stage == "begin":
             self._index += 1
-            yield {
-                "type": "content_block_start",
-                "content_block": self._content(block, is_whole=False),
-            }
+            empty = self._content(block, is_whole=False)
+            yield {"type": "content_block_start", "content_block": empty}
         elif change.stage == "end":
             if block.kind == "reasoning":
-                yield _delta("signature_delta", "signature", seal(block.text))
+                yield _delta("signature_delta", "signature", encode_reasoning(block.text))
             yield {"type": "content_block_stop"}
         elif block.kind != "reasoning" or self._shows_thinking:
             yield _delta(*_DELTAS[block.kind], change.text)
@@ -98,7 +88,11 @@ class MessagesReply(Reply):
             return {"type": "text", "text": text}
         if block.kind == "reasoning":
             shown = text if self._shows_thinking else ""
-            return {"type": "thinking", "thinking": shown, "signature": seal(text) if text else ""}
+            return {
+                "type": "thinking",
+                "thinking": shown,
+                "signature": text and encode_reasoning(text),
+            }
         arguments = block.call.arguments if is_whole and block.call else {}
         return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": arguments}
 
@@ -113,7 +107,7 @@ class MessagesReply(Reply):
         }
 
     def _diagnostics(self) -> Json:
-        """This protocol has a field of the same name already, and it is an object."""
+        """Anthropic defines `diagnostics` as an object, so our list goes inside it."""
         return {"cache_miss_reason": None, "entries": as_json(self._turn.diagnostics)}
 
 

@@ -1,13 +1,13 @@
-"""A reply's blocks as Responses items, and the events that build each one."""
+"""Writes each block of a reply as a Responses output item, with the events that stream it."""
 
 from collections.abc import Iterator
 
-from callwright.serve.api.common.content import seal
-from callwright.serve.api.common.tools import Origin, custom_input
+from callwright.serve.api.common.content import encode_reasoning
+from callwright.serve.api.common.tools import ToolIdentity, custom_input
 from callwright.serve.api.common.wire import Json, new_id, without_nulls
 from callwright.serve.chat.blocks import Block, Change
 
-# For each type of item: its id's prefix, the stem of its events, and the field that they fill.
+# For each type of item: the prefixes of its id and of its events' types, and its text's field.
 _TYPES = {
     "message": ("msg_", "response.output_text", "text"),
     "reasoning": ("rs_", "response.reasoning_text", "text"),
@@ -24,37 +24,36 @@ _TYPE_OF_KIND = {
 }
 
 
-class Item:
-    def __init__(self, block: Block, origin: Origin | None, index: int) -> None:
-        self._block, self._origin, self._index = block, origin, index
-        self._type = _TYPE_OF_KIND[origin.kind if origin else block.kind]
-        prefix, self._stem, self._field = _TYPES[self._type]
+class OutputItem:
+    def __init__(self, block: Block, tool: ToolIdentity | None, index: int) -> None:
+        self._block, self._tool, self._index = block, tool, index
+        self._type = _TYPE_OF_KIND[tool.kind if tool else block.kind]
+        prefix, self._event_prefix, self._field = _TYPES[self._type]
         self._id, self._call_id = new_id(prefix), new_id("call_")
 
     def events(self, change: Change, *, is_cut: bool) -> Iterator[Json]:
         """`is_cut` says that the token limit ended the item."""
-        has_part = self._origin is None
+        has_part = self._tool is None  # text and reasoning have a content part; calls have none
         if change.stage == "begin":
             yield self._item_event("added", self._item("", "in_progress"))
             if has_part:
                 yield self._event("response.content_part.added", part=self._part(""))
-        elif change.stage == "grow" and self._stem:
-            # A custom tool's call is never shown in part, so its one piece is all of it.
+        elif change.stage == "grow" and self._event_prefix:
+            # A custom tool's call is not streamed, so its only delta has the whole input.
             text = self._text if self._type == "custom_tool_call" else change.text
             yield self._text_event("delta", delta=text)
         elif change.stage == "end":
             is_whole = not is_cut if has_part else self._block.call is not None
-            if self._stem and (has_part or is_whole):
+            if self._event_prefix and (has_part or is_whole):
                 yield self._text_event("done", **{self._field: self._text})
             if has_part:
                 yield self._event("response.content_part.done", part=self._part(self._text))
-            yield self._item_event(
-                "done", self._item(self._text, "completed" if is_whole else "incomplete")
-            )
+            status = "completed" if is_whole else "incomplete"
+            yield self._item_event("done", self._item(self._text, status))
 
     @property
-    def so_far(self) -> Json:
-        part = {"content": [self._part(self._text)]} if self._origin is None else {}
+    def snapshot(self) -> Json:
+        part = {"content": [self._part(self._text)]} if self._tool is None else {}
         return self._item(self._text, "in_progress") | part
 
     @property
@@ -68,14 +67,14 @@ class Item:
         content = [] if status == "in_progress" else [self._part(text)]
         if self._type == "message":
             return item | {"role": "assistant", "content": content}
-        if self._origin is None:
-            sealed = {"encrypted_content": seal(text)} if content else {}
-            return item | {"summary": [], "content": content, **sealed}
+        if self._tool is None:
+            encoded = {"encrypted_content": encode_reasoning(text)} if content else {}
+            return item | {"summary": [], "content": content, **encoded}
         item["call_id"] = self._call_id
         if self._type == "tool_search_call":
             arguments = self._block.call.arguments if self._block.call else {}
             return item | {"execution": "client", "arguments": arguments}
-        names = {"name": self._origin.name, "namespace": self._origin.namespace}
+        names = {"name": self._tool.name, "namespace": self._tool.namespace}
         return item | without_nulls(names) | {self._field: text}
 
     def _part(self, text: str) -> Json:
@@ -88,8 +87,8 @@ class Item:
 
     def _text_event(self, stage: str, **fields: object) -> Json:
         logprobs: Json = {"logprobs": []} if self._type == "message" else {}
-        return self._event(f"{self._stem}.{stage}", **fields, **logprobs)
+        return self._event(f"{self._event_prefix}.{stage}", **fields, **logprobs)
 
     def _event(self, kind: str, **fields: object) -> Json:
-        part = {"content_index": 0} if self._origin is None else {}
+        part = {"content_index": 0} if self._tool is None else {}
         return {"type": kind, "item_id": self._id, "output_index": self._index, **part, **fields}

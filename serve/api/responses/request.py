@@ -1,77 +1,76 @@
-"""The body of a Responses request."""
+"""The fields of a Responses request, and of the input items within it."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from callwright.serve.api.common.extensions import (
-    PLAIN_TEXT,
+from callwright.serve.api.common.fields import (
+    ConversationFields,
     JsonFormat,
     SamplingFields,
-    TurnFields,
+    ToolList,
 )
-from callwright.serve.api.common.tools import ToolFields
-from callwright.serve.api.common.wire import (
-    Fields,
-    Json,
-    Many,
-    Table,
-    limited,
-    or_text,
-    without_nulls,
-)
+from callwright.serve.api.common.wire import DictOf, Fields, Json, ListOf, limited, or_text
 from callwright.serve.chat.conversation import Effort
 
 _OR_TEXT = or_text(lambda text: {"role": "user", "content": text})
-_ECHOED = {
-    "instructions",
-    "parallel_tool_calls",
-    "max_output_tokens",
-    "store",
-    "previous_response_id",
-    "metadata",
-}
 
 
-class Reasoning(Fields):
+class MessageItem(Fields):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Any = None
+
+
+class TextPart(Fields):
+    text: str = ""
+
+
+class ReasoningItem(Fields):
+    content: ListOf[TextPart] = Field([])
+    summary: ListOf[TextPart] = Field([])
+    encrypted_content: str = ""
+
+
+class CallItem(Fields):
+    call_id: str | None = None
+    name: str
+    namespace: str | None = None
+    arguments: Any = None
+    input: str | None = None
+
+
+class ResultItem(Fields):
+    call_id: str | None = None
+    output: Any = None
+
+
+class ToolGroup(Fields):
+    """A namespace of tools, or an item that loads some."""
+
+    name: str = ""
+    description: str = ""
+    tools: ToolList = Field([])
+
+
+class ReasoningConfig(Fields):
     effort: Effort | None = None
 
 
-class Text(Fields):
-    format: JsonFormat = PLAIN_TEXT
+class TextConfig(Fields):
+    format: JsonFormat = JsonFormat(type="text")
 
 
-class ResponsesBody(SamplingFields, TurnFields):
-    input: Annotated[Many[Json], limited("messages"), _OR_TEXT] = Field([])
+class ResponsesBody(SamplingFields, ConversationFields):
+    input: Annotated[ListOf[Json], limited("messages"), _OR_TEXT] = Field([])
     instructions: str | None = None
-    tools: ToolFields = Field([])
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: int | None = Field(None, ge=1)
-    reasoning: Reasoning = Reasoning()
-    text: Text = Text()
+    reasoning: ReasoningConfig = ReasoningConfig()
+    text: TextConfig = TextConfig()
     store: bool = True
     previous_response_id: str | None = None
-    metadata: Table[str, str] = Field({})
+    metadata: DictOf[str, str] = Field({})
     background: bool = False
     conversation: Any = None
     prompt: Any = None
-
-    def echo(self) -> Json:
-        """The fields that a response repeats, with what a request may leave out filled in."""
-        choice, form = self.tool_choice, self.text.format
-        if isinstance(choice, dict) and choice.get("type") == "namespace":
-            choice = {"type": "allowed_tools", "mode": "required", "tools": [choice]}
-        elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-            choice = {"mode": "auto"} | without_nulls(choice)
-        named = {"name": form.name} if form.type == "json_schema" else {}
-        return {
-            **self.model_dump(include=_ECHOED),
-            "tools": [{"type": "function"} | without_nulls(tool) for tool in self.tools],
-            "tool_choice": choice,
-            "reasoning": {"effort": self.reasoning.effort, "summary": None},
-            "text": {
-                "format": form.model_dump(by_alias=True, exclude_none=True, exclude={"name"})
-                | named
-            },
-        }

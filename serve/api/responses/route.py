@@ -1,4 +1,4 @@
-"""POST /v1/responses, and the routes of a stored response."""
+"""POST /v1/responses: runs a chat turn, and writes its events as Responses items."""
 
 import contextlib
 import itertools
@@ -10,30 +10,28 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from callwright.serve.api.common.replies import Reply
+from callwright.serve.api.common.errors import ErrorInfo
+from callwright.serve.api.common.handler import GenerationHandler
 from callwright.serve.api.common.wire import (
     AsciiJsonResponse,
-    Failure,
     Json,
-    dump,
     new_id,
     validated,
     without_nulls,
 )
-from callwright.serve.api.responses.items import Item
+from callwright.serve.api.responses.items import OutputItem
 from callwright.serve.api.responses.reader import ResponsesReader
 from callwright.serve.api.responses.request import ResponsesBody
-from callwright.serve.api.responses.store import ResponseStore
-from callwright.serve.api.service import Service, service_of
+from callwright.serve.api.responses.store import NOT_STORED
+from callwright.serve.api.service import Service, ready_service
+from callwright.serve.chat.turn import ChatTurn
 from callwright.serve.errors import RequestError
-from callwright.serve.limits import check_limit
+from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import as_json
-
-_UNKNOWN = "is not stored: it was never made, had store false, or has been deleted or evicted"
 
 
 async def stored_response(request: Request) -> Response:
-    store, response_id = service_of(request).responses, request.path_params["id"]
+    store, response_id = ready_service(request).responses, request.path_params["id"]
     if request.method == "DELETE":
         if store.delete(response_id):
             return AsciiJsonResponse({"id": response_id, "object": "response", "deleted": True})
@@ -41,94 +39,90 @@ async def stored_response(request: Request) -> Response:
         raise RequestError("a stored response cannot be streamed again", param="stream")
     elif stored := await run_in_threadpool(store.get, response_id):
         return AsciiJsonResponse(stored.response)
-    raise HTTPException(404, f"the response {response_id!r} {_UNKNOWN}")
+    raise HTTPException(404, f"the response {response_id!r} {NOT_STORED}")
 
 
 def count_input_tokens(service: Service, fields: Json) -> Json:
-    body = validated(ResponsesBody, fields)
-    with _blaming_input():
-        conversation = ResponsesReader(body).read(*_items(body, service.responses))
-        count = len(service.prompts.tokens(conversation))
+    reader = ResponsesReader(validated(ResponsesBody, fields), service.responses)
+    with _errors_name_input():
+        count = len(service.prompts.tokens(reader.read()))
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
-class ResponsesReply(Reply):
-    def __init__(self, service: Service, fields: Json) -> None:
+class ResponsesHandler(GenerationHandler):
+    def __init__(self, service: Service, stats: RequestStats, fields: Json) -> None:
         body = validated(ResponsesBody, fields)
-        self.is_streamed = body.stream
-        self._store = service.responses if body.store else None
-        self._input, first_own = _items(body, service.responses)
-        reader = ResponsesReader(body)
-        self._origins, response_id = reader.tools.origins, new_id("resp_")
-        with _blaming_input():
-            self._turn = service.turn(
-                response_id,
-                reader.read(self._input, first_own),
-                body,
+        self._reader = reader = ResponsesReader(body, service.responses)
+        with _errors_name_input():
+            conversation = reader.read()
+            options = body.reply_options(
+                service.engine.default_sampling,
+                reader.tools.function_names if body.stream_arguments else (),
                 max_tokens=body.max_output_tokens,
-                previewed=reader.tools.function_names if body.stream_arguments else (),
             )
-        sampling = body.samplings(service.engine.default_sampling)[0]
-        self._fixed = {
-            "id": response_id,
+            turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
+        self._turn, self._store = turn, service.responses if body.store else None
+        self.is_streamed, (sampling,) = body.stream, options.samplings
+        self.header = {
+            "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "model": service.model_name,
-            **body.echo(),
+            **_echoed_fields(body),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "truncation": "disabled",
             "background": False,
         }
         self._output: list[Json] = []
-        self._open: Item | None = None
+        self._open_item: OutputItem | None = None
         self._sequence = itertools.count()
 
-    async def events(self) -> AsyncGenerator[Json]:
-        yield self._lifecycle("created", status="in_progress")
+    async def stream(self) -> AsyncGenerator[Json]:
+        yield self._status_event("created", status="in_progress")
         yield self.keep_alive()
         async with contextlib.aclosing(self._turn.run()) as steps:
             async for progress in steps:
                 for change in progress.changes:
                     if change.stage == "begin":
-                        origin = self._origins.get(change.block.name)
-                        item = self._open = Item(change.block, origin, len(self._output))
+                        tool = self._reader.tools.identities.get(change.block.name)
+                        item = self._open_item = OutputItem(change.block, tool, len(self._output))
                     is_cut = progress.finish == "length" and change is progress.changes[-1]
                     for event in item.events(change, is_cut=is_cut):
                         if event["type"] == "response.output_item.done":
                             self._output.append(event["item"])
-                            self._open = None
+                            self._open_item = None
                         yield event
         ending = {"usage": self._usage(), "diagnostics": as_json(self._turn.diagnostics)}
         if progress.finish == "length":
             details = {"reason": "max_output_tokens"}
-            last = self._lifecycle("incomplete", **ending, incomplete_details=details)
+            last = self._status_event("incomplete", **ending, incomplete_details=details)
         else:
-            last = self._lifecycle("completed", **ending, completed_at=int(time.time()))
+            last = self._status_event("completed", **ending, completed_at=int(time.time()))
         if self._store:
-            await run_in_threadpool(self._store.put, last["response"], self._input)
+            await run_in_threadpool(self._store.put, last["response"], self._reader.items)
         yield last
 
-    async def whole(self) -> Json:
-        *_, last = [event async for event in self.events()]
+    async def full_reply(self) -> Json:
+        *_, last = [event async for event in self.stream()]
         return dict(last["response"])
 
     def keep_alive(self) -> Json:
-        return self._lifecycle("in_progress")
+        return self._status_event("in_progress")
 
-    def failed(self, failure: Failure) -> Json:
-        code = "invalid_prompt" if failure.status < 500 else "server_error"
-        return self._lifecycle("failed", error={"code": code, "message": failure.message})
+    def error_event(self, error: ErrorInfo) -> Json:
+        code = "invalid_prompt" if error.status < 500 else "server_error"
+        return self._status_event("failed", error={"code": code, "message": error.message})
 
-    def frame(self, event: Json) -> str:
-        return super().frame(event | {"sequence_number": next(self._sequence)})
+    def to_sse(self, event: Json) -> str:
+        return super().to_sse(event | {"sequence_number": next(self._sequence)})
 
-    def _lifecycle(self, stage: str, **fields: object) -> Json:
+    def _status_event(self, stage: str, **fields: object) -> Json:
         unset = dict.fromkeys(("usage", "error", "incomplete_details", "completed_at"))
-        # Clients replace their copy with this one, so it must have the item that is still open.
-        output = [*self._output, *([self._open.so_far] if self._open else [])]
+        # SDKs replace their copy of the response with this one, so include the unfinished item.
+        output = [*self._output, *([self._open_item.snapshot] if self._open_item else [])]
         state = {"status": stage, "output": output, **unset, **fields}
-        return {"type": f"response.{stage}", "response": self._fixed | state}
+        return {"type": f"response.{stage}", "response": self.header | state}
 
     def _usage(self) -> Json:
         usage = self._turn.usage
@@ -141,36 +135,28 @@ class ResponsesReply(Reply):
         }
 
 
-def _items(body: ResponsesBody, store: ResponseStore) -> tuple[list[Json], int]:
-    """The whole conversation's items, and where the request's own begin."""
-    items: list[Json] = []
-    if (previous := body.previous_response_id) is not None:
-        if (stored := store.get(previous)) is None:
-            raise RequestError(
-                f"previous_response_id {previous!r} {_UNKNOWN}",
-                param="previous_response_id",
-                code="previous_response_not_found",
-            )
-        items = stored.items
-    return [*items, *_resolved(body.input, store)], len(items)
-
-
-def _resolved(items: list[Json], store: ResponseStore) -> Iterator[Json]:
-    characters = 0
-    for item in items:
-        if item.get("type") != "item_reference" and without_nulls(item).keys() != {"id"}:
-            yield item
-        elif found := store.output_item(str(item.get("id"))):
-            characters += len(dump(found))
-            check_limit("body_bytes", characters, "the size of the items referred to", "input")
-            yield found
-        else:
-            raise RequestError(f"the item {item.get('id')!r:.200} {_UNKNOWN}", param="input")
+def _echoed_fields(body: ResponsesBody) -> Json:
+    """The request's fields that a response repeats, with the defaults that SDKs require."""
+    choice, form = body.tool_choice, body.text.format
+    if isinstance(choice, dict) and choice.get("type") == "namespace":
+        choice = {"type": "allowed_tools", "mode": "required", "tools": [choice]}
+    elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        choice = {"mode": "auto"} | without_nulls(choice)
+    named = {"name": form.name} if form.type == "json_schema" else {}
+    text_format = form.model_dump(by_alias=True, exclude_none=True, exclude={"name"}) | named
+    return {
+        **body.model_dump(include={"instructions", "parallel_tool_calls", "max_output_tokens"}),
+        **body.model_dump(include={"store", "previous_response_id", "metadata"}),
+        "tools": [{"type": "function"} | without_nulls(tool) for tool in body.tools],
+        "tool_choice": choice,
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "text": {"format": text_format},
+    }
 
 
 @contextlib.contextmanager
-def _blaming_input() -> Iterator[None]:
-    """The code that all protocols share calls the conversation `messages`."""
+def _errors_name_input() -> Iterator[None]:
+    """Shared code blames the field `messages`, which this protocol calls `input`."""
     try:
         yield
     except RequestError as error:

@@ -1,4 +1,4 @@
-"""Recent responses, in memory, for `previous_response_id` and retrieval."""
+"""Keeps recent responses in memory, for `previous_response_id` and retrieval."""
 
 import json
 import threading
@@ -9,19 +9,18 @@ from typing import NamedTuple
 from callwright.serve.api.common.wire import Json, dump
 
 MAX_STORED_BYTES = 256 << 20
+NOT_STORED = "is not stored: it was never made, had store false, or has been deleted or evicted"
 
 
-class Stored(NamedTuple):
+class StoredResponse(NamedTuple):
     response: Json
-    items: list[Json]
-    """The whole conversation through this response, so that it outlives those before it."""
+    items: list[Json]  # the whole conversation, so that evicting earlier responses loses nothing
 
 
 class _Entry(NamedTuple):
     response: str
     earlier_items: str
-    output: dict[str, str]
-    """By id, so that a reference to an item costs no more than that item."""
+    output: dict[str, str]  # by item id, so that resolving a reference parses only that item
 
     @property
     def size(self) -> int:
@@ -29,10 +28,10 @@ class _Entry(NamedTuple):
 
 
 class ResponseStore:
-    """The least recently used go first. Entries are kept as text, whose size is known."""
+    """An LRU cache bounded in bytes. Entries are kept as JSON text, so their size is known."""
 
     def __init__(self, max_bytes: int = MAX_STORED_BYTES) -> None:
-        self._room = max_bytes
+        self._free_bytes = max_bytes
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._response_of_item: dict[str, str] = {}
         self._lock = threading.RLock()
@@ -43,31 +42,31 @@ class ResponseStore:
         with self._lock:
             self._entries[response["id"]] = entry
             self._response_of_item |= dict.fromkeys(output, response["id"])
-            self._room -= entry.size
-            while self._room < 0:
+            self._free_bytes -= entry.size
+            while self._free_bytes < 0:
                 self.delete(next(iter(self._entries)))
 
-    def get(self, response_id: str) -> Stored | None:
-        if (entry := self._use(response_id)) is None:
+    def get(self, response_id: str) -> StoredResponse | None:
+        if (entry := self._touch(response_id)) is None:
             return None
         output = list(map(json.loads, entry.output.values()))
         response = json.loads(entry.response) | {"output": output}
-        return Stored(response, json.loads(entry.earlier_items) + output)
+        return StoredResponse(response, json.loads(entry.earlier_items) + output)
 
     def output_item(self, item_id: str) -> Json | None:
-        entry = self._use(self._response_of_item.get(item_id, ""))
+        entry = self._touch(self._response_of_item.get(item_id, ""))
         return json.loads(entry.output[item_id]) if entry else None
 
     def delete(self, response_id: str) -> bool:
         with self._lock:
             if (entry := self._entries.pop(response_id, None)) is None:
                 return False
-            self._room += entry.size
+            self._free_bytes += entry.size
             for item_id in entry.output:
                 del self._response_of_item[item_id]
         return True
 
-    def _use(self, response_id: str) -> _Entry | None:
+    def _touch(self, response_id: str) -> _Entry | None:
         with self._lock:
             if response_id in self._entries:
                 self._entries.move_to_end(response_id)

@@ -1,13 +1,12 @@
-"""What one request did, for its log line and the metrics."""
+"""Counts what one request did, for its log line and for the metrics."""
 
-import collections
 import logging
 import time
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
 from callwright.serve.chat.outcomes import Outcome
-from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.request import Output, Request
 from callwright.serve.telemetry.metrics import Metrics
 from callwright.toolcalls.events import Diagnostic
@@ -15,30 +14,23 @@ from callwright.toolcalls.events import Diagnostic
 logger = logging.getLogger(__name__)
 
 
-class Record:
+class RequestStats:
     def __init__(self, metrics: Metrics) -> None:
         self.id, self.reply_id = f"req_{uuid.uuid4().hex}", ""
-        self.status: int | None = None
-        """A stream that breaks has the status that it would have had as a whole reply."""
-        self.places = 0
-        """How much of the batch and the queue it takes: one for each unfinished reply."""
+        self.status: int | None = None  # a stream that fails takes its error's status, not 200
+        self.unfinished_choices = 0  # each one counts toward the limit of the batch and the queue
         self._metrics, self._arrival = metrics, time.monotonic()
-        self._tokens: collections.Counter[str] = collections.Counter()
-        self._calls: collections.Counter[str] = collections.Counter()
-        self._codes: collections.Counter[str] = collections.Counter()
-        self._finishes: collections.Counter[str] = collections.Counter()
-        self._uncounted_prompts: dict[int, int] = {}
-        self._last_token: dict[int, float] = {}
+        self._tokens, self._finishes = Counter[str](), Counter[str]()
+        self._calls, self._codes = Counter[str](), Counter[str]()
+        self._uncounted_prompts: dict[int, int] = {}  # their lengths, by choice
+        self._last_token_time: dict[int, float] = {}  # by choice
         self._first_token_seconds: float | None = None
 
-    def generate(
-        self, worker: AsyncEngine, requests: Sequence[Request], replies_per_prompt: int
-    ) -> AsyncGenerator[tuple[int, Output]]:
-        """The worker's outputs, counted as they arrive. A prompt counts once."""
-        self.places = len(requests)
-        firsts = range(0, len(requests), replies_per_prompt)
-        self._uncounted_prompts = {index: len(requests[index].prompt) for index in firsts}
-        return worker.generate(requests, self._add_output)
+    def observer(self, requests: Sequence[Request], n: int) -> Callable[[int, Output], None]:
+        """A callback for `AsyncEngine.generate`. A prompt counts once for all its `n` choices."""
+        self.unfinished_choices = len(requests)
+        self._uncounted_prompts = {i: len(requests[i].prompt) for i in range(0, len(requests), n)}
+        return self._add_output
 
     def _add_output(self, index: int, output: Output) -> None:
         metrics, now = self._metrics, time.monotonic()
@@ -53,13 +45,13 @@ class Record:
             if self._first_token_seconds is None:
                 self._first_token_seconds = now - self._arrival
                 metrics.first_token_seconds.observe(self._first_token_seconds)
-            if last := self._last_token.get(index):
+            if last := self._last_token_time.get(index):
                 for _ in range(count):
                     metrics.token_seconds.observe((now - last) / count)
-            self._last_token[index] = now
+            self._last_token_time[index] = now
         if output.finish_reason:
             self._finishes[output.finish_reason] += 1
-            self.places = max(self.places - 1, 0)
+            self.unfinished_choices = max(self.unfinished_choices - 1, 0)
 
     def add_calls(self, outcomes: Iterable[Outcome]) -> None:
         for outcome in outcomes:
@@ -72,15 +64,14 @@ class Record:
             self._metrics.diagnostics.labels(diagnostic.code).inc()
             logger.debug("%s %r", self.id, diagnostic)
 
-    def end(self, route: str) -> None:
+    def finish(self, method: str, path: str, route: str) -> None:
+        """Counts the request as ended, and writes its log line."""
+        seconds, first = time.monotonic() - self._arrival, self._first_token_seconds
         self._metrics.requests.labels(route, self.status).inc()
-        self._metrics.request_seconds.labels(route).observe(time.monotonic() - self._arrival)
-
-    def log(self, method: str, path: str) -> None:
-        first = self._first_token_seconds
+        self._metrics.request_seconds.labels(route).observe(seconds)
         fields = {
             "reply": self.reply_id,
-            "seconds": f"{time.monotonic() - self._arrival:.3f}",
+            "seconds": f"{seconds:.3f}",
             "first_token": "" if first is None else f"{first:.3f}",
             **self._tokens,
             "finish": _counted(self._finishes),
@@ -92,5 +83,5 @@ class Record:
         logger.log(level, "%s %s %s %s %s", self.id, method, path, self.status, pairs)
 
 
-def _counted(counts: collections.Counter[str]) -> str:
+def _counted(counts: Counter[str]) -> str:
     return ",".join(f"{name}:{count}" for name, count in counts.items())
