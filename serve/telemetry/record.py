@@ -1,0 +1,3 @@
+from callwright.serve.telemetry.request_stats import RequestStats
+
+Record = RequestStats
