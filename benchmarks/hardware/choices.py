@@ -12,7 +12,7 @@ from callwright.serve.engine.runner.programs import ModelPrograms
 
 
 def flipped_scheduling(engine: Engine) -> Any:
-    return mock.patch.object(engine._loop, "runs_ahead", not engine._loop.runs_ahead)
+    return mock.patch.object(engine._loop, "async_scheduling", not engine._loop.async_scheduling)
 
 
 def without_fusion(engine: Engine) -> Any:

@@ -36,12 +36,12 @@ class GrammarMatcher(Protocol):
 
 
 Constraint = Callable[[int], GrammarMatcher]
-"""Starts a guide for a reply of at most so many tokens."""
+"""Starts a matcher for a reply of at most so many tokens."""
 
 
 @runtime_checkable
 class LookaheadMatcher(GrammarMatcher, Protocol):
-    """With any other guide, no draft token is accepted."""
+    """With any other matcher, no draft token is accepted."""
 
     def preview(self, tokens: Sequence[int]) -> list[Allowed]:
         """What `allowed` would say after each token, for as long as no text would be fixed.
@@ -51,15 +51,17 @@ class LookaheadMatcher(GrammarMatcher, Protocol):
 
 
 class ConstraintState:
-    """A guide together with the request's own spans, which must obey it too."""
+    """A matcher together with the request's own spans, which must obey it too."""
 
-    def __init__(self, guide: GrammarMatcher | None, own_spans: Sequence[Span]) -> None:
-        self.guide = guide
-        self.spans = [*(guide.spans if guide else ()), *own_spans]
+    def __init__(self, matcher: GrammarMatcher | None, own_spans: Sequence[Span]) -> None:
+        self.matcher = matcher
+        self.spans = [*(matcher.spans if matcher else ()), *own_spans]
         self.pending: Future[list[Allowed]] | None = None
-        """`allowed_along`, on another thread. Until it is done, only that may use the guide."""
+        """`allowed_along`, on another thread. Until it is done, only that may use the matcher."""
         self._own_spans = own_spans
-        self._previewer = guide if isinstance(guide, LookaheadMatcher) and not own_spans else None
+        self._previewer = (
+            matcher if isinstance(matcher, LookaheadMatcher) and not own_spans else None
+        )
 
     @property
     def is_ready(self) -> bool:
@@ -67,14 +69,14 @@ class ConstraintState:
 
     @property
     def takes_drafts(self) -> bool:
-        return self.guide is None or self._previewer is not None
+        return self.matcher is None or self._previewer is not None
 
     def allowed_along(self, drafts: Sequence[int]) -> list[Allowed]:
         """For the next token, and after as many of the draft tokens as can be told."""
-        if self.guide is None:
+        if self.matcher is None:
             return [_ANYTHING] * (1 + len(drafts))
-        tokens, spans = self.guide.allowed()
-        own = [self.guide.allows(span.tokens) for span in self._own_spans]
+        tokens, spans = self.matcher.allowed()
+        own = [self.matcher.allows(span.tokens) for span in self._own_spans]
         later = self._previewer.preview(drafts) if drafts and self._previewer else []
         return [Allowed(tokens, [*spans, *own]), *later]
 

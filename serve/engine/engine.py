@@ -12,14 +12,15 @@ from callwright.serve.engine.defaults import default_sampling, end_tokens
 from callwright.serve.engine.images import image_format
 from callwright.serve.engine.loop import StepLoop
 from callwright.serve.engine.request import Output, Request, fold
-from callwright.serve.engine.request_state import RequestState
 from callwright.serve.engine.runner.deployment import deploy, describe
 from callwright.serve.engine.runner.hosts import Hosts
 from callwright.serve.engine.runner.model_runner import ModelRunner
+from callwright.serve.engine.sampler.batch_sampler import BatchSampler
 from callwright.serve.engine.sampler.programs import SamplerPrograms
 from callwright.serve.engine.sampler.slot_sampler import SlotSampler
 from callwright.serve.engine.scheduler.scheduler import Scheduler
 from callwright.serve.engine.scheduler.snapshots import Snapshots
+from callwright.serve.engine.sequence import SequenceState
 from callwright.serve.engine.speculative.speculator import Speculator
 from callwright.serve.errors import GenerationError
 from callwright.serve.options import EngineOptions
@@ -59,10 +60,12 @@ class Engine:
         shard, encoder = self.deployment.shard, self.deployment.encoder
         words = config.vocabulary_size, shard.programs.logits_width, shard.logits_placement
         programs = SamplerPrograms(limits.max_batch, *words, self.end_tokens, processors)
-        sampler = SlotSampler(programs, known_tokens)
-        # All are started before any is sampled, so the device runs one while the next is traced.
-        for logits in {len(one): one for one in runner.warm_up()}.values():
-            sampler.warm_up(logits)
+        slots = SlotSampler(programs, known_tokens)
+        # Every shape is dispatched before any is sampled, so that running overlaps with tracing.
+        dummy = self._new_sequence(0, Request([0]))
+        for logits in {len(one): one for one in runner.warm_up(dummy)}.values():
+            slots.warm_up(logits)
+        sampler = BatchSampler(slots)
 
         self.scheduler = Scheduler(
             page_count=limits.page_count,
@@ -72,7 +75,8 @@ class Engine:
             snapshots=Snapshots(limits.max_batch, range(limits.max_batch + 1, limits.state_slots))
             if limits.state_slots
             else None,
-            is_ready=lambda job, start: encoder is None or encoder.has_encoded(job, start),
+            is_ready=lambda seq, start: encoder is None or encoder.has_encoded(seq, start),
+            on_preempt=sampler.preempt,
         )
         self._checker = RequestChecker(
             limits.max_context,
@@ -82,13 +86,13 @@ class Engine:
             self.image_format,
         )
         self._speculator = Speculator(options.speculate, self.scheduler, runner)
-        self.ledger = self._speculator.ledger
+        self.speculation = self.ledger = self._speculator.policy
         self._loop = StepLoop(self.scheduler, runner, sampler, self._speculator)
         self._ids = itertools.count()
 
     @property
     def is_idle(self) -> bool:
-        return not self._loop.generations
+        return not self._loop.sequences
 
     def generate(self, requests: Sequence[Request]) -> list[Output]:
         """Run requests together to their ends, and return each one's whole result."""
@@ -115,17 +119,14 @@ class Engine:
     def submit(self, request: Request) -> int:
         """Queue a request. Its outputs from `step` carry the id that this returns."""
         spans = self._checker.check(request)
-        request_id = next(self._ids)
-        generation = RequestState(
-            request_id, request, self.limits.max_context, self.tokenizer, self.end_tokens
-        )
-        generation.job.images = self._checker.place_images(request)
+        seq = self._new_sequence(next(self._ids), request)
+        seq.images = self._checker.place_images(request)
         try:
-            generation.begin(spans)
+            seq.start(spans)
         except Exception as error:  # a constraint is the caller's code, and can fail in any way
-            generation.fail(error)
-        self._loop.add(generation)
-        return request_id
+            seq.fail(error)
+        self._loop.add(seq)
+        return seq.id
 
     def cancel(self, request_id: int) -> None:
         """Drop a request and free its pages. One that has ended is ignored."""
@@ -134,3 +135,7 @@ class Engine:
     def step(self) -> list[Output]:
         """Run one batch. Each request that got tokens, or ended, gives one output."""
         return self._loop.step()
+
+    def _new_sequence(self, request_id: int, request: Request) -> SequenceState:
+        context = self.limits.max_context
+        return SequenceState(request_id, request, context, self.tokenizer, self.end_tokens)

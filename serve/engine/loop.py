@@ -1,204 +1,141 @@
 """The step loop: schedule, run the model, sample, report."""
 
 import concurrent.futures
-import dataclasses
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax
-import numpy as np
 
 from callwright.serve.engine.request import Output
-from callwright.serve.engine.request_state import RequestState
 from callwright.serve.engine.runner.model_runner import ModelRunner
-from callwright.serve.engine.sampler.drawing import Drawer
-from callwright.serve.engine.sampler.slot_sampler import SlotSampler
-from callwright.serve.engine.sampler.steps import Slots
+from callwright.serve.engine.sampler.batch_sampler import BatchSampler, PendingSample
 from callwright.serve.engine.scheduler.scheduler import Chunk, Scheduler
+from callwright.serve.engine.sequence import SequenceState
 from callwright.serve.engine.speculative.speculator import Speculator
 
 _IDLE_SECONDS = 0.01  # the longest that a step waits when no request can go on
 
 
 @dataclass
-class _Pass:
-    """A forward pass that the device has been given. Row i is chunk i, of generation i."""
+class _RunningBatch:
+    """A forward pass that the device has been given. Row i of its logits belongs to chunk i."""
 
-    chunks: Sequence[Chunk]
-    generations: Sequence[RequestState]
-    is_decoding: bool
+    chunks: list[Chunk]
+    is_decode: bool
     started: float
-    logits: jax.Array
-    hidden: jax.Array
+    logits: jax.Array  # [rows, vocabulary]
+    hidden: jax.Array  # [tokens, hidden]
 
 
 class StepLoop:
-    """With asynchronous scheduling while requests only decode.
+    """While every request is decoding, it uses asynchronous (overlap) scheduling.
 
-    The device gets the next forward pass before this one's tokens reach the host, and takes them
-    from the sampler itself. No result can make that pass wrong. If text is injected, the pass has
-    read the first token of it; if a request ends, its row is ignored.
+    The device is then given the next forward pass before this step's tokens reach the host, and
+    reads them straight from the sampler. That pass is valid whichever tokens were sampled: if a
+    span was injected, it has computed the span's first token, and if a request ended, its row is
+    ignored.
     """
 
     def __init__(
         self,
         scheduler: Scheduler,
         runner: ModelRunner,
-        sampler: SlotSampler,
+        sampler: BatchSampler,
         speculator: Speculator,
     ) -> None:
-        self.generations: dict[int, RequestState] = {}
-        # A CPU would run the pass on the host's own cores, and only add the rows that are dropped.
-        self.runs_ahead = jax.default_backend() != "cpu"
-        self._scheduler, self._speculator = scheduler, speculator
-        self._runner, self._sampler, self._drawer = runner, sampler, Drawer(sampler)
-        self._ahead: _Pass | None = None
-        self._parked: dict[int, Slots] = {}  # the sampler rows of preempted requests
+        self.sequences: dict[int, SequenceState] = {}
+        # On a CPU the forward pass needs the host's own cores, so there is nothing to overlap.
+        self.async_scheduling = jax.default_backend() != "cpu"
+        self._scheduler, self._runner = scheduler, runner
+        self._sampler, self._speculator = sampler, speculator
+        self._next: _RunningBatch | None = None
 
-    def add(self, generation: RequestState) -> None:
-        self.generations[generation.job.id] = generation
-        self._scheduler.add(generation.job)
+    def add(self, seq: SequenceState) -> None:
+        self.sequences[seq.id] = seq
+        self._scheduler.add(seq)
 
     def remove(self, request_id: int) -> None:
-        if generation := self.generations.pop(request_id, None):
-            self._scheduler.remove(generation.job)
-            self._parked.pop(request_id, None)
-            self._drawer.forget(generation)
+        if seq := self.sequences.pop(request_id, None):
+            self._scheduler.remove(seq)
+            self._sampler.forget(seq)
         if not self._scheduler.running:
-            self._ahead = None
+            self._next = None
 
     def step(self) -> list[Output]:
-        outputs = self._report(self._drawer.draw_held())
-        current, self._ahead = self._ahead or self._start(), None
-        if current is None:
-            if not outputs and self.generations:
-                self._wait_for_work()
-            return outputs
-        chunks, generations = current.chunks, current.generations
-        rows = [row for row, chunk in enumerate(chunks) if chunk.job.id in self.generations]
+        outputs = self._report(self._sampler.sample_deferred())
+        if batch := self._next or self._run(*self._schedule()):
+            return outputs + self._report(self._sample(batch))
+        if not outputs and self.sequences:
+            self._wait_for_mask_or_image()
+        return outputs
 
-        # This overlaps the forward pass. A plain decode step first waits for it in `accept`.
-        for row in rows:
-            self._update_slot(chunks[row], generations[row])
-        self._commit(current, rows)
-        wanted = {row: self._verifiable(current, row) for row in rows if chunks[row].is_last}
-        draw = self._drawer.start(current.logits, chunks, generations, wanted)
-        drafts = self._speculator.draft(chunks, draw)
-        if following := self._following(current, draw.drafts, is_drafted=drafts is not None):
-            feed = draw.feed if drafts is None else drafts
-            self._ahead = self._forward(following, generations, feed, is_decoding=True)
+    def _schedule(self) -> tuple[list[Chunk], bool]:
+        """The chunks of a step, and whether all of them only decode."""
+        chunks = self._scheduler.schedule(paused=self._sampler.deferred)
+        is_decode = all(one.is_last and one.size == 1 + one.seq.replay_count for one in chunks)
+        return self._speculator.add_drafts(chunks) if is_decode else chunks, is_decode
 
-        self._settle(current, draw.accept())
-        if drafts is not None:
-            self._speculator.take_drafts(drafts, generations, is_overlapped=bool(following))
-        if self._ahead:
-            self._ahead.chunks = self._speculator.as_fed(following, generations, draw.accepted)
-        return outputs + self._report(draw.finished)
-
-    def _start(self) -> _Pass | None:
-        if not (chunks := self._schedule()):
+    def _run(
+        self, chunks: list[Chunk], is_decode: bool, feed: jax.Array | None = None
+    ) -> _RunningBatch | None:
+        if not chunks:
             return None
-        generations = [self.generations[chunk.job.id] for chunk in chunks]
-        pairs = zip(chunks, generations, strict=True)
-        if is_decoding := all(one.is_last and one.size == 1 + own.rerun for one, own in pairs):
-            chunks = self._speculator.with_guesses(chunks, generations)
-        return self._forward(chunks, generations, None, is_decoding=is_decoding)
-
-    def _forward(
-        self,
-        chunks: Sequence[Chunk],
-        generations: Sequence[RequestState],
-        feed: jax.Array | None,
-        *,
-        is_decoding: bool,
-    ) -> _Pass:
         started = time.perf_counter()
-        self._speculator.reserve_for_drafts(chunks, generations)
-        return _Pass(chunks, generations, is_decoding, started, *self._runner.forward(chunks, feed))
+        self._speculator.reserve_pages(chunks)
+        return _RunningBatch(chunks, is_decode, started, *self._runner.forward(chunks, feed))
 
-    def _schedule(self) -> list[Chunk]:
-        scheduler = self._scheduler
-        slots, preemptions = {job: job.slot for job in scheduler.running}, scheduler.preemptions
-        chunks = scheduler.schedule(paused=self._drawer.held_jobs)
-        if scheduler.preemptions > preemptions:
-            # A processor's state may come from logits, so tokens alone could not restore it.
-            readmitted = [chunk.job for chunk in chunks if chunk.admitted]
-            for job, slot in slots.items():
-                if job.slot != slot or job in readmitted:
-                    self._parked[job.id] = self._sampler.read(slot)
-                    self._drawer.forget(self.generations[job.id])
-        return chunks
+    def _sample(self, batch: _RunningBatch) -> list[SequenceState]:
+        """Returns the sequences that have something to report. Only `wait` waits for the device."""
+        chunks = batch.chunks
+        live = {row: one for row, one in enumerate(chunks) if one.seq.id in self.sequences}
+        self._commit(batch, live)
+        drafts = {row: self._scheduler.verifiable(one) for row, one in live.items() if one.is_last}
+        sample = self._sampler.start(batch.logits, chunks, drafts)
+        drafted = self._speculator.run_mtp(chunks, sample)
+        self._next = self._run_next(chunks, sample, drafted)
 
-    def _wait_for_work(self) -> None:
-        """For a slow mask, or an image."""
-        if waits := [one for one in self._drawer.waits() + self._runner.waits() if not one.done()]:
-            concurrent.futures.wait(waits, _IDLE_SECONDS, "FIRST_COMPLETED")
-
-    def _verifiable(self, current: _Pass, row: int) -> Sequence[int]:
-        chunk = current.chunks[row]
-        if not chunk.guess:
-            return ()
-        guess = chunk.guess[: self._scheduler.most_accepted(chunk.job)]
-        return current.generations[row].verifiable(guess)
-
-    def _following(
-        self, current: _Pass, unverified: dict[int, Sequence[int]], *, is_drafted: bool
-    ) -> list[Chunk]:
-        """The next step's chunks, if this one gives every request a token and leaves it going."""
-        generations = current.generations
-        if (
-            not self.runs_ahead
-            or len(unverified) < len(generations)
-            or not all(one.room_to_guess > 0 for one in generations)
-        ):
-            return []
-        chunks = self._scheduler.continued(current.chunks, unverified, self._drawer.late_jobs)
-        return chunks and self._speculator.with_guesses(chunks, generations, is_drafted=is_drafted)
-
-    def _settle(self, current: _Pass, accepted: dict[int, int]) -> None:
+        accepted = sample.wait()
         for row, count in accepted.items():
-            current.generations[row].rerun = self._scheduler.confirm(current.chunks[row].job, count)
+            self._scheduler.accept_drafts(chunks[row].seq, count)
         now = time.perf_counter()
-        if current.is_decoding:
-            ledger = self._speculator.ledger
-            ledger.record(current.chunks, sum(accepted.values()), now - current.started)
-        if self._ahead:
-            self._ahead.started = now
+        if batch.is_decode:
+            self._speculator.policy.record(chunks, sum(accepted.values()), now - batch.started)
+        if drafted is not None:
+            self._speculator.collect_mtp_drafts(drafted, chunks, is_overlapped=bool(self._next))
+        if self._next:
+            self._next.started = now
+            self._next.chunks = self._speculator.resolve(self._next.chunks, accepted)
+        return sample.sequences
 
-    def _report(self, generations: Sequence[RequestState]) -> list[Output]:
-        outputs = [generation.report() for generation in generations]
+    def _commit(self, batch: _RunningBatch, chunks: dict[int, Chunk]) -> None:
+        """The host's bookkeeping for a forward pass, done while the device runs it."""
+        for row, chunk in chunks.items():
+            self._sampler.prepare_slot(chunk)
+            if chunk.seq.score_from is not None:
+                offset = sum(one.size for one in batch.chunks[:row])
+                chunk.seq.add_scores(self._runner.score_chunk(chunk, batch.hidden, offset))
+            if (snapshot := self._scheduler.commit(chunk)) is not None:
+                self._runner.copy_state(chunk.seq.slot, snapshot)
+
+    def _run_next(
+        self, chunks: list[Chunk], sample: PendingSample, drafted: jax.Array | None
+    ) -> _RunningBatch | None:
+        """Start the next step early, if this one gives every request a token and ends none."""
+        if not self.async_scheduling or len(sample.drafts) < len(chunks):
+            return None
+        following = self._scheduler.schedule_next(chunks, sample.drafts, self._sampler.blocked)
+        following = self._speculator.add_drafts(following, are_on_device=drafted is not None)
+        return self._run(following, True, sample.feed if drafted is None else drafted)
+
+    def _report(self, sequences: Iterable[SequenceState]) -> list[Output]:
+        outputs = [seq.report() for seq in sequences]
         for output in outputs:
             if output.finish_reason:
                 self.remove(output.request_id)
         return outputs
 
-    def _commit(self, current: _Pass, rows: Sequence[int]) -> None:
-        for row in rows:
-            chunk = current.chunks[row]
-            if chunk.job.reuse_limit is not None:
-                offset = sum(one.size for one in current.chunks[:row])
-                self._score(chunk, current.generations[row], np.asarray(current.hidden)[offset:])
-            if (snapshot := self._scheduler.commit(chunk)) is not None:
-                self._runner.copy_state(chunk.job.slot, snapshot)
-
-    def _update_slot(self, chunk: Chunk, generation: RequestState) -> None:
-        job, request = chunk.job, generation.request
-        if chunk.admitted:
-            if generation.cached_tokens is None:
-                generation.cached_tokens = min(chunk.start, len(request.prompt))
-            params = dataclasses.replace(request.sampling, spans=generation.steering.spans)
-            row = self._parked.pop(job.id, None)
-            self._sampler.fill(
-                job.slot, row or self._sampler.new_row(params, generation.seed, request.prompt)
-            )
-        if generation.unobserved:
-            self._sampler.observe(job.slot, generation.unobserved)
-            generation.unobserved.clear()
-
-    def _score(self, chunk: Chunk, generation: RequestState, hidden: np.ndarray) -> None:
-        # After a preemption, the chunk may start among tokens that are scored already.
-        first = max(chunk.start, chunk.job.reuse_limit or 0)
-        following = chunk.job.tokens[first + 1 : chunk.end + 1]
-        top = generation.request.top_logprobs
-        generation.add_scores(self._runner.score(hidden[first - chunk.start :], following, top))
+    def _wait_for_mask_or_image(self) -> None:
+        futures = [*self._sampler.pending_masks(), *self._runner.pending_images()]
+        if unfinished := [one for one in futures if not one.done()]:
+            concurrent.futures.wait(unfinished, _IDLE_SECONDS, "FIRST_COMPLETED")

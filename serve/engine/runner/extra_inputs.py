@@ -22,16 +22,16 @@ def pack_features(chunks: Sequence[Chunk], bucket: int) -> np.ndarray | None:
     """None with no image: zeros that stay on the device take its place."""
     features, offset = None, 0
     for chunk in chunks:
-        for placed in chunk.job.images:
+        for placed in chunk.seq.images:
             first, last = max(placed.start, chunk.start), min(placed.end, chunk.end)
             if first < last:
-                own = chunk.job.features[placed.start].result()
+                own = chunk.seq.image_features[placed.start].result()
                 if features is None:
                     features = np.zeros((len(own), bucket, own.shape[2]), own.dtype)
                 here = slice(offset + first - chunk.start, offset + last - chunk.start)
                 features[:, here] = own[:, first - placed.start : last - placed.start]
                 if last == placed.end:
-                    del chunk.job.features[placed.start]
+                    del chunk.seq.image_features[placed.start]
         offset += chunk.size
     return features
 
@@ -42,11 +42,11 @@ def pack_ngrams(
     """`feed` is on the host, if any chunk needs it."""
     windows = []
     for row, chunk in enumerate(chunks):
-        past = chunk.job.tokens[max(chunk.start - _LONGEST_NGRAM, 0) : chunk.start]
-        own = chunk.job.tokens[chunk.start : chunk.end]
-        if chunk.unverified is not None:
-            own = [*chunk.unverified[: feed[row, ACCEPTED]], feed[row, SAMPLED]]
-        windows.append(([*past, *own, *chunk.guess], len(past)))
+        past = chunk.seq.tokens[max(chunk.start - _LONGEST_NGRAM, 0) : chunk.start]
+        own = chunk.seq.tokens[chunk.start : chunk.end]
+        if chunk.in_flight is not None:
+            own = [*chunk.in_flight[: feed[row, ACCEPTED]], feed[row, SAMPLED]]
+        windows.append(([*past, *own, *chunk.drafts], len(past)))
     embeddings = [
         np.concatenate([table.embed(tokens, start, len(tokens)) for tokens, start in windows])
         for table in tables

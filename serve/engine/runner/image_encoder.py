@@ -10,7 +10,7 @@ from tqdm import tqdm
 from callwright.kernels_pallas.registry import compiler_options
 from callwright.model.layers.vision import Patches, VisionTower, cut_patches
 from callwright.serve.engine.images import Image, ImageFormat
-from callwright.serve.engine.scheduler.scheduler import Job
+from callwright.serve.engine.sequence import SequenceState
 
 _KEPT = 4
 
@@ -36,15 +36,15 @@ class ImageEncoder:
         memory = self._compiled[self._form.most_tokens].memory_analysis()
         return int(memory.temp_size_in_bytes + memory.output_size_in_bytes) if memory else 0
 
-    def has_encoded(self, job: Job, start: int) -> bool:
-        """Whether the job has the features of its images from there on. If not, they are begun."""
-        wanted = [placed for placed in job.images if placed.end > start]
+    def has_encoded(self, seq: SequenceState, start: int) -> bool:
+        """Whether the images from this position on are encoded. It starts on those that are not."""
+        wanted = [placed for placed in seq.images if placed.end > start]
         for placed in wanted:
-            if placed.start not in job.features:
-                job.features[placed.start] = self._begin(placed.image)
-        return all(job.features[placed.start].done() for placed in wanted)
+            if placed.start not in seq.image_features:
+                seq.image_features[placed.start] = self._begin(placed.image)
+        return all(seq.image_features[placed.start].done() for placed in wanted)
 
-    def waits(self) -> list[Future[np.ndarray]]:
+    def pending(self) -> list[Future[np.ndarray]]:
         return list(self._kept.values())
 
     def _begin(self, image: Image) -> Future[np.ndarray]:

@@ -14,7 +14,8 @@ from callwright.serve.engine.request import ScoredToken, scored_tokens
 from callwright.serve.engine.runner.deployment import Deployment
 from callwright.serve.engine.runner.extra_inputs import pack_features, pack_ngrams
 from callwright.serve.engine.runner.packing import FEED_WIDTH, NEWEST_PAGES, Packed
-from callwright.serve.engine.scheduler.scheduler import Chunk, Job
+from callwright.serve.engine.scheduler.scheduler import Chunk
+from callwright.serve.engine.sequence import SequenceState
 
 _SCORED_AT_ONCE = 64  # prompt tokens; each needs a row of logits
 
@@ -25,23 +26,24 @@ class ModelRunner:
         self._packer = deployment.shard.programs.packer
         self._page_counts = [0] * deployment.limits.max_batch  # in each slot's table on the device
 
-    def warm_up(self) -> Iterator[jax.Array]:
-        """Compile every shape that a request can reach, yielding its logits. Page 0 is spoiled."""
+    def warm_up(self, seq: SequenceState) -> Iterator[jax.Array]:
+        """Compile every shape by running a dummy sequence in page 0. Yields each one's logits."""
         limits = self._deployment.limits
-        chunks = [Chunk(Job(0, [0], pages=array("i", [0]), slot=0), 0, 1, admitted=True)]
+        seq.pages, seq.slot = array("i", [0]), 0
+        chunks = [Chunk(seq, 0, 1, admitted=True)]
         for bucket in tqdm(limits.buckets[::-1], desc="Compiling", unit="shape"):
             logits, hidden = self.forward(chunks, bucket=bucket)
             if self._deployment.model.drafter is not None:
                 self.draft(np.zeros((limits.max_batch, FEED_WIDTH), np.int32), is_wanted=False)
             yield logits
-        self.score(np.asarray(hidden), [0], 0)
+        self._score(np.asarray(hidden), [0], 0)
         if limits.state_slots:
             self.copy_state(0, 0)
 
     def forward(
         self, chunks: Sequence[Chunk], feed: Any = None, *, bucket: int | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """Logits, a row for each chunk and guess, and the hidden states of their tokens.
+        """Logits, a row for each chunk and draft token, and the hidden states of their tokens.
 
         `feed`, from the sampler, is for chunks whose tokens have not reached the host yet.
         """
@@ -62,14 +64,21 @@ class ModelRunner:
         drafted: jax.Array = self._call("draft", self._for_all_hosts(feed), is_wanted)
         return drafted
 
-    def waits(self) -> list[Future[Any]]:
-        return self._deployment.encoder.waits() if self._deployment.encoder else []
+    def pending_images(self) -> list[Future[Any]]:
+        return self._deployment.encoder.pending() if self._deployment.encoder else []
 
     def copy_state(self, source: int, target: int) -> None:
         self._call("copy_state", source, target)
 
-    def score(self, hidden: np.ndarray, tokens: Sequence[int], top: int) -> list[ScoredToken]:
-        """Score tokens that are known already, each after the hidden state beside it."""
+    def score_chunk(self, chunk: Chunk, hidden: jax.Array, offset: int) -> list[ScoredToken]:
+        """Log-probabilities for a chunk's known tokens. Its hidden states start at `offset`."""
+        seq = chunk.seq
+        # After a preemption, the chunk may start among tokens that are scored already.
+        first = max(chunk.start, seq.score_from or 0)
+        own = np.asarray(hidden)[offset + first - chunk.start :]
+        return self._score(own, seq.tokens[first + 1 : chunk.end + 1], seq.request.top_logprobs)
+
+    def _score(self, hidden: np.ndarray, tokens: Sequence[int], top: int) -> list[ScoredToken]:
         spare = -len(tokens) % _SCORED_AT_ONCE
         hidden = np.pad(hidden[: len(tokens)], [(0, spare), (0, 0)])
         targets = np.array([*tokens, *[0] * spare], np.int32)
@@ -81,7 +90,7 @@ class ModelRunner:
         return scored[: len(tokens)]
 
     def _prepare_slot(self, chunk: Chunk) -> None:
-        slot, pages = chunk.job.slot, chunk.job.pages
+        slot, pages = chunk.seq.slot, chunk.seq.pages
         if chunk.restore_from is not None:
             self.copy_state(chunk.restore_from, slot)
         if chunk.admitted or len(pages) > self._page_counts[slot] + NEWEST_PAGES:

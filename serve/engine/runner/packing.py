@@ -32,8 +32,8 @@ class _Row(NamedTuple):
     slot: Any
     start: Any
     certain: Any
-    guessed: Any
-    unverified: Any  # -1 unless it is fed
+    drafted: Any
+    in_flight: Any  # -1 unless it is fed
     next_token: Any  # of a prompt that goes on in a later step, or -1
     page_count: Any
     last_but_one_page: Any
@@ -70,17 +70,15 @@ class Packer:
         table: list[int] = []
         logit_rows = [value for row in range(len(chunks)) for value in (row, 0)]
         for row, chunk in enumerate(chunks):
-            job, pages, unverified = chunk.job, chunk.job.pages, chunk.unverified
-            tokens += (
-                job.tokens[chunk.start : chunk.end] if unverified is None else [*unverified, 0]
-            )
+            seq, pages, in_flight = chunk.seq, chunk.seq.pages, chunk.in_flight
+            tokens += seq.tokens[chunk.start : chunk.end] if in_flight is None else [*in_flight, 0]
             table += (
-                *(job.slot, chunk.start, chunk.end - chunk.start, len(chunk.guess)),
-                -1 if unverified is None else len(unverified),
-                job.tokens[chunk.end] if chunk.end < len(job.tokens) else -1,
+                *(seq.slot, chunk.start, chunk.end - chunk.start, len(chunk.drafts)),
+                -1 if in_flight is None else len(in_flight),
+                seq.tokens[chunk.end] if chunk.end < len(seq.tokens) else -1,
                 *(len(pages), pages[len(pages) - 2], pages[-1]),
             )
-            for depth, token in enumerate(chunk.guess, 1):
+            for depth, token in enumerate(chunk.drafts, 1):
                 tokens.append(token)
                 logit_rows += row, depth
         sections = self._sections(bucket)
@@ -103,19 +101,19 @@ class Packer:
         rows, feed = _Row(*table.reshape(count, -1).T), feed[:count]
 
         # Recurrent state has not taken in the accepted tokens, so there they run again.
-        is_fed = (rows.unverified >= 0) & (rows.certain > 0)
+        is_fed = (rows.in_flight >= 0) & (rows.certain > 0)
         accepted = jnp.where(is_fed, feed[:, ACCEPTED], 0)
         certain = rows.certain + accepted * is_recurrent
         starts = rows.start + accepted * (not is_recurrent)
-        sizes, index = certain + rows.guessed, jnp.arange(bucket)
+        sizes, index = certain + rows.drafted, jnp.arange(bucket)
         firsts = _sums_before(sizes)
         sequences = (index[:, None] >= firsts + sizes).sum(1, dtype=jnp.int32)
         row, is_real = jnp.minimum(sequences, count - 1), sequences < count
         offset = index - firsts[row]
         depth = offset - (certain[row] - 1)
 
-        packed_sizes = rows.certain + rows.guessed + rows.unverified.clip(0)
-        packed_offset = jnp.where(is_fed[row] & (depth >= 0), rows.unverified[row] + depth, offset)
+        packed_sizes = rows.certain + rows.drafted + rows.in_flight.clip(0)
+        packed_offset = jnp.where(is_fed[row] & (depth >= 0), rows.in_flight[row] + depth, offset)
         source = jnp.minimum(_sums_before(packed_sizes)[row] + packed_offset, bucket - 1)
         tokens = tokens[source]
         from_feed = is_fed[row] & ((depth == 0) | (tokens == ON_DEVICE))
@@ -156,7 +154,7 @@ def _pack_places(chunks: Sequence[Chunk], places: np.ndarray) -> None:
     """[4, tokens]: each M-RoPE coordinate less the position, and whether it is of an image."""
     first = 0
     for chunk in chunks:
-        if images := chunk.job.images:
+        if images := chunk.seq.images:
             own, end = places[:, first : first + chunk.size], chunk.start + chunk.size
             own[:3] = coordinates(images, chunk.start, end) - np.arange(chunk.start, end)
             for one in images:

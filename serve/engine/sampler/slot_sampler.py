@@ -18,7 +18,7 @@ from callwright.serve.engine.sampler.steps import Slots
 _ALL_SPANS = -1
 
 
-class Order(NamedTuple):
+class SampleRow(NamedTuple):
     """How to sample one row of logits."""
 
     slot: int
@@ -47,7 +47,7 @@ class SlotSampler:
         self.fill(0, self.read(0))
         self.observe(0, [0])
         for tokens in (None, self._known[0]):
-            self.sample(logits, {0: Order(0, Allowed(tokens, []))}, 0)
+            self.sample(logits, {0: SampleRow(0, Allowed(tokens, []))}, 0)
 
     def fill(self, slot: int, row: Slots) -> None:
         self._slots = self._programs.fill(self._slots, np.int32(slot), row)
@@ -66,7 +66,7 @@ class SlotSampler:
             self._slots = self._slots._replace(state=state)
 
     def sample(
-        self, logits: jax.Array, orders: Mapping[int, Order], top: int
+        self, logits: jax.Array, orders: Mapping[int, SampleRow], top: int
     ) -> tuple[jax.Array, Callable[[], dict[int, Sampled]]]:
         """Start sampling these rows, with `top` alternatives each.
 
@@ -91,7 +91,7 @@ class SlotSampler:
 
         return feed, fetch
 
-    def _table(self, rows: int, orders: Mapping[int, Order], top: int) -> Any:
+    def _table(self, rows: int, orders: Mapping[int, SampleRow], top: int) -> Any:
         """While the same requests only decode, it stays the same, and is not sent again."""
         values: list[int] = []
         idle = self.slot_count, 0, 0, 0, 0
@@ -107,7 +107,7 @@ class SlotSampler:
             self._last_orders = values, jax.device_put(table, self._programs.whole)
         return self._last_orders[1]
 
-    def _mask(self, rows: int, orders: Mapping[int, Order]) -> Any:
+    def _mask(self, rows: int, orders: Mapping[int, SampleRow]) -> Any:
         masked = [(row, one.allowed.tokens) for row, one in orders.items()]
         if all(tokens is None for _, tokens in masked):
             if rows not in self._open_masks:

@@ -1,83 +1,51 @@
-"""Decides which tokens each step computes: batching, chunking, prefix reuse and preemption."""
+"""Continuous batching: which tokens each step computes, with chunked prefill and preemption."""
 
 import itertools
 from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from callwright.serve.engine.images import PlacedImage
-from callwright.serve.engine.scheduler.block_manager import BlockManager, page_digest
-from callwright.serve.engine.scheduler.snapshots import Snapshots, Worth
+from callwright.serve.engine.scheduler.block_manager import BlockManager
+from callwright.serve.engine.scheduler.prefix_cache import PrefixCache, PrefixHit
+from callwright.serve.engine.scheduler.snapshots import Snapshots
+from callwright.serve.engine.sequence import SequenceState
 
 ON_DEVICE = -1
-"""Stands for a guessed token that only the device knows."""
+"""Stands for a draft token that only the device knows so far."""
 
-_MILESTONE_TOKENS = 1024
 _SHORT = 64  # tokens; more than most injected text
 
 
-@dataclass(eq=False)
-class Job:
-    """A request's tokens and its place in the cache."""
-
-    id: int
-    tokens: list[int]
-    """The prompt, then what has been sampled."""
-    reuse_limit: int | None = None
-    """Positions from here on must be computed even if they are cached."""
-    boundaries: set[int] = field(default_factory=set)
-    """Where later prompts are likely to part from this one, so recurrent state is kept there."""
-    images: Sequence[PlacedImage] = ()
-    features: dict[int, Future[Any]] = field(default_factory=dict)
-    """Of the images that it has yet to read, by their starts."""
-    salt: bytes = b""
-    """A digest. Jobs share pages only if theirs are equal."""
-    computed: int = 0
-    """How many of the tokens are in the cache."""
-    slot: int = -1
-    """While running, its row in the per-request state on the device."""
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
-    digests: list[bytes] = field(default_factory=list)
-    passing: dict[bool, bytes] = field(default_factory=dict)
-    """Its last snapshot at no boundary; under True, the last such at a milestone."""
-
-    def worth_at(self, place: int) -> Worth:
-        if place not in self.boundaries:
-            return Worth.PASSING
-        return Worth.LAST_BOUNDARY if place == max(self.boundaries) else Worth.BOUNDARY
-
-
 class Chunk(NamedTuple):
-    """The tokens `job.tokens[start:end]`, for one step. Decoding is a chunk of one."""
+    """The tokens `seq.tokens[start:end]`, for one step. Decoding is a chunk of one token."""
 
-    job: Job
+    seq: SequenceState
     start: int
     end: int
     admitted: bool = False
-    """The job has just taken its slot, which still holds another's state."""
+    """The sequence has just been given its slot, which still holds another's state."""
     restore_from: int | None = None
-    """For a job that was just admitted, the slot that has its recurrent state."""
-    guess: Sequence[int] = ()
-    """Tokens that may follow. They run through the model too, and are not committed."""
-    unverified: Sequence[int] | None = None
-    """Given if it follows a step that is still running: that step's guess. The device will move the
-    chunk past as much of it as is accepted."""
+    """On admission, the slot to copy its recurrent state from."""
+    drafts: Sequence[int] = ()
+    """Draft tokens. They run through the model after the others, and are not committed."""
+    in_flight: Sequence[int] | None = None
+    """With asynchronous scheduling, the draft tokens of the step that is still running. The device
+    moves this chunk past those that are accepted."""
 
     @property
     def size(self) -> int:
-        """At most, while it is unverified."""
-        return self.end - self.start + len(self.guess) + len(self.unverified or ())
+        """Its tokens. While draft tokens are in flight, this is an upper bound."""
+        return self.end - self.start + len(self.drafts) + len(self.in_flight or ())
 
     @property
     def is_last(self) -> bool:
-        return self.end == len(self.job.tokens)
+        """Whether it reaches the end of the sequence, so that a token is sampled after it."""
+        return self.end == len(self.seq.tokens)
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest job gives its own back."""
+    """First come, first served. When pages run out, the youngest sequence is preempted."""
 
     def __init__(
         self,
@@ -87,202 +55,169 @@ class Scheduler:
         max_batch: int,
         step_tokens: int,
         snapshots: Snapshots | None = None,
-        is_ready: Callable[[Job, int], bool] = lambda job, start: True,
+        is_ready: Callable[[SequenceState, int], bool] = lambda seq, start: True,
+        on_preempt: Callable[[SequenceState], None] = lambda seq: None,
     ) -> None:
         """`snapshots` is for a model with recurrent state.
 
-        `is_ready` says whether a job can run from a position on. Others overtake one that cannot.
+        `is_ready` says whether a sequence can run from a position. If not, others overtake it.
         """
-        self._snapshots, self._is_ready = snapshots, is_ready
         self.pool = BlockManager(page_count)
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []  # oldest first
+        self.waiting: deque[SequenceState] = deque()
+        self.running: list[SequenceState] = []  # oldest first
         self.preemptions = 0
-        self._page_size = page_size
-        self._step_tokens, self._max_batch = step_tokens, max_batch
+        self._prefixes = PrefixCache(self.pool, page_size, snapshots)
+        self._is_recurrent = snapshots is not None
+        self._is_ready, self._on_preempt = is_ready, on_preempt
+        self._page_size, self._step_tokens, self._max_batch = page_size, step_tokens, max_batch
         self._free_slots = list(range(max_batch))
 
-    def add(self, job: Job) -> None:
-        # Only whole pages are shared, so state is kept only where one ends.
-        places = job.boundaries if self._snapshots else ()
-        job.boundaries = {place - place % self._page_size for place in places}
-        self.waiting.append(job)
+    def add(self, seq: SequenceState) -> None:
+        # Only whole pages are shared, so a snapshot is taken only where a page ends.
+        places = seq.boundaries if self._is_recurrent else ()
+        seq.boundaries = {place - place % self._page_size for place in places}
+        self.waiting.append(seq)
 
-    def remove(self, job: Job) -> None:
-        if job in self.running:
-            self._evict(job)
+    def remove(self, seq: SequenceState) -> None:
+        if seq in self.running:
+            self._release(seq)
         else:
-            self.waiting.remove(job)
+            self.waiting.remove(seq)
 
-    def schedule(self, paused: Collection[Job] = ()) -> list[Chunk]:
-        """Paused jobs keep their places, and get no chunk."""
-        self._grow_running()
+    def schedule(self, paused: Collection[SequenceState] = ()) -> list[Chunk]:
+        """The next step's chunks. Paused sequences keep their slots and pages, and get none."""
+        self._grow_or_preempt()
         # Decoding goes first, so that no prefill starves it.
-        ready = (job for job in self.running if job not in paused)
-        candidates = deque(sorted(ready, key=lambda job: len(job.tokens) - job.computed > _SHORT))
+        ready = (seq for seq in self.running if seq not in paused)
+        candidates = deque(sorted(ready, key=lambda seq: len(seq.tokens) - seq.computed > _SHORT))
         chunks: list[Chunk] = []
         budget = self._step_tokens
-        # Admitted behind an unfinished prompt, a job could not reuse what it shares with that one.
+        # Admission waits for unfinished prompts, whose prefix the newcomer may be able to reuse.
         while budget > 0 and (candidates or all(chunk.is_last for chunk in chunks)):
             admitted = not candidates
-            job, restore_from = self._admit() if admitted else (candidates.popleft(), None)
-            if job is None:
+            seq, restore_from = self._admit() if admitted else (candidates.popleft(), None)
+            if seq is None:
                 break
-            end = self._chunk_end(job, budget)
-            chunks.append(Chunk(job, job.computed, end, admitted, restore_from))
-            budget -= end - job.computed
+            end = self._chunk_end(seq, budget)
+            chunks.append(Chunk(seq, seq.computed, end, admitted, restore_from))
+            budget -= end - seq.computed
         return chunks
 
-    def continued(
-        self, chunks: Sequence[Chunk], unverified: Mapping[int, Sequence[int]], paused: Sized
+    def commit(self, chunk: Chunk) -> int | None:
+        """Record that a chunk is in the cache. Returns a slot to snapshot its state to, if any."""
+        chunk.seq.computed = chunk.end
+        return self._prefixes.insert(chunk.seq, chunk.start, chunk.end)
+
+    def reserve(self, seq: SequenceState, length: int) -> bool:
+        """Give a sequence pages for so many tokens, if that preempts no other."""
+        if len(seq.pages) * self._page_size >= length:
+            return True
+        seq.pages.extend(self.pool.acquire(self._pages_for(length) - len(seq.pages)) or ())
+        return len(seq.pages) * self._page_size >= length
+
+    def schedule_next(
+        self, chunks: Sequence[Chunk], drafts: Mapping[int, Sequence[int]], paused: Sized
     ) -> list[Chunk]:
-        """The step after these chunks, before its tokens are known, if it will only decode."""
-        if len(chunks) + len(paused) < len(self.running) or self._next_to_admit():
+        """The step after these chunks, before their tokens are known, if it will only decode."""
+        are_all = len(chunks) + len(paused) >= len(self.running)
+        if not are_all or not all(one.seq.max_drafts for one in chunks) or self._next_to_admit():
             return []
         following = [
-            Chunk(chunk.job, chunk.end, chunk.end + 1, unverified=unverified[row])
-            for row, chunk in enumerate(chunks)
+            Chunk(one.seq, one.end, one.end + 1, in_flight=drafts[row])
+            for row, one in enumerate(chunks)
         ]
-        has_room = all(self.reserve(one.job, one.start + one.size) for one in following)
+        has_room = all(self.reserve(one.seq, one.start + one.size) for one in following)
         return following if has_room else []
 
-    def as_fed(self, chunk: Chunk, accepted: int, guess: Sequence[int]) -> Chunk:
-        """An unverified chunk, as the device runs it."""
-        start = chunk.start if self._snapshots else chunk.start + accepted
-        return Chunk(chunk.job, start, chunk.end + accepted, guess=guess)
-
-    def most_accepted(self, job: Job) -> int:
-        """Accepted tokens join the next chunk. Over a page's edge, they would cost a snapshot."""
-        return -(len(job.tokens) + 1) % self._page_size if self._snapshots else self._step_tokens
-
-    def reserve(self, job: Job, length: int) -> bool:
-        """Give a job pages for so many tokens, if that preempts no one."""
-        if len(job.pages) * self._page_size >= length:
-            return True
-        job.pages.extend(self.pool.acquire(self._pages_for(length) - len(job.pages)) or ())
-        return len(job.pages) * self._page_size >= length
+    def resolve(self, chunk: Chunk, accepted: int, drafts: Sequence[int]) -> Chunk:
+        """A chunk from `schedule_next`, once it is known how many draft tokens were accepted."""
+        start = chunk.start if self._is_recurrent else chunk.start + accepted
+        return Chunk(chunk.seq, start, chunk.end + accepted, drafts=drafts)
 
     def spare_rows(self, requests: int) -> int:
-        """A guessed token takes a request's row of logits, so a full batch has none to spare."""
+        """Each draft token takes a row of logits, so a full batch has room for none."""
         return self._max_batch - requests
 
-    def with_guesses(
-        self, chunks: Sequence[Chunk], guessers: Sequence[Callable[[], Sequence[int]]]
+    def add_drafts(
+        self, chunks: Sequence[Chunk], propose: Callable[[Chunk], Sequence[int]]
     ) -> list[Chunk]:
+        """As many draft tokens as there are rows, tokens and free pages for."""
         tokens = sum(chunk.size for chunk in chunks)
         spare, extended = min(self.spare_rows(len(chunks)), self._step_tokens - tokens), []
-        for chunk, guesser in zip(chunks, guessers, strict=True):
-            guess = guesser()[:spare] if spare else ()
-            guess = guess[: self._room_to_guess(chunk, len(guess))]
-            extended.append(chunk._replace(guess=guess))
-            spare -= len(guess)
+        for chunk in chunks:
+            seq, end = chunk.seq, chunk.start + chunk.size
+            drafts = propose(chunk)[:spare] if spare else ()
+            if chunk.in_flight is None:
+                drafts = drafts[: self._max_accepted(seq)]
+            self.reserve(seq, end + len(drafts))
+            drafts = drafts[: len(seq.pages) * self._page_size - end]
+            extended.append(chunk._replace(drafts=drafts))
+            spare -= len(drafts)
         return extended
 
-    def confirm(self, job: Job, count: int) -> int:
-        """So many guesses were right. Returns how many must run again, for recurrent state."""
-        if self._snapshots:
-            return count
-        if count:
-            self.commit(Chunk(job, job.computed, job.computed + count))
-        return 0
+    def verifiable(self, chunk: Chunk) -> Sequence[int]:
+        """Those of a chunk's draft tokens that could be accepted."""
+        return chunk.drafts and chunk.seq.verifiable(chunk.drafts[: self._max_accepted(chunk.seq)])
 
-    def commit(self, chunk: Chunk) -> int | None:
-        """Record that a chunk is in the cache, and offer the pages that it filled for reuse.
+    def accept_drafts(self, seq: SequenceState, count: int) -> None:
+        """Their KV is in the cache already. Recurrent state must replay them in the next step."""
+        if self._is_recurrent:
+            seq.replay_count = count
+        elif count:
+            self.commit(Chunk(seq, seq.computed, seq.computed + count))
 
-        Returns the slot that the job's recurrent state must now be copied to, if any.
-        """
-        job = chunk.job
-        job.computed = chunk.end
-        if chunk.start // self._page_size == chunk.end // self._page_size:
-            return None
-        self._extend_digests(job)
-        for index in range(chunk.start // self._page_size, chunk.end // self._page_size):
-            self.pool.publish(job.pages[index], job.digests[index])
-        if self._snapshots is None or chunk.end % self._page_size:
-            return None
-        digest = job.digests[chunk.end // self._page_size - 1]
-        if chunk.end not in job.boundaries and digest not in self._snapshots:
-            # A preempted job loses its last pages first, so an older snapshot is kept too.
-            is_milestone = chunk.end % _MILESTONE_TOKENS == 0
-            self._snapshots.discard(job.passing.get(is_milestone, b""))
-            job.passing[is_milestone] = digest
-        return self._snapshots.add(digest, job.worth_at(chunk.end))
+    def _max_accepted(self, seq: SequenceState) -> int:
+        """A replay that crossed the end of a page would miss the snapshot that is taken there."""
+        return -(len(seq.tokens) + 1) % self._page_size if self._is_recurrent else self._step_tokens
 
-    def _chunk_end(self, job: Job, budget: int) -> int:
-        """State can be kept only at a chunk's end, so a prefill stops at boundaries and edges."""
-        stops = (place for place in job.boundaries if place > job.computed)
-        end = min(len(job.tokens), job.computed + budget, *stops)
+    def _chunk_end(self, seq: SequenceState, budget: int) -> int:
+        """Snapshots are taken between steps, so a prefill stops at boundaries and page ends."""
+        stops = (place for place in seq.boundaries if place > seq.computed)
+        end = min(len(seq.tokens), seq.computed + budget, *stops)
         edge = end - end % self._page_size
-        return edge if self._snapshots and end < len(job.tokens) and edge > job.computed else end
+        return edge if self._is_recurrent and seq.computed < edge and end < len(seq.tokens) else end
 
-    def _room_to_guess(self, chunk: Chunk, wanted: int) -> int:
-        """How many tokens past its end a chunk may run. It preempts no one for them."""
-        job, end = chunk.job, chunk.start + chunk.size
-        if chunk.unverified is None:
-            wanted = min(wanted, self.most_accepted(job))
-        self.reserve(job, end + wanted)
-        return min(wanted, len(job.pages) * self._page_size - end)
-
-    def _grow_running(self) -> None:
+    def _grow_or_preempt(self) -> None:
         index = 0
         while index < len(self.running):
-            job = self.running[index]
-            if self.reserve(job, len(job.tokens)):
+            if self.reserve(self.running[index], len(self.running[index].tokens)):
                 index += 1
             else:
-                youngest = self.running[-1]
-                self._evict(youngest)
+                self._on_preempt(youngest := self.running[-1])
+                self._release(youngest)
                 self.waiting.appendleft(youngest)
                 self.preemptions += 1
 
-    def _next_to_admit(self) -> tuple[Job, list[int], int, int | None] | None:
-        """The job, its cached pages, how many of those it can reuse, and its state's slot."""
-        for job in itertools.islice(self.waiting, len(self._free_slots)):
-            self._extend_digests(job)
-            # The last token is always computed: its logits are not cached.
-            reusable = len(job.tokens) - 1 if job.reuse_limit is None else job.reuse_limit
-            known = self.pool.longest_prefix(job.digests[: reusable // self._page_size])
-            count, source = len(known), None
-            if self._snapshots:
-                count, source = self._snapshots.latest(job.digests[:count])
-            if self._is_ready(job, count * self._page_size):
-                return job, known, count, source
+    def _next_to_admit(self) -> tuple[SequenceState, PrefixHit] | None:
+        for seq in itertools.islice(self.waiting, len(self._free_slots)):
+            hit = self._prefixes.match(seq)
+            if self._is_ready(seq, len(hit.pages) * self._page_size):
+                return seq, hit
         return None
 
-    def _admit(self) -> tuple[Job | None, int | None]:
+    def _admit(self) -> tuple[SequenceState | None, int | None]:
         if (found := self._next_to_admit()) is None:
             return None, None
-        (job, known, count, source), size = found, self._page_size
-        # Room for the whole prompt is taken at once, so that prefills never preempt each other.
-        pages = self.pool.acquire(self._pages_for(len(job.tokens)) - count, known[:count])
+        seq, hit = found
+        # Pages for the whole prompt are taken at once, so that prefills never preempt each other.
+        pages = self.pool.acquire(self._pages_for(len(seq.tokens)) - len(hit.pages), hit.pages)
         if pages is None:
             return None, None
-        job.pages, job.computed = array("i", pages), count * size
-        job.slot = self._free_slots.pop()
-        self.waiting.remove(job)
-        self.running.append(job)
-        if self._snapshots:
-            if len(known) > count:  # where it parts from an earlier prompt, others may too
-                job.boundaries.add(len(known) * size)
-            for place, digest in zip(itertools.count(size, size), job.digests):
-                is_kept = place in job.boundaries
-                self._snapshots.rate(digest, job.worth_at(place) if is_kept else Worth.SUPERSEDED)
-        return job, source
+        seq.pages, seq.computed = array("i", pages), len(hit.pages) * self._page_size
+        seq.slot = self._free_slots.pop()
+        if seq.cached_tokens is None:
+            seq.cached_tokens = min(seq.computed, len(seq.request.prompt))
+        self.waiting.remove(seq)
+        self.running.append(seq)
+        self._prefixes.touch(seq, hit)
+        return seq, hit.snapshot
 
-    def _evict(self, job: Job) -> None:
-        self.running.remove(job)
-        self.pool.release(job.pages)
-        self._free_slots.append(job.slot)
-        job.pages, job.computed, job.slot = array("i"), 0, -1
-        job.features.clear()
+    def _release(self, seq: SequenceState) -> None:
+        self.running.remove(seq)
+        self.pool.release(seq.pages)
+        self._free_slots.append(seq.slot)
+        seq.pages, seq.computed, seq.slot = array("i"), 0, -1
+        seq.image_features.clear()
 
     def _pages_for(self, length: int) -> int:
         return -(-length // self._page_size)
-
-    def _extend_digests(self, job: Job) -> None:
-        size = self._page_size
-        for index in range(len(job.digests), len(job.tokens) // size):
-            previous = job.digests[-1] if job.digests else job.salt
-            start, end = index * size, (index + 1) * size
-            shown = (one.image.digest for one in job.images if one.start < end and start < one.end)
-            job.digests.append(page_digest(b"".join([previous, *shown]), job.tokens[start:end]))

@@ -1,7 +1,8 @@
-"""Decides when a step carries guesses, and where they come from.
+"""Speculative decoding: when a step carries draft tokens, and which proposer they come from.
 
-A guess is never output: the sampler draws each token as it would have, and while the draws agree
-with the guess, the logits for the next one are at hand.
+A draft token is never output as such. The sampler draws each token as it would without
+speculation; while its draws equal the draft tokens, the logits for the next draw are already
+there. `callwright.sampling.verify` does that on the device.
 """
 
 import functools
@@ -12,87 +13,75 @@ import jax
 import numpy as np
 
 from callwright.model.mtp_draft import DRAFT_LENGTH
-from callwright.serve.engine.request_state import RequestState
 from callwright.serve.engine.runner.model_runner import ModelRunner
 from callwright.serve.engine.runner.packing import FIRST_DRAFT
-from callwright.serve.engine.sampler.drawing import Draw
+from callwright.serve.engine.sampler.batch_sampler import PendingSample
 from callwright.serve.engine.scheduler.scheduler import ON_DEVICE, Chunk, Scheduler
 from callwright.serve.engine.speculative.policy import SpeculationPolicy
 
 
 class Speculator:
     def __init__(self, mode: str, scheduler: Scheduler, runner: ModelRunner) -> None:
-        self.mode, self.ledger = mode, SpeculationPolicy()
+        self.mode, self.policy = mode, SpeculationPolicy()
         self._scheduler, self._runner = scheduler, runner
-        self._has_room = False
+        self._has_pages = False
 
-    def with_guesses(
-        self, chunks: list[Chunk], generations: Sequence[RequestState], *, is_drafted: bool = False
-    ) -> list[Chunk]:
-        """For a step in which every request is decoding. Drafts may still be on the device."""
-
-        def guess(chunk: Chunk, generation: RequestState) -> Sequence[int]:
-            if not generation.steering.takes_drafts:
-                return ()
-            if self.mode == "lookup":
-                tokens = generation.looked_up(chunk.unverified)
-            else:
-                tokens = [ON_DEVICE] * DRAFT_LENGTH if is_drafted else generation.drafted()
-            unknown = 0 if chunk.unverified is None else len(chunk.unverified) + 1
-            return tokens[: max(generation.room_to_guess - unknown, 0)]
-
-        if self.mode == "off" or (self.mode == "lookup" and not self._may_guess(len(chunks))):
+    def add_drafts(self, chunks: list[Chunk], *, are_on_device: bool = False) -> list[Chunk]:
+        """For a decode step. MTP's draft tokens may not have reached the host yet."""
+        if self.mode == "off" or (self.mode == "lookup" and not self._is_worthwhile(len(chunks))):
             return chunks
-        guessers = [
-            functools.partial(guess, *pair) for pair in zip(chunks, generations, strict=True)
-        ]
-        return self._scheduler.with_guesses(chunks, guessers)
+        return self._scheduler.add_drafts(chunks, functools.partial(self._propose, are_on_device))
 
-    def reserve_for_drafts(
-        self, chunks: Sequence[Chunk], generations: Sequence[RequestState]
-    ) -> None:
-        """Before a forward pass, which tells the device the pages that the drafter may write."""
+    def reserve_pages(self, chunks: Sequence[Chunk]) -> None:
+        """The MTP head writes one position further, and learns its pages from the forward pass."""
         if self.mode == "mtp":
-            self._has_room = all(
-                self._scheduler.reserve(
-                    chunk.job, min(chunk.start + chunk.size + 1, one.most_tokens)
-                )
-                for chunk, one in zip(chunks, generations, strict=True)
+            self._has_pages = all(
+                self._scheduler.reserve(one.seq, min(one.start + one.size + 1, one.seq.max_length))
+                for one in chunks
             )
 
-    def draft(self, chunks: Sequence[Chunk], draw: Draw) -> jax.Array | None:
-        """The draw's feed with MTP's drafts in it, if it is to guess. It must read every token."""
+    def run_mtp(self, chunks: Sequence[Chunk], sample: PendingSample) -> jax.Array | None:
+        """The sampler's feed with MTP's draft tokens added, if the next step should speculate.
+
+        The head runs after every step either way, since its own KV cache needs every token.
+        """
         if self.mode != "mtp":
             return None
-        pays = self._has_room and len(draw.drafts) == len(chunks) and self._may_guess(len(chunks))
-        feed = self._runner.draft(draw.feed, is_wanted=pays)
-        return feed if pays else None
+        all_sampled = len(sample.drafts) == len(chunks)
+        is_wanted = self._has_pages and all_sampled and self._is_worthwhile(len(chunks))
+        feed = self._runner.draft(sample.feed, is_wanted=is_wanted)
+        return feed if is_wanted else None
 
-    def take_drafts(
-        self, feed: jax.Array, generations: Sequence[RequestState], *, is_overlapped: bool
+    def collect_mtp_drafts(
+        self, feed: jax.Array, chunks: Sequence[Chunk], *, is_overlapped: bool
     ) -> None:
         started = time.perf_counter()
-        rows = np.asarray(feed)[:, FIRST_DRAFT:].tolist()
-        for generation, row in zip(generations, rows, strict=False):
-            generation.draft = row
-        if not is_overlapped:  # or else it is part of the next step's time
-            self.ledger.charge(time.perf_counter() - started)
+        for chunk, drafts in zip(chunks, np.asarray(feed)[:, FIRST_DRAFT:].tolist(), strict=False):
+            chunk.seq.mtp_drafts = drafts
+        if not is_overlapped:  # otherwise this wait counts in the next step's time
+            self.policy.charge(time.perf_counter() - started)
 
-    def as_fed(
-        self,
-        chunks: Sequence[Chunk],
-        generations: Sequence[RequestState],
-        accepted: Mapping[int, int],
-    ) -> list[Chunk]:
-        """What the device has made of chunks that it was given before their tokens were known."""
+    def resolve(self, chunks: Sequence[Chunk], accepted: Mapping[int, int]) -> list[Chunk]:
+        """Chunks that were scheduled before their tokens were known, as the device has run them."""
         return [
-            self._scheduler.as_fed(
-                chunk,
+            self._scheduler.resolve(
+                one,
                 accepted[row],
-                generation.drafted()[: len(chunk.guess)] if self.mode == "mtp" else chunk.guess,
+                one.seq.take_mtp_drafts()[: len(one.drafts)] if self.mode == "mtp" else one.drafts,
             )
-            for row, (chunk, generation) in enumerate(zip(chunks, generations, strict=True))
+            for row, one in enumerate(chunks)
         ]
 
-    def _may_guess(self, requests: int) -> bool:
-        return self._scheduler.spare_rows(requests) > 0 and self.ledger.allows(requests)
+    def _propose(self, are_on_device: bool, chunk: Chunk) -> Sequence[int]:
+        seq, in_flight = chunk.seq, chunk.in_flight
+        if not seq.constraint.takes_drafts:
+            return ()
+        if self.mode == "lookup":
+            tokens = seq.ngram_proposer.propose(seq.tokens, in_flight)
+        else:
+            tokens = [ON_DEVICE] * DRAFT_LENGTH if are_on_device else seq.take_mtp_drafts()
+        unknown = 0 if in_flight is None else len(in_flight) + 1
+        return tokens[: max(seq.max_drafts - unknown, 0)]
+
+    def _is_worthwhile(self, requests: int) -> bool:
+        return self._scheduler.spare_rows(requests) > 0 and self.policy.allows(requests)

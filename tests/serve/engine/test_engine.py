@@ -27,7 +27,7 @@ from tests.checkpoints import (
     reference_logprobs,
     write_checkpoint,
 )
-from tests.serve.guessing import check_guessing, check_running_ahead
+from tests.serve.speculation import check_async_scheduling, check_speculation
 
 GREEDY = SamplingParams(temperature=0)
 # Its state comes from the logits, so it could not be rebuilt from a preempted request's tokens.
@@ -40,7 +40,7 @@ POISON = VOCABULARY_SIZE - 1  # its embedding is NaN
 
 
 class Spelling:
-    """A guide that fixes the tokens at some places of the output, and allows even ids elsewhere."""
+    """It fixes the tokens at some places of the output, and allows even ids elsewhere."""
 
     spans = ()
 
@@ -275,9 +275,9 @@ def test_a_constraint_that_fails_fails_its_request_alone(engine):
     assert endings == {bad: ("error", "division by zero"), good: ("length", None)}
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-def test_a_slow_mask_holds_up_only_its_own_request(engine, monkeypatch, runs_ahead):
-    monkeypatch.setattr(engine._loop, "runs_ahead", runs_ahead)
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_a_slow_mask_holds_up_only_its_own_request(engine, monkeypatch, async_scheduling):
+    monkeypatch.setattr(engine._loop, "async_scheduling", async_scheduling)
     released = threading.Event()
     asked = request(
         5, 64, constraint=lambda _: Spelling({}, lambda at: at != 3 or released.wait(60))
@@ -340,30 +340,30 @@ def test_sampling_defaults_come_from_the_checkpoint(engine, tmp_path):
     assert default_sampling(Checkpoint(tmp_path)) == GREEDY
 
 
-def test_guessing_changes_no_token_under_any_sampling_mask_or_span(engine):
+def test_speculation_changes_no_token_under_any_sampling_mask_or_span(engine):
     def asked(seed, constraint=None, **sampling):
         sampling, prompt = SamplingParams(seed=seed, **sampling), random_tokens(9, 70 + seed)
         return Request(
             prompt, sampling=sampling, max_tokens=40, ignore_eos=True, constraint=constraint
         )
 
-    check_guessing(engine, [asked(0, temperature=0)])
-    check_guessing(engine, [asked(1, top_p=0.9, frequency_penalty=1, processors={"drift": {}})])
-    steered = asked(2, lambda _: Spelling({7: 11, 8: 13, 21: 15}))
-    check_guessing(engine, [steered, asked(3, spans=[Span([5, 6, 7], AtBudget(10))])])
+    check_speculation(engine, [asked(0, temperature=0)])
+    check_speculation(engine, [asked(1, top_p=0.9, frequency_penalty=1, processors={"drift": {}})])
+    constrained = asked(2, lambda _: Spelling({7: 11, 8: 13, 21: 15}))
+    check_speculation(engine, [constrained, asked(3, spans=[Span([5, 6, 7], AtBudget(10))])])
 
 
-def test_a_reply_that_repeats_itself_is_guessed_unless_that_is_off(engine, monkeypatch):
-    monkeypatch.setattr(engine.ledger, "allows", lambda requests: True)
+def test_a_reply_that_repeats_itself_is_drafted_unless_that_is_off(engine, monkeypatch):
+    monkeypatch.setattr(engine.speculation, "allows", lambda requests: True)
     asked = Request([9] * 5, sampling=SamplingParams(logit_bias={9: 100}), max_tokens=20)
     for mode, accepted in (("lookup", 14), ("off", 0)):
         monkeypatch.setattr(engine._speculator, "mode", mode)
-        before = engine.ledger.accepted
+        before = engine.speculation.accepted
         assert len(engine.generate([asked])[0].tokens) == 20
-        assert engine.ledger.accepted - before == accepted
+        assert engine.speculation.accepted - before == accepted
 
 
-def test_running_ahead_changes_nothing(engine, monkeypatch):
+def test_async_scheduling_changes_nothing(engine, monkeypatch):
     stop = engine.generate([request(30, 80, max_tokens=30)])[0].text[20:23]
     spanned = SamplingParams(seed=1, spans=[Span([5, 6, 7], AtBudget(10))])
     requests = [
@@ -371,14 +371,14 @@ def test_running_ahead_changes_nothing(engine, monkeypatch):
         request(9, 81, spanned, max_tokens=30),
         request(9, 82, max_tokens=25, constraint=lambda _: Spelling({7: 11, 8: 13, 21: 15})),
     ]
-    check_running_ahead(engine, requests)
+    check_async_scheduling(engine, requests)
 
     crowd = [dataclasses.replace(one, logprobs=False) for one in requests] + [
         request(40, 83, SamplingParams(seed=2, processors={"drift": {}}), max_tokens=70),
         request(50, 84, SamplingParams(seed=3, frequency_penalty=1), max_tokens=70),
     ]
     expected, before = engine.generate(crowd), engine.scheduler.preemptions
-    monkeypatch.setattr(engine._loop, "runs_ahead", True)
+    monkeypatch.setattr(engine._loop, "async_scheduling", True)
     assert list(map(ids, engine.generate(crowd))) == list(map(ids, expected))
     assert engine.scheduler.preemptions > before
 
@@ -386,11 +386,11 @@ def test_running_ahead_changes_nothing(engine, monkeypatch):
 def test_a_request_can_be_cancelled_while_its_next_step_runs(engine, monkeypatch):
     kept, later = request(5, 85), request(5, 86)
     expected = engine.generate([kept, later])
-    monkeypatch.setattr(engine._loop, "runs_ahead", True)
+    monkeypatch.setattr(engine._loop, "async_scheduling", True)
     pieces = {engine.submit(kept): []}
     cancelled = engine.submit(request(5, 87))
     outputs = [output for _ in range(4) for output in engine.step()]
-    assert engine._loop._ahead is not None
+    assert engine._loop._next is not None
     engine.cancel(cancelled)
     pieces[engine.submit(later)] = []  # it takes the slot and the page
     while not engine.is_idle:

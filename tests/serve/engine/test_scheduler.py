@@ -2,8 +2,10 @@ import random
 
 import pytest
 
-from callwright.serve.engine.scheduler.scheduler import Job, Scheduler
+from callwright.serve.engine import Request
+from callwright.serve.engine.scheduler.scheduler import Scheduler
 from callwright.serve.engine.scheduler.snapshots import Snapshots
+from callwright.serve.engine.sequence import SequenceState
 
 PAGE = 4
 
@@ -14,27 +16,33 @@ def make(page_count=16, max_batch=4, step_tokens=8):
     )
 
 
+def sequence(number, tokens, **fields):
+    seq = SequenceState(number, Request(tokens, **fields), 10**6, None, ())
+    seq.boundaries = set(fields.get("boundaries", ()))
+    return seq
+
+
 def step(scheduler):
     chunks = scheduler.schedule()
     for chunk in chunks:
         scheduler.commit(chunk)
         if chunk.is_last:
-            chunk.job.tokens.append(0)
-    return [(chunk.job.id, chunk.start, chunk.end) for chunk in chunks]
+            chunk.seq.tokens.append(0)
+    return [(chunk.seq.id, chunk.start, chunk.end) for chunk in chunks]
 
 
 def first_computed(scheduler, tokens, **fields):
-    job = Job(0, list(tokens), **fields)
-    scheduler.add(job)
+    seq = sequence(0, list(tokens), **fields)
+    scheduler.add(seq)
     ((_, start, _),) = step(scheduler)
-    scheduler.remove(job)
+    scheduler.remove(seq)
     return start
 
 
 def test_a_long_prompt_goes_in_chunks_and_never_stalls_decoding():
     scheduler = make()
-    scheduler.add(Job(0, [1, 2]))
-    scheduler.add(Job(1, list(range(10, 25))))
+    scheduler.add(sequence(0, [1, 2]))
+    scheduler.add(sequence(1, list(range(10, 25))))
     assert [step(scheduler) for _ in range(3)] == [
         [(0, 0, 2), (1, 0, 6)],
         [(0, 2, 3), (1, 6, 13)],
@@ -42,15 +50,15 @@ def test_a_long_prompt_goes_in_chunks_and_never_stalls_decoding():
     ]
 
 
-def test_a_job_that_is_not_ready_is_overtaken():
-    first, second, ready = Job(0, [1]), Job(1, [2]), {1}
+def test_a_sequence_that_is_not_ready_is_overtaken():
+    first, second, ready = sequence(0, [1]), sequence(1, [2]), {1}
     limits = {"page_count": 4, "page_size": 4, "max_batch": 2, "step_tokens": 8}
-    scheduler = Scheduler(**limits, is_ready=lambda job, start: job.id in ready)
+    scheduler = Scheduler(**limits, is_ready=lambda seq, start: seq.id in ready)
     scheduler.add(first)
     scheduler.add(second)
-    assert [chunk.job for chunk in scheduler.schedule()] == [second]
+    assert [chunk.seq for chunk in scheduler.schedule()] == [second]
     ready.add(0)
-    assert [chunk.job for chunk in scheduler.schedule()] == [second, first]
+    assert [chunk.seq for chunk in scheduler.schedule()] == [second, first]
 
 
 def test_only_whole_pages_with_the_same_past_are_reused():
@@ -60,7 +68,7 @@ def test_only_whole_pages_with_the_same_past_are_reused():
     assert first_computed(scheduler, prompt) == 8
     assert first_computed(scheduler, [*prompt[:7], 99, *prompt[8:]]) == 4
     assert first_computed(scheduler, prompt[4:]) == 0
-    assert first_computed(scheduler, prompt, reuse_limit=0) == 0
+    assert first_computed(scheduler, prompt, prompt_logprobs=True) == 0
 
 
 def test_the_tail_of_a_cached_prompt_is_overwritten_first():
@@ -73,43 +81,43 @@ def test_the_tail_of_a_cached_prompt_is_overwritten_first():
 def test_the_youngest_is_preempted_and_keeps_its_place_in_line():
     scheduler = make(page_count=2)
     for index in range(3):
-        scheduler.add(Job(index, [index + 1] * 4))
+        scheduler.add(sequence(index, [index + 1] * 4))
     assert step(scheduler) == [(0, 0, 4), (1, 0, 4)]
     assert step(scheduler) == [(0, 4, 5)]
-    assert [job.id for job in scheduler.waiting] == [1, 2]
+    assert [seq.id for seq in scheduler.waiting] == [1, 2]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_under_pressure_each_job_reads_only_its_own_past_and_every_page_returns(seed):
+def test_under_pressure_each_sequence_reads_only_its_own_past_and_every_page_returns(seed):
     generator, scheduler = random.Random(seed), make(page_count=8)
     cache, lengths = {}, {}
     for index in range(40):
-        job = Job(index, generator.choices([0, 1], [9, 1], k=generator.randint(1, 20)))
-        lengths[job] = generator.randint(len(job.tokens) + 1, 8 * PAGE)
-        scheduler.add(job)
+        seq = sequence(index, generator.choices([0, 1], [9, 1], k=generator.randint(1, 20)))
+        lengths[seq] = generator.randint(len(seq.tokens) + 1, 8 * PAGE)
+        scheduler.add(seq)
 
     while lengths:
         chunks = scheduler.schedule()
         assert 0 < sum(chunk.end - chunk.start for chunk in chunks) <= 8
-        assert len({chunk.job.slot for chunk in chunks}) == len(chunks)
+        assert len({chunk.seq.slot for chunk in chunks}) == len(chunks)
         for chunk in chunks:
-            job = chunk.job
+            seq = chunk.seq
             for position in range(chunk.end):
                 place, past = (
-                    (job.pages[position // PAGE], position % PAGE),
-                    job.tokens[: position + 1],
+                    (seq.pages[position // PAGE], position % PAGE),
+                    seq.tokens[: position + 1],
                 )
                 if position >= chunk.start:
                     cache[place] = past
                 assert cache[place] == past
         for chunk in chunks:
             scheduler.commit(chunk)
-            chunk.job.tokens += [generator.randint(0, 1)] * chunk.is_last
-        for job in [
+            chunk.seq.tokens += [generator.randint(0, 1)] * chunk.is_last
+        for seq in [
             j for j, n in lengths.items() if len(j.tokens) == n or generator.random() < 0.002
         ]:
-            scheduler.remove(job)
-            del lengths[job]
+            scheduler.remove(seq)
+            del lengths[seq]
     assert scheduler.pool.free_count == 8
     assert scheduler.preemptions > 0
 
@@ -120,12 +128,12 @@ def hybrid(snapshot_count, **options):
 
 
 def reused(scheduler, tokens, boundaries=()):
-    job = Job(0, list(tokens), boundaries=set(boundaries))
-    scheduler.add(job)
+    seq = sequence(0, list(tokens), boundaries=set(boundaries))
+    scheduler.add(seq)
     starts = []
-    while job.computed < len(tokens):
+    while seq.computed < len(tokens):
         starts += [start for _, start, _ in step(scheduler)]
-    scheduler.remove(job)
+    scheduler.remove(seq)
     return starts[0]
 
 
@@ -143,30 +151,32 @@ def test_the_snapshot_that_was_used_longest_ago_goes_first():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_under_pressure_each_job_starts_from_the_state_of_its_own_past(seed):
+def test_under_pressure_each_sequence_starts_from_the_state_of_its_own_past(seed):
     generator = random.Random(seed)
     scheduler = hybrid(seed % 4, page_count=10, step_tokens=8)
     states, lengths = {2: []}, {}
     for index in range(40):
         tokens = generator.choices([0, 1], [15, 1], k=generator.randint(1, 20))
-        job = Job(index, tokens, boundaries={generator.randint(0, len(tokens)) for _ in range(2)})
-        lengths[job] = generator.randint(len(tokens) + 1, 8 * PAGE)
-        scheduler.add(job)
+        seq = sequence(
+            index, tokens, boundaries={generator.randint(0, len(tokens)) for _ in range(2)}
+        )
+        lengths[seq] = generator.randint(len(tokens) + 1, 8 * PAGE)
+        scheduler.add(seq)
 
     while lengths:
         chunks = scheduler.schedule()
         for chunk in chunks:
-            slot = chunk.job.slot
+            slot = chunk.seq.slot
             state = states[slot if chunk.restore_from is None else chunk.restore_from]
-            assert state == chunk.job.tokens[: chunk.start]
-            states[slot] = chunk.job.tokens[: chunk.end]
+            assert state == chunk.seq.tokens[: chunk.start]
+            states[slot] = chunk.seq.tokens[: chunk.end]
         for chunk in chunks:
             if (snapshot := scheduler.commit(chunk)) is not None:
-                states[snapshot] = states[chunk.job.slot]
-            chunk.job.tokens += [0] * chunk.is_last
-        for job in [job for job, length in lengths.items() if len(job.tokens) == length]:
-            scheduler.remove(job)
-            del lengths[job]
+                states[snapshot] = states[chunk.seq.slot]
+            chunk.seq.tokens += [0] * chunk.is_last
+        for seq in [seq for seq, length in lengths.items() if len(seq.tokens) == length]:
+            scheduler.remove(seq)
+            del lengths[seq]
     assert scheduler.preemptions > 0
 
 
@@ -192,5 +202,5 @@ def test_pages_that_were_computed_again_leave_no_hole_in_the_prefix():
 def test_requests_that_arrive_together_share_their_first_message():
     scheduler = hybrid(4)
     for agent in (1, 2):
-        scheduler.add(Job(agent, [0] * 20 + [agent] * 5, boundaries={20}))
+        scheduler.add(sequence(agent, [0] * 20 + [agent] * 5, boundaries={20}))
     assert step(scheduler) + step(scheduler) == [(1, 0, 20), (1, 20, 25), (2, 20, 25)]

@@ -1,4 +1,4 @@
-"""Speculation and running ahead must change nothing but the time."""
+"""Speculation and asynchronous scheduling must change nothing but the time."""
 
 from unittest import mock
 
@@ -9,40 +9,40 @@ from callwright.serve.engine import Request
 from callwright.serve.engine.speculative.ngram_proposer import NgramProposer
 
 
-def check_guessing(engine, requests):
-    """With guesses from the true replies, in which every fifth token is wrong.
+def check_speculation(engine, requests):
+    """With draft tokens from the true replies, in which every fifth token is wrong.
 
     Once with each step waiting for the last, and once with the next step given ahead.
     """
     with mock.patch.object(engine._speculator, "mode", "off"):
         plain, wholes, after_plain = run_and_follow_up(engine, requests)
 
-    def guess(_, tokens, unverified):
+    def propose(_, tokens, in_flight):
         whole = next(one for one in wholes if one[: len(tokens)] == tokens)
-        skipped = 0 if unverified is None else min(len(unverified), -len(tokens) % 5) + 1
-        overlapped.append(bool(unverified))
-        guesses = [token + (place % 5 == 0) for place, token in enumerate(whole)]
-        return guesses[len(tokens) + skipped :][:15]
+        skipped = 0 if in_flight is None else min(len(in_flight), -len(tokens) % 5) + 1
+        overlapped.append(bool(in_flight))
+        drafts = [token + (place % 5 == 0) for place, token in enumerate(whole)]
+        return drafts[len(tokens) + skipped :][:15]
 
-    for runs_ahead in (False, True):
-        guessed, accepted, overlapped = engine.ledger.guessed, engine.ledger.accepted, []
+    for async_scheduling in (False, True):
+        drafted, accepted, overlapped = engine.speculation.drafted, engine.speculation.accepted, []
         with (
-            mock.patch.object(engine.ledger, "allows", return_value=True),
+            mock.patch.object(engine.speculation, "allows", return_value=True),
             mock.patch.object(engine._speculator, "mode", "lookup"),
-            mock.patch.object(engine._loop, "runs_ahead", runs_ahead),
-            mock.patch.object(NgramProposer, "guess", guess),
+            mock.patch.object(engine._loop, "async_scheduling", async_scheduling),
+            mock.patch.object(NgramProposer, "propose", propose),
         ):
             quick, _, after_quick = run_and_follow_up(engine, requests)
-        assert engine.ledger.guessed - guessed > engine.ledger.accepted - accepted > 10
-        assert (sum(overlapped) > 3) == runs_ahead
+        assert engine.speculation.drafted - drafted > engine.speculation.accepted - accepted > 10
+        assert (sum(overlapped) > 3) == async_scheduling
         assert_same_runs(quick, after_quick, plain, after_plain)
 
 
-def check_running_ahead(engine, requests):
+def check_async_scheduling(engine, requests):
     loop = engine._loop
     plain, _, after_plain = run_and_follow_up(engine, requests)
     with (
-        mock.patch.object(loop, "runs_ahead", True),
+        mock.patch.object(loop, "async_scheduling", True),
         mock.patch.object(engine._speculator, "mode", "off"),
         mock.patch.object(loop._runner, "forward", wraps=loop._runner.forward) as forward,
     ):

@@ -1,0 +1,143 @@
+"""Samples a step: a token for each request, and one more for each draft token that is accepted."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+
+from callwright.serve.engine.constraint import ConstraintState
+from callwright.serve.engine.sampler.masks import MaskWorkers
+from callwright.serve.engine.sampler.slot_sampler import SampleRow, SlotSampler
+from callwright.serve.engine.scheduler.scheduler import Chunk
+from callwright.serve.engine.sequence import SequenceState
+
+
+class PendingSample:
+    """One call of the sampler: `add` each sequence, `dispatch` them together, then `wait`."""
+
+    def __init__(self, sampler: SlotSampler) -> None:
+        self.sequences: list[SequenceState] = []
+        self.drafts: dict[int, Sequence[int]] = {}  # those being verified, by chunk
+        self._sampler = sampler
+        self._rows: dict[int, SampleRow] = {}
+        self._rows_of: dict[SequenceState, list[int]] = {}
+
+    def add(self, seq: SequenceState, rows: list[int], drafts: Sequence[int]) -> None:
+        """`rows` index the logits. Draft tokens are verified as far as there are masks for them."""
+        self.sequences.append(seq)
+        try:
+            masks = seq.constraint.take_masks(drafts)
+        except Exception as error:  # a constraint is the caller's code
+            seq.fail(error)
+            return
+        self._rows_of[seq] = rows = rows[: len(masks)]
+        self.drafts[rows[0]] = drafts[: len(rows) - 1]
+        for depth, row in enumerate(rows):
+            draft = drafts[depth - 1] if depth else 0
+            self._rows[row] = SampleRow(seq.slot, masks[depth], depth, draft)
+
+    def dispatch(self, logits: jax.Array) -> None:
+        top = max((seq.request.top_logprobs for seq in self._rows_of), default=0)
+        self.feed, self._fetch = self._sampler.sample(logits, self._rows, top)
+
+    def wait(self) -> dict[int, int]:
+        """Append the tokens when they come. Returns how many drafts each chunk accepted."""
+        sampled, accepted = self._fetch(), {}
+        for seq, rows in self._rows_of.items():
+            chunk = rows[0]  # a chunk's first row of logits has the chunk's own index
+            own = [sampled[row] for row in rows if row in sampled]
+            accepted[chunk] = len(own) - 1
+            try:
+                for token, rest_of_span in own:
+                    seq.append_sampled(token, rest_of_span)
+            except Exception as error:  # a constraint is the caller's code
+                seq.fail(error)
+                accepted[chunk] = 0
+        return accepted
+
+
+class BatchSampler:
+    """A request whose grammar mask is late is deferred, so that it delays no other.
+
+    Its logits are kept, it sits out the next steps, and it is sampled alone when the mask comes.
+    """
+
+    def __init__(self, sampler: SlotSampler) -> None:
+        self._sampler, self._workers = sampler, MaskWorkers(sampler.slot_count)
+        self.deferred: dict[SequenceState, tuple[jax.Array, int]] = {}  # logits, and the row
+
+    @property
+    def blocked(self) -> list[SequenceState]:
+        """The deferred sequences whose masks have still not come."""
+        return [seq for seq in self.deferred if not seq.constraint.is_ready]
+
+    def pending_masks(self) -> list[Future[Any]]:
+        return [seq.constraint.pending for seq in self.deferred if seq.constraint.pending]
+
+    def forget(self, seq: SequenceState) -> None:
+        self.deferred.pop(seq, None)
+
+    def preempt(self, seq: SequenceState) -> None:
+        """Save its row. A processor's state may come from logits, so tokens cannot restore it."""
+        seq.saved_sampler_row = self._sampler.read(seq.slot)
+        self.forget(seq)
+
+    def prepare_slot(self, chunk: Chunk) -> None:
+        """Bring the sequence's row on the device up to date."""
+        seq, sampler = chunk.seq, self._sampler
+        if chunk.admitted:
+            params = dataclasses.replace(seq.request.sampling, spans=seq.constraint.spans)
+            row, seq.saved_sampler_row = seq.saved_sampler_row, None
+            sampler.fill(seq.slot, row or sampler.new_row(params, seq.seed, seq.request.prompt))
+        if seq.unobserved:
+            sampler.observe(seq.slot, seq.unobserved)
+            seq.unobserved.clear()
+
+    def start(
+        self, logits: jax.Array, chunks: Sequence[Chunk], drafts: Mapping[int, Sequence[int]]
+    ) -> PendingSample:
+        """`drafts` has the draft tokens to verify, for each chunk that is to be sampled."""
+        constrained = {row: one for row in drafts if (one := chunks[row].seq.constraint).matcher}
+        if constrained:
+            # A preempted request may still have a mask on the way, for other draft tokens.
+            drafts = {**drafts, **{row: () for row, one in constrained.items() if one.pending}}
+            self._compute_masks(constrained, drafts, logits)
+
+        sample, counts = PendingSample(self._sampler), (len(chunk.drafts) for chunk in chunks)
+        draft_rows = list(itertools.accumulate(counts, initial=len(chunks)))
+        for row, own in drafts.items():
+            if row in constrained and not constrained[row].is_ready:
+                self.deferred[chunks[row].seq] = logits, row
+            else:
+                rows = [row, *range(draft_rows[row], draft_rows[row] + len(own))]
+                sample.add(chunks[row].seq, rows, own)
+        sample.dispatch(logits)
+        return sample
+
+    def sample_deferred(self) -> list[SequenceState]:
+        """Sample each deferred sequence whose mask has come."""
+        ready = [seq for seq in self.deferred if seq.constraint.is_ready]
+        for seq in ready:
+            (logits, row), sample = self.deferred.pop(seq), PendingSample(self._sampler)
+            sample.add(seq, [row], ())
+            sample.dispatch(logits)
+            sample.wait()
+            seq.replay_count = 0
+        return ready
+
+    def _compute_masks(
+        self,
+        constraints: Mapping[int, ConstraintState],
+        drafts: Mapping[int, Sequence[int]],
+        logits: jax.Array,
+    ) -> None:
+        fresh = [row for row, constraint in constraints.items() if not constraint.pending]
+        tasks = [functools.partial(constraints[row].allowed_along, drafts[row]) for row in fresh]
+        for row, future in zip(fresh, self._workers.compute(tasks), strict=True):
+            constraints[row].pending = future
+        if not all(constraint.is_ready for constraint in constraints.values()):
+            logits.block_until_ready()  # until the logits exist, a slow mask costs nothing
