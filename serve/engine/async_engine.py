@@ -119,10 +119,10 @@ class AsyncEngine:
 
     def _step(self) -> None:
         running = self.engine.scheduler.running
-        before = [job.computed for job in running]
+        before = [seq.computed for seq in running]
         outputs = self.engine.step()
         # A prefill chunk gives no output, so computed tokens count as progress too.
-        if outputs or before != [job.computed for job in self.engine.scheduler.running]:
+        if outputs or before != [seq.computed for seq in self.engine.scheduler.running]:
             self._last_progress = time.monotonic()
         for output in outputs:
             if deliver := self._listeners.get(output.request_id):

@@ -86,7 +86,7 @@ class Engine:
             self.image_format,
         )
         self._speculator = Speculator(options.speculate, self.scheduler, runner)
-        self.speculation = self.ledger = self._speculator.policy
+        self.speculation = self._speculator.policy
         self._loop = StepLoop(self.scheduler, runner, sampler, self._speculator)
         self._ids = itertools.count()
 

@@ -19,7 +19,7 @@ from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twin
 from tests.model.stepping import load
 from tests.serve.families import checks
 from tests.serve.families.mtp import add_head, check_drafts
-from tests.serve.guessing import check_running_ahead
+from tests.serve.speculation import check_async_scheduling
 
 PROMPTS = [random_tokens(100, 1), random_tokens(1), random_tokens(37, 2)]
 
@@ -56,7 +56,7 @@ def test_a_mesh_matches_one_device(checkpoints, name, mesh):
     gap = np.abs(scores(engine) - on_one_device(checkpoints[name])).max()
     print(f"{name} on {model.partition}: the largest gap is {gap:.1e}")
     assert gap < 1e-3
-    check_running_ahead(engine, [checks.request(PROMPTS[2], max_tokens=20)])
+    check_async_scheduling(engine, [checks.request(PROMPTS[2], max_tokens=20)])
     for device in jax.devices():
         held = (one for array in jax.tree.leaves(model) for one in array.addressable_shards)
         assert sum(one.data.nbytes for one in held if one.device == device) == bytes_per_device(

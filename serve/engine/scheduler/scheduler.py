@@ -62,11 +62,11 @@ class Scheduler:
 
         `is_ready` says whether a sequence can run from a position. If not, others overtake it.
         """
-        self.pool = BlockManager(page_count)
+        self.blocks = BlockManager(page_count)
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []  # oldest first
         self.preemptions = 0
-        self._prefixes = PrefixCache(self.pool, page_size, snapshots)
+        self._prefixes = PrefixCache(self.blocks, page_size, snapshots)
         self._is_recurrent = snapshots is not None
         self._is_ready, self._on_preempt = is_ready, on_preempt
         self._page_size, self._step_tokens, self._max_batch = page_size, step_tokens, max_batch
@@ -112,7 +112,7 @@ class Scheduler:
         """Give a sequence pages for so many tokens, if that preempts no other."""
         if len(seq.pages) * self._page_size >= length:
             return True
-        seq.pages.extend(self.pool.acquire(self._pages_for(length) - len(seq.pages)) or ())
+        seq.pages.extend(self.blocks.acquire(self._pages_for(length) - len(seq.pages)) or ())
         return len(seq.pages) * self._page_size >= length
 
     def schedule_next(
@@ -200,7 +200,7 @@ class Scheduler:
             return None, None
         seq, hit = found
         # Pages for the whole prompt are taken at once, so that prefills never preempt each other.
-        pages = self.pool.acquire(self._pages_for(len(seq.tokens)) - len(hit.pages), hit.pages)
+        pages = self.blocks.acquire(self._pages_for(len(seq.tokens)) - len(hit.pages), hit.pages)
         if pages is None:
             return None, None
         seq.pages, seq.computed = array("i", pages), len(hit.pages) * self._page_size
@@ -214,7 +214,7 @@ class Scheduler:
 
     def _release(self, seq: SequenceState) -> None:
         self.running.remove(seq)
-        self.pool.release(seq.pages)
+        self.blocks.release(seq.pages)
         self._free_slots.append(seq.slot)
         seq.pages, seq.computed, seq.slot = array("i"), 0, -1
         seq.image_features.clear()

@@ -20,10 +20,6 @@ class SpeculationPolicy:
         self._plain_seconds: dict[int, float] = {}  # by the number of requests in the step
         self._credit = 0.0
 
-    @property
-    def guessed(self) -> int:
-        return self.drafted
-
     def allows(self, requests: int) -> bool:
         return self._credit > 0 and requests in self._plain_seconds
 

@@ -185,8 +185,8 @@ def test_real_events_flow_while_a_request_waits_and_a_failure_ends_them(
 
     def stall_then_fail():
         assert released.wait(60)
-        for generation in engine._loop.generations.values():
-            generation.error = "it broke"
+        for seq in engine._loop.sequences.values():
+            seq.error = RuntimeError("it broke")
         return step()
 
     monkeypatch.setattr(engine, "step", stall_then_fail)

@@ -11,9 +11,9 @@ from callwright.model.checkpoint.files import Checkpoint
 from callwright.sampling import SamplingParams
 from callwright.serve.engine import Request
 from callwright.serve.engine.defaults import end_tokens
-from callwright.serve.engine.request_state import RequestState
+from callwright.serve.engine.sequence import SequenceState
 from callwright.serve.engine.sampler.programs import SamplerPrograms
-from callwright.serve.engine.sampler.slot_sampler import Order, SlotSampler
+from callwright.serve.engine.sampler.slot_sampler import SampleRow, SlotSampler
 from callwright.serve.prompts import Conversation, Message, PromptBuilder
 from callwright.serve.tokenizer import tokenizer_of
 from callwright.toolcalls.events import Parsed
@@ -74,19 +74,19 @@ class Rig:
             constraint=prompt.constraint,
             logprobs=False,
         )
-        generation = RequestState(0, request, 10**6, self.tokenizer, self._end_tokens)
-        generation.begin(params.spans)
-        params = dataclasses.replace(params, spans=generation.steering.spans)
+        seq = SequenceState(0, request, 10**6, self.tokenizer, self._end_tokens)
+        seq.start(params.spans)
+        params = dataclasses.replace(params, spans=seq.constraint.spans)
         self._sampler.fill(0, self._sampler.new_row(params, params.seed, []))
         steps = 0
-        while generation.wants_more:
-            self._sampler.observe(0, generation.unobserved)
-            generation.unobserved.clear()
-            orders = {0: Order(0, *generation.steering.allowed_along(()))}
+        while seq.is_generating:
+            self._sampler.observe(0, seq.unobserved)
+            seq.unobserved.clear()
+            orders = {0: SampleRow(0, *seq.constraint.allowed_along(()))}
             _, fetch = self._sampler.sample(np.float32([logits()]), orders, 0)
-            generation.accept(*fetch()[0])
+            seq.append_sampled(*fetch()[0])
             steps += 1
-        output, parser = generation.report(), prompt.new_parser()
+        output, parser = seq.report(), prompt.new_parser()
         stopped = "length" if output.finish_reason == "length" else "eos"
         events = [*prompt.diagnostics, *parser.feed(output.text), *parser.finish(stopped)]
         return Reply(output.text, output.finish_reason, Parsed.of(events), output.tokens, steps)

@@ -118,7 +118,7 @@ def test_under_pressure_each_sequence_reads_only_its_own_past_and_every_page_ret
         ]:
             scheduler.remove(seq)
             del lengths[seq]
-    assert scheduler.pool.free_count == 8
+    assert scheduler.blocks.free_count == 8
     assert scheduler.preemptions > 0
 
 

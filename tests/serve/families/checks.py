@@ -13,7 +13,7 @@ from callwright.serve.prompts import Conversation, Message, Picture
 from tests.checkpoints import IMAGE_TOKEN, random_tokens, reference_model
 from tests.engines import start_engine
 from tests.scripted import SCRIPT
-from tests.serve.guessing import check_guessing, check_running_ahead
+from tests.serve.speculation import check_speculation, check_async_scheduling
 
 OPTIONS = {"dtype": "float32", "max_batch": 4, "step_tokens": 80, "image_tokens": 80}
 
@@ -55,16 +55,16 @@ def check_text(engine):
     outputs = [*engine.generate(mixed), *(engine.generate([one])[0] for one in hits)]
     assert [one.cached_tokens for one in outputs[3::2]] == [144, 96]
     before = engine.scheduler.preemptions
-    spare = engine.scheduler.pool.acquire(engine.scheduler.pool.free_count - 25)
+    spare = engine.scheduler.blocks.acquire(engine.scheduler.blocks.free_count - 25)
     outputs += engine.generate(crowd)
-    engine.scheduler.pool.release(spare)
+    engine.scheduler.blocks.release(spare)
     assert engine.scheduler.preemptions > before
     gaps = [largest_gap(model, *pair) for pair in zip(mixed + hits + crowd, outputs, strict=True)]
     print(f"{engine.config.family}: the largest gap is {np.max(gaps):.1e}")
     assert np.max(gaps) < 1e-3, gaps
     pair = [request(random_tokens(9, n), n, max_tokens=30) for n in (40, 41)]
-    check_guessing(engine, pair)
-    check_running_ahead(engine, pair)
+    check_speculation(engine, pair)
+    check_async_scheduling(engine, pair)
 
 
 def noise(height, width, seed=0):

@@ -9,10 +9,10 @@ import transformers
 from callwright.model.mtp_draft import DRAFT_LENGTH
 from callwright.sampling import SamplingParams
 from callwright.serve.engine import Request
-from callwright.serve.engine.request_state import RequestState
+from callwright.serve.engine.sequence import SequenceState
 from tests.checkpoints import TOKENIZER_SIZE, edit_tensors, random_tokens, reference_model
 from tests.serve.families.checks import largest_gap
-from tests.serve.guessing import tokens_of
+from tests.serve.speculation import tokens_of
 
 
 class ReferenceHead(torch.nn.Module):
@@ -51,7 +51,7 @@ def add_head(folder):
     return model, head
 
 
-def check_drafts(engine, model, head, *, runs_ahead=False):
+def check_drafts(engine, model, head, *, async_scheduling=False):
     """Replies are scripted to accept most draft tokens, and each draft is held to the reference."""
 
     def agreeable(prompt):
@@ -61,25 +61,25 @@ def check_drafts(engine, model, head, *, runs_ahead=False):
         sampling = SamplingParams(processors={"script": {"tokens": tokens[len(prompt) :]}})
         return Request(prompt, sampling=sampling, max_tokens=24, ignore_eos=True, top_logprobs=5)
 
-    def drafted(generation, original=RequestState.drafted):
-        if generation.draft:
-            drafts.append((list(generation.job.tokens), generation.draft))
-        return original(generation)
+    def drafted(seq, original=SequenceState.take_mtp_drafts):
+        if seq.mtp_drafts:
+            drafts.append((list(seq.tokens), seq.mtp_drafts))
+        return original(seq)
 
     long, drafts = random_tokens(100, 1), []
     rounds = [[agreeable(long), agreeable(random_tokens(5, 2))], [agreeable([*long, 8, 9])]]
-    accepted = engine.ledger.accepted
+    accepted = engine.speculation.accepted
     with (
-        mock.patch.object(engine.ledger, "allows", return_value=True),
-        mock.patch.object(RequestState, "drafted", drafted),
-        mock.patch.object(engine._loop, "runs_ahead", runs_ahead),
+        mock.patch.object(engine.speculation, "allows", return_value=True),
+        mock.patch.object(SequenceState, "take_mtp_drafts", drafted),
+        mock.patch.object(engine._loop, "async_scheduling", async_scheduling),
     ):
         pairs = [pair for one in rounds for pair in zip(one, engine.generate(one), strict=True)]
     assert pairs[-1][1].cached_tokens == 96
     for asked, output in pairs:
         assert tokens_of(output) == asked.sampling.processors["script"]["tokens"]
         assert largest_gap(model, asked, output) < 1e-3
-    assert engine.ledger.guessed > engine.ledger.accepted > accepted + 15
+    assert engine.speculation.drafted > engine.speculation.accepted > accepted + 15
     assert len(drafts) > 30
     for tokens, draft in drafts:
         on_its_page = min(DRAFT_LENGTH, 1 + -len(tokens) % engine.limits.page_size)

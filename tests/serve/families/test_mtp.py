@@ -22,9 +22,9 @@ def made(tmp_path_factory):
 def test_draft_tokens_match_the_reference_and_change_no_score(made):
     folder, *reference = made
     engine = start(folder, speculate="mtp", cache_tokens=1024)
-    for runs_ahead in (False, True):
-        engine.scheduler.pool.release(engine.scheduler.pool.acquire(engine.limits.page_count))
-        check_drafts(engine, *reference, runs_ahead=runs_ahead)
+    for async_scheduling in (False, True):
+        engine.scheduler.blocks.release(engine.scheduler.blocks.acquire(engine.limits.page_count))
+        check_drafts(engine, *reference, async_scheduling=async_scheduling)
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from callwright.serve.server_options import ServerOptions
 def engine(async_engine):
     yield async_engine.engine
     assert async_engine.engine.is_idle
-    assert async_engine.engine.scheduler.pool.free_count == async_engine.engine.limits.page_count
+    assert async_engine.engine.scheduler.blocks.free_count == async_engine.engine.limits.page_count
 
 
 @pytest.fixture(scope="session")
