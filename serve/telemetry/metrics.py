@@ -54,7 +54,11 @@ class _EngineCollector:
     engine: Engine
 
     def collect(self) -> Iterator[prometheus.Metric]:
-        scheduler, limits, speculation = self.engine.scheduler, self.engine.limits, self.engine.speculation
+        scheduler, limits, speculation = (
+            self.engine.scheduler,
+            self.engine.limits,
+            self.engine.speculation,
+        )
         held = limits.cache_tokens - scheduler.blocks.free_count * limits.page_size
         for name, meaning, value in (
             ("running_requests", "Requests in the running batch", len(scheduler.running)),
@@ -65,7 +69,11 @@ class _EngineCollector:
             yield GaugeMetricFamily(_PREFIX + name, meaning, value)
         for name, meaning, value in (
             ("preemptions", "Requests preempted for lack of KV cache", scheduler.preemptions),
-            ("guessed_tokens", "Draft tokens proposed for speculative decoding", speculation.drafted),
+            (
+                "guessed_tokens",
+                "Draft tokens proposed for speculative decoding",
+                speculation.drafted,
+            ),
             ("accepted_tokens", "Draft tokens that were accepted", speculation.accepted),
         ):
             yield CounterMetricFamily(_PREFIX + name, meaning, value)

@@ -80,8 +80,7 @@ class DeclaredTools:
         self,
         tool: Json | FunctionTool,
         namespace: str | None = None,
-        kind: ToolChoice = Literal["auto", "none", "required"] | NamedTool
-ToolKind = "function",
+        kind: ToolKind = "function",
         *,
         defer: bool = False,
     ) -> str:
@@ -156,8 +155,7 @@ ToolKind = "function",
             return matches[0] if len(matches) == 1 else name
         return self._names.get(_key(name, namespace), name)
 
-    def conversation_fields(
-self, choice: ToolChoice, allowed: Sequence[str] | None = None) -> Json:
+    def conversation_fields(self, choice: ToolChoice, allowed: Sequence[str] | None = None) -> Json:
         """The fields of a Conversation that describe its tools."""
         forced = [choice.name] if isinstance(choice, NamedTool) else allowed
         own = [name for name in forced or self._tools if name in self._tools]
