@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from callwright.sampling import SamplingParams
+from callwright.serve.api.chat.reader import ChatReader
 from callwright.serve.api.chat.request import ChatBody
 from callwright.serve.bench import agent
 from callwright.serve.cli.serve import DEFAULT_MODEL
@@ -38,7 +39,7 @@ def jobs(engine: Engine) -> dict[str, Callable[[], Job]]:
         tools[0]["function"]["description"] += f" ({salt})"
         job: Job = []
         for messages, length in agent.turns(salt):
-            conversation, _ = ChatBody(messages=messages, tools=tools).read()
+            conversation = ChatReader(ChatBody(messages=messages, tools=tools)).read()
             job.append(([prompts.tokens(conversation)], length))
         return job
 

@@ -1,4 +1,4 @@
-"""The main job on the fused Hopper kernels: a hybrid MoE, in the interpreter, behind the server."""
+"""A hybrid MoE on the fused Hopper kernels, in the interpreter, behind the server."""
 
 import json
 

@@ -9,6 +9,7 @@ import pytest
 import transformers
 
 from callwright.model.checkpoint.files import Checkpoint
+from callwright.serve.api.chat.reader import ChatReader
 from callwright.serve.api.chat.request import ChatBody
 from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.prompts.template import ChatTemplate
@@ -80,7 +81,7 @@ class Model:
 
     def prompt(self, *messages, **fields):
         body = ChatBody.model_validate({"messages": messages, "tools": TOOLS} | fields)
-        return self.builder.build(body.read()[0])
+        return self.builder.build(ChatReader(body).read())
 
     def text(self, *messages, **fields):
         return self.tokenizer.decode(self.prompt(*messages, **fields).tokens)
@@ -212,7 +213,7 @@ def test_a_malformed_call_in_the_history_is_shown_corrected(model):
         repair_history=False,
         auto_constraint=False,
     )
-    untouched = builder.build(ChatBody(messages=poisoned, tools=TOOLS).read()[0])
+    untouched = builder.build(ChatReader(ChatBody(messages=poisoned, tools=TOOLS)).read())
     assert broken in model.tokenizer.decode(untouched.tokens)
 
 

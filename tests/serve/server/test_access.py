@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from callwright.serve import server as server_module
-from callwright.serve.server_options import ServerOptions
+from callwright.serve.options import ServerOptions
 from tests.serve.server.clients import CHAT, ROUTES, ask, body_of
 from tests.servers import HTTP, metrics_of
 

@@ -10,7 +10,7 @@ import pytest
 
 from callwright.serve import server as server_module
 from callwright.serve.errors import StartupError
-from callwright.serve.server_options import ServerOptions
+from callwright.serve.options import ServerOptions
 from tests.serve.server.clients import (
     CHAT,
     MESSAGES,

@@ -11,7 +11,7 @@ import pytest
 
 from callwright.serve import limits
 from callwright.serve.api.chat.request import ChatBody
-from callwright.serve.api.completions.route import CompletionBody
+from callwright.serve.api.completions.request import CompletionBody
 from callwright.serve.api.messages.request import MessagesBody
 from callwright.serve.api.responses.request import ResponsesBody
 from callwright.serve.limits import LIMITS

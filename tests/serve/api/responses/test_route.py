@@ -5,10 +5,12 @@ import asyncio
 import openai
 import pytest
 
-from callwright.serve.api.responses.route import ResponsesReply
+from callwright.serve.api.responses.route import ResponsesHandler
 from callwright.serve.api.responses.store import ResponseStore
 from callwright.serve.api.service import Service
 from callwright.serve.prompts import PromptBuilder
+from callwright.serve.telemetry.metrics import Metrics
+from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import QWEN_XML
 from tests.serve.constraints.rig import required
@@ -256,12 +258,12 @@ def test_the_store_is_bounded_and_drops_what_was_used_longest_ago():
 def test_a_keep_alive_has_the_item_that_is_still_open(async_engine, script):
     script(f"On it.\n{calling('read')}")
     service = Service(async_engine, PromptBuilder(async_engine.engine.checkpoint), 0)
-    reply = ResponsesReply(service, {"input": "Hi", "tools": TOOLS})
+    reply = ResponsesHandler(service, RequestStats(Metrics()), {"input": "Hi", "tools": TOOLS})
 
     async def snapshots():
         return [
             reply.keep_alive()["response"]["output"]
-            async for event in reply.events()
+            async for event in reply.stream()
             if event["type"] == "response.output_text.delta"
         ]
 
