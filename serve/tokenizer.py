@@ -2,22 +2,17 @@
 
 import copy
 import functools
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import llguidance
 import numpy as np
 import tokenizers
 
-from callwright.model.checkpoint.files import Checkpoint, read_json
+from callwright.model.checkpoint.files import Checkpoint, read_text
 from callwright.model.errors import CheckpointError
 
-# `tokenizers` decodes only to text, which loses a token that is part of a character. Its byte-level
-# alphabet gives the bytes: a printable byte is its own letter, and the others follow in order.
-_ALPHABET = "".join(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))
-_BYTES = sorted(range(256), key=lambda byte: chr(byte) not in _ALPHABET)
-_BYTE_OF_LETTER = dict(zip(_ALPHABET, _BYTES, strict=True))
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -26,7 +21,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
         try:
-            self._backend = tokenizers.Tokenizer.from_str(json.dumps(read_json(path)))
+            self._backend = tokenizers.Tokenizer.from_str(read_text(path))
         except Exception as error:  # the library raises bare Exceptions
             raise CheckpointError(f"cannot read the tokenizer {path}: {error}") from error
         self._backend.no_truncation()
@@ -65,13 +60,13 @@ class Tokenizer:
             return str(self._added[token].content).encode()
         if (piece := self._backend.id_to_token(token)) is None:
             return b""
-        if self._is_byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
-            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
         if match := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(match[1])
+        text: str = self._backend.decode([token])
+        if self._is_byte_level:
+            return _byte_level_bytes(piece) if "\ufffd" in text else text.encode()
         # SentencePiece decoders strip a leading space, so decode the token in second position.
-        alone = self._backend.decode([token])
-        return str(self._backend.decode([token, token])[len(alone) :]).encode()
+        return str(self._backend.decode([token, token])[len(text) :]).encode()
 
     def token_label(self, token: int) -> str:
         """A token's text, or a unique label if it has no text or only part of a character."""
@@ -99,6 +94,17 @@ def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
 def without_surrogates(text: str) -> str:
     """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def _byte_level_bytes(piece: str) -> bytes:
+    """`tokenizers` decodes only to text, so llguidance decodes a token that splits a character.
+
+    It gets a vocabulary of this one token, since it takes seconds to index a real one.
+    """
+    padded = f"a{piece}"  # llguidance takes a leading 0xFF for the mark of a special token
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({padded: 0}, unk_token=padded))
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return llguidance.LLTokenizer(backend.to_str(), slices=[]).decode_bytes([0])[1:]
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

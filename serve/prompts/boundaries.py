@@ -18,7 +18,7 @@ def stable_prefix(text: str, render: Callable[[Sequence[Message]], str]) -> str:
     Templates drop earlier reasoning at that point. `render` renders with extra messages appended.
     """
     try:
-        return os.path.commonprefix([text, render(_NEXT_EXCHANGE)])
+        return os.path.commonprefix([text, render(_NEXT_EXCHANGE)])  # noqa: RUF071
     except RequestError:
         return ""
 

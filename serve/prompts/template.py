@@ -12,7 +12,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
-from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.files import Checkpoint, read_text
 from callwright.serve.errors import RequestError, StartupError
 
 
@@ -48,7 +48,7 @@ def template_source(checkpoint: Checkpoint, replacement: Path | None) -> str | N
     path = replacement or checkpoint.folder / "chat_template.jinja"
     if replacement or path.exists():
         try:
-            return path.read_text("utf-8-sig")
+            return read_text(path)
         except (OSError, UnicodeError) as error:
             raise StartupError(f"cannot read the chat template {path}: {error}") from error
     for name in ("tokenizer_config.json", "chat_template.json"):

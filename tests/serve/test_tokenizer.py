@@ -1,3 +1,5 @@
+import base64
+
 import pytest
 import tokenizers
 import transformers
@@ -14,6 +16,12 @@ def test_tokens_match_transformers_and_their_bytes_give_the_text_back(granite):
     assert tokens == transformers.AutoTokenizer.from_pretrained(granite).encode(TEXT)
     assert b"".join(map(ours.token_bytes, tokens)) == TEXT.encode()
     assert ours.decode(ours.encode("a\ud83db")) == "a\ufffdb"
+
+
+def test_every_qwen_token_has_the_bytes_that_tiktoken_lists(shared, qwen_tokenizer):
+    lines = (shared / "qwen" / "tokenizer" / "qwen.tiktoken").read_text().splitlines()
+    listed = [base64.b64decode(line.split()[0]) for line in lines]
+    assert list(map(Tokenizer(qwen_tokenizer).token_bytes, range(len(listed)))) == listed
 
 
 def test_a_tokenizer_that_is_not_byte_level_keeps_its_spaces_and_bytes(tmp_path):

@@ -44,8 +44,3 @@ class ChatBody(CompletionFields, ConversationFields):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     reasoning_effort: Effort | None = None
     continue_final_message: bool | None = None
-
-    def read(self) -> tuple[Any, None]:
-        from callwright.serve.api.chat.reader import ChatReader
-
-        return ChatReader(self).read(), None

@@ -49,44 +49,58 @@ def parse_body(request: Request, data: bytes) -> Json:
     # Count the values before building them, since a body of empty lists could take gigabytes.
     marks = sum(data.count(mark) for mark in b",[{")
     check_limit("json_values", marks, "the number of commas and brackets in the body")
-    charset = _legacy_charset(request.headers.get("content-type", ""))
+    encoding, fault = _encoding(request.headers.get("content-type", ""), data), None
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # Parse the body all the same, to name the field that holds the bad byte.
+        text = data.decode(encoding, "replace")
+        fault = f"is not valid {error.encoding.upper()}, at byte {error.start}"
     try:
         value = json.loads(
-            data.decode(charset) if charset else data,
+            text,
             parse_int=lambda digits: int(digits) if len(digits) <= _MAX_DIGITS else math.inf,
             object_hook=lambda fields: fields,  # a Python callback lets other threads take the GIL
         )
     except RecursionError as error:
         raise over_limit("json_depth", "the nesting in the body") from error
-    except UnicodeDecodeError as error:
-        message = f"the body is not valid {error.encoding.upper()}, at byte {error.start}"
-        raise RequestError(message) from error
     except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from error
+        raise _refusal((), fault or f"is not valid JSON: {error}") from error
     if not isinstance(value, dict):
-        raise RequestError("the body must be a JSON object")
-    return dict(_checked(value, ()))
+        raise _refusal((), "must be a JSON object")
+    return dict(_checked(value, (), fault))
 
 
-def _legacy_charset(content_type: str) -> str | None:
-    header = email.message.Message()
+def _encoding(content_type: str, data: bytes) -> str:
+    """A byte-order mark overrides the declared charset, as it does in browsers."""
+    header, encoding = email.message.Message(), json.detect_encoding(data)
     header["content-type"] = content_type
     with contextlib.suppress(LookupError, ValueError):
-        if (name := codecs.lookup(header.get_content_charset("utf-8")).name) in _LEGACY_CHARSETS:
-            return name
-    return None
+        declared = codecs.lookup(header.get_content_charset("utf-8")).name
+        if encoding == "utf-8" and declared in _LEGACY_CHARSETS:
+            return declared
+    return encoding
 
 
-def _checked(value: Any, at: Location) -> Any:
+def _checked(value: Any, at: Location, decoding_fault: str | None) -> Any:
     if isinstance(value, str):
+        if decoding_fault and "\ufffd" in value:
+            raise _refusal(at, decoding_fault)
         return without_surrogates(value)
     if isinstance(value, float) and not math.isfinite(value):
-        path = field_path("", at)
-        raise RequestError(f"{path or 'the body'} is not a finite number", param=path or None)
+        raise _refusal(at, "is not a finite number")
     if not isinstance(value, dict | list):
         return value
     if len(at) >= LIMITS.json_depth:
         raise over_limit("json_depth", f"the nesting in {at[0]}", str(at[0]))
     if isinstance(value, list):
-        return [_checked(item, (*at, index)) for index, item in enumerate(value)]
-    return {without_surrogates(key): _checked(item, (*at, key)) for key, item in value.items()}
+        return [_checked(item, (*at, index), decoding_fault) for index, item in enumerate(value)]
+    return {
+        _checked(key, at, decoding_fault): _checked(item, (*at, key), decoding_fault)
+        for key, item in value.items()
+    }
+
+
+def _refusal(at: Location, fault: str) -> RequestError:
+    path = field_path("", at)
+    return RequestError(f"{path or 'the body'} {fault}", param=path or None)

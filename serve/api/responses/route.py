@@ -162,12 +162,3 @@ def _errors_name_input() -> Iterator[None]:
     except RequestError as error:
         error.param = "input" if error.param == "messages" else error.param
         raise
-
-
-class ResponsesReply(ResponsesHandler):
-    def __init__(self, service: Service, fields: Json) -> None:
-        from callwright.serve.telemetry.metrics import Metrics
-
-        super().__init__(service, RequestStats(Metrics()), fields)
-
-    events = ResponsesHandler.stream

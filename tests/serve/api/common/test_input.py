@@ -326,6 +326,8 @@ def test_every_encoding_gives_the_same_prompt(accept, submitted, engine, route):
         ("utf-8-sig", 'application/json;charset="utf-8"'),
         ("utf-16", "application/json; charset=utf-16"),
         ("latin-1", "application/json; charset=ISO-8859-1"),
+        ("utf-8-sig", "application/json; charset=ISO-8859-1"),
+        ("utf-16-le", "application/json; charset=windows-1252"),
     ):
         accept(route, text.encode(encoding), headers={"content-type": content_type})
         assert "café" in engine.tokenizer.decode(submitted[-1].prompt)

@@ -1,1 +1,0 @@
-from callwright.serve.options import ServerOptions as ServerOptions
