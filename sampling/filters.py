@@ -1,4 +1,8 @@
-"""Changes to logits [rows, vocabulary] that come before the draw."""
+"""Penalties, top-k, top-p (nucleus) and min-p, on logits [rows, vocabulary].
+
+The filters are exact, and never sort the vocabulary: each finds a threshold on the unnormalized
+probabilities (`probs`), and drops the tokens below it.
+"""
 
 import functools
 
@@ -11,7 +15,7 @@ from callwright.sampling.largest import largest
 from callwright.sampling.spans import Array
 from callwright.sampling.state import SamplerSettings, SamplerState
 
-_FEW = 64  # above the usual top-k of 20, 40 or 50
+_FEW = 64  # a top-k up to this takes the quick path; the usual ones are 20, 40 and 50
 _PATTERN_BITS = 30  # 1.0 is 0x3F800000
 _BITS_A_PASS = 6
 _BLOCKS = 32
@@ -27,44 +31,44 @@ def penalize(logits: jax.Array, state: SamplerState, settings: SamplerSettings) 
 
 
 def truncate(logits: jax.Array, settings: SamplerSettings) -> jax.Array:
-    """Apply top-k, top-p and min-p to logits whose largest is 0. Tokens tied at a cut all stay."""
-    odds, few = jnp.exp(logits), min(_FEW, logits.shape[1])
+    """Apply top-k, top-p and min-p to logits whose largest is 0. Ties at a threshold all stay."""
+    probs, few = jnp.exp(logits), min(_FEW, logits.shape[1])
     is_cut = (settings.temperature > 0) & ((settings.top_k > 0) | (settings.top_p < 1))
     is_short = (settings.top_k > 0) & (settings.top_k <= few)
     cuts = lax.cond(
         (is_short | ~is_cut).all(),
-        lambda: _cut_among_largest(odds, few, settings),
-        lambda: _cut_by_search(odds, settings),
+        lambda: _cut_among_largest(probs, few, settings),
+        lambda: _cut_by_search(probs, settings),
     )
     least = jnp.maximum(jnp.where(is_cut, cuts, 0), settings.min_p)
-    return jnp.where((odds > 0) & (odds >= least[:, None]), logits, -jnp.inf)
+    return jnp.where((probs > 0) & (probs >= least[:, None]), logits, -jnp.inf)
 
 
-def _cut_among_largest(odds: jax.Array, count: int, settings: SamplerSettings) -> jax.Array:
-    """The least odds to keep, for rows whose top-k is at most `count`."""
-    top, _ = largest(odds, count)
+def _cut_among_largest(probs: jax.Array, count: int, settings: SamplerSettings) -> jax.Array:
+    """The thresholds [rows], for rows whose top-k is at most `count`."""
+    top, _ = largest(probs, count)
     kth = jnp.where(jnp.arange(count) < settings.top_k[:, None], top, 1).min(-1)
     # Summed over the whole row, since tokens that tie with the k-th may lie beyond `top`.
-    quota = settings.top_p * jnp.where(odds >= kth[:, None], odds, 0).sum(-1)
+    quota = settings.top_p * jnp.where(probs >= kth[:, None], probs, 0).sum(-1)
     kept = jnp.where(top[:, None] >= top[:, :, None], top[:, None], 0).sum(-1)
     suffices = (kept >= quota[:, None]) & (settings.top_p < 1)[:, None]
     return jnp.maximum(kth, jnp.where(suffices, top, 0).max(-1))
 
 
-def _cut_by_search(odds: jax.Array, settings: SamplerSettings) -> jax.Array:
-    kth = jnp.where(settings.top_k > 0, _highest_cut(odds, jnp.ones_like(odds), settings.top_k), 0)
-    kept = jnp.where(odds >= kth[:, None], odds, 0)
-    by_mass = _highest_cut(odds, kept, settings.top_p * kept.sum(-1))
+def _cut_by_search(probs: jax.Array, settings: SamplerSettings) -> jax.Array:
+    kth = jnp.where(settings.top_k > 0, _threshold(probs, jnp.ones_like(probs), settings.top_k), 0)
+    kept = jnp.where(probs >= kth[:, None], probs, 0)
+    by_mass = _threshold(probs, kept, settings.top_p * kept.sum(-1))
     return jnp.maximum(kth, jnp.where(settings.top_p < 1, by_mass, 0))
 
 
-def _highest_cut(odds: jax.Array, weights: jax.Array, quota: Array) -> jax.Array:
-    """The highest odds at and above which the weights add up to the quota.
+def _threshold(probs: jax.Array, weights: jax.Array, quota: Array) -> jax.Array:
+    """The highest threshold such that the weights of the tokens it keeps add up to the quota.
 
-    Floats in [0, 1] order like their bit patterns, so the cut is found exactly, some bits at a
-    time. A pass costs a CPU its comparisons, and an accelerator its launch.
+    This is a radix search, since floats in [0, 1] order like their bit patterns. A CPU pays for
+    comparisons, so it takes one bit a pass. An accelerator pays for launches, so it takes six.
     """
-    narrowed = functools.partial(_narrowed, odds, weights, quota)
+    narrowed = functools.partial(_narrowed, probs, weights, quota)
 
     def bit_by_bit(cut: jax.Array) -> jax.Array:
         rises = 1 << jnp.arange(_PATTERN_BITS)[::-1, None]
@@ -76,22 +80,22 @@ def _highest_cut(odds: jax.Array, weights: jax.Array, quota: Array) -> jax.Array
         return cut
 
     cut = lax.platform_dependent(
-        jnp.zeros(len(odds), jnp.int32), cpu=bit_by_bit, default=in_few_passes
+        jnp.zeros(len(probs), jnp.int32), cpu=bit_by_bit, default=in_few_passes
     )
     return lax.bitcast_convert_type(cut, jnp.float32)
 
 
 @functools.partial(jax.jit, static_argnums=5)  # so that the passes share one trace
 def _narrowed(
-    odds: jax.Array, weights: jax.Array, quota: Array, cut: jax.Array, rises: Array, blocks: int
+    probs: jax.Array, weights: jax.Array, quota: Array, cut: jax.Array, rises: Array, blocks: int
 ) -> jax.Array:
-    """The cut's bit pattern, raised by the highest of the rises that still keeps the quota."""
-    rows, size = odds.shape
+    """One pass: raise the bit pattern `cut` by the largest of `rises` that keeps the quota."""
+    rows, size = probs.shape
     patterns, own = (
         jnp.pad(one, [(0, 0), (0, -size % blocks)]).reshape(rows, blocks, 1, -1)
-        for one in (lax.bitcast_convert_type(odds, jnp.int32), weights)
+        for one in (lax.bitcast_convert_type(probs, jnp.int32), weights)
     )
     sums = jnp.where(patterns - rises[:, None] >= cut[:, None, None, None], own, 0).sum(-1)
-    # Written out, this sum joins the next line's kernel: two launches a pass, not four.
+    # Unrolled, this sum fuses with the next line: two launches a pass, not four.
     kept = functools.reduce(jnp.add, jnp.unstack(sums, axis=1))
     return (cut[:, None] + rises * ((kept >= quota[:, None]) & (kept > 0))).max(-1)

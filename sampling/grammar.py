@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import llguidance
 import numpy as np
 
-# Sets of tokens that llguidance allows wholesale where it can prove that all would pass. Its own
-# sets include `<`, which an XML value watches for, so none of them would ever apply there.
+# A slice is a set of tokens that llguidance allows at once, where it can prove that all would pass.
+# Its default slices include `<`, which may end an XML value, so they would never apply inside one.
 _PLAIN = r'[^"\\<\x00-\x1F\x7F]'
 _SLICES = [r"[ \n\r\t]+", _PLAIN + "{1,10}", _PLAIN + "{1,30}", _PLAIN + "+"]
 _LIMITS = llguidance.LLParserLimits(step_lexer_fuel=2_000_000, verbose_errors=False)
@@ -72,7 +72,7 @@ class Vocabulary:
 
 
 class Matcher:
-    """A place in a grammar."""
+    """A position in a compiled grammar, which advances token by token."""
 
     def __init__(self, backend: llguidance.LLMatcher) -> None:
         self._backend = backend
@@ -96,7 +96,7 @@ class Matcher:
         return words
 
     def fixed_tokens(self) -> list[int]:
-        """What must come next, less a tail that a longer token could still cover."""
+        """The tokens that must come next (jump-forward decoding)."""
         tokens = self._backend.compute_ff_tokens()
         self._check()
         return tokens

@@ -1,4 +1,4 @@
-"""Token masks, packed 32 tokens a word with the lowest id in the lowest bit."""
+"""Token masks, packed 32 tokens to a uint32, with the lowest id in the lowest bit."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -14,21 +14,21 @@ from callwright.sampling.spans import Array, fire
 from callwright.sampling.state import SamplerSettings, SamplerState
 
 
-class Choice(NamedTuple):
+class Drawn(NamedTuple):
     tokens: jax.Array  # [rows, MAX_SPAN_TOKENS] the token that was drawn, or a span
-    length: jax.Array
-    is_span: jax.Array
-    has_failed: jax.Array  # the logits had a NaN, or left no token to draw
+    length: jax.Array  # [rows]
+    is_span: jax.Array  # [rows]
+    has_failed: jax.Array  # [rows] the logits had a NaN, or left no token to draw
 
 
 def sample(
-    logits: jax.Array,
+    logits: jax.Array,  # [rows, vocabulary]
     state: SamplerState,
     settings: SamplerSettings,
     mask: Mask,
     processors: Sequence[Processor] = (),
-) -> tuple[Choice, SamplerState]:
-    """Choose what follows logits [rows, vocabulary].
+) -> tuple[Drawn, SamplerState]:
+    """Draw the next token of each row, or the span that takes its place.
 
     The new state includes a drawn token. It does not include a span: as with any injected text,
     `observe` adds that once the constraint has read it.
@@ -46,7 +46,7 @@ def constrain(
 
 
 def process(
-    logits: jax.Array,
+    logits: jax.Array,  # [rows, vocabulary]
     states: dict[str, Any],
     settings: SamplerSettings,
     processors: Sequence[Processor],
@@ -62,12 +62,12 @@ def process(
 
 
 def choose(
-    logits: jax.Array,
+    logits: jax.Array,  # [rows, vocabulary]
     state: SamplerState,
     settings: SamplerSettings,
     mask: Mask,
     processors: Sequence[Processor],
-) -> tuple[Choice, SamplerState]:
+) -> tuple[Drawn, SamplerState]:
     """Draw from the final logits, and let a span take the token's place."""
     peaks = logits.max(-1)
     drawn = lax.cond(
@@ -79,7 +79,7 @@ def choose(
     is_end = (drawn[:, None] == settings.end_tokens).any(-1)
     span, spans = fire(settings.spans, state.spans, mask.spans, state.step, drawn, is_end)
     is_span, entry = span >= 0, (jnp.arange(len(logits)), span)
-    choice = Choice(
+    choice = Drawn(
         jnp.where(is_span[:, None], jnp.asarray(settings.spans.tokens)[entry], drawn[:, None]),
         jnp.where(is_span, jnp.asarray(settings.spans.length)[entry], 1),
         is_span,
@@ -92,11 +92,11 @@ def choose(
 def observe(
     state: SamplerState,
     settings: SamplerSettings,
-    tokens: Array,
-    counts: Array,
+    tokens: Array,  # [rows, any]
+    counts: Array,  # [rows]
     processors: Sequence[Processor] = (),
 ) -> SamplerState:
-    """Add injected tokens to the state: the first `counts` [rows] of `tokens` [rows, any]."""
+    """Add injected tokens to the state: the first `counts` of each row of `tokens`."""
 
     def add(index: jax.Array, state: SamplerState) -> SamplerState:
         column = jnp.asarray(tokens)[:, index]

@@ -64,7 +64,7 @@ class Span:
 
 
 class SpanTable(NamedTuple):
-    """[rows, MAX_SPANS]. An unused entry has no times to fire."""
+    """Each field is [rows, MAX_SPANS]. An unused entry has `times` 0."""
 
     tokens: Array  # [rows, MAX_SPANS, MAX_SPAN_TOKENS]
     length: Array
@@ -119,10 +119,10 @@ def make_span_state() -> SpanState:
 def fire(
     table: SpanTable,
     state: SpanState,
-    allowed: Array,
-    step: Array,
-    drawn: jax.Array,
-    is_end: jax.Array,
+    allowed: Array,  # [rows, MAX_SPANS]
+    step: Array,  # [rows]
+    drawn: jax.Array,  # [rows]
+    is_end: jax.Array,  # [rows]
 ) -> tuple[jax.Array, SpanState]:
     """The span that fires in each row, or -1, given the token that the row drew."""
     step = step[:, None]

@@ -1,8 +1,9 @@
 """Speculative decoding's verification: every draft token of every request, in one pass.
 
-A request has a row of logits for its last certain token and one for each draft token. Each row is
-sampled with the state and random key that it would have had if the drafts before it were right. It
-counts only if they were, so the tokens are those of plain decoding.
+A request has a row of logits for its last known token and one for each draft token. Each row is
+sampled with the state and random key that it would have had if the drafts before it were accepted.
+A draft is accepted if it equals the token drawn from the row before, so the output is exactly that
+of plain decoding.
 """
 
 from collections.abc import Sequence
@@ -14,14 +15,14 @@ from jax import lax
 
 from callwright.sampling.mask import Mask
 from callwright.sampling.processors import Processor, observe_token, select_rows
-from callwright.sampling.sampler import Choice, choose, constrain, process
+from callwright.sampling.sampler import Drawn, choose, constrain, process
 from callwright.sampling.state import SamplerSettings, SamplerState
 
 MAX_DRAFT_TOKENS = 15
 
 
-class Drafts(NamedTuple):
-    """[rows]."""
+class DraftRows(NamedTuple):
+    """Each field is [rows]."""
 
     request: jax.Array  # equal for the rows of one request
     depth: jax.Array  # how many draft tokens come before the row's logits
@@ -29,14 +30,14 @@ class Drafts(NamedTuple):
 
 
 def verify(
-    logits: jax.Array,
+    logits: jax.Array,  # [rows, vocabulary]
     state: SamplerState,
     settings: SamplerSettings,
     mask: Mask,
-    drafts: Drafts,
+    drafts: DraftRows,
     processors: Sequence[Processor] = (),
-) -> tuple[Choice, SamplerState, jax.Array, jax.Array]:
-    """As `sample`. Also which rows count, and which is the last of its request to count."""
+) -> tuple[Drawn, SamplerState, jax.Array, jax.Array]:
+    """As `sample`. Also returns which rows are accepted, and each request's last accepted row."""
     is_together, depth = drafts.request[:, None] == drafts.request, drafts.depth
     is_child = is_together & (depth[:, None] + 1 == depth)
     is_before = is_together & (depth[:, None] >= depth) & (depth > 0)
@@ -47,28 +48,28 @@ def verify(
 
     def process_depth(level: Any, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         (logits, states), is_due = carry, depth == level
-        is_heir = is_due & (depth > 0)
-        states = select_rows(is_heir, jax.tree.map(lambda part: part[parent], states), states)
+        inherits = is_due & (depth > 0)
+        states = select_rows(inherits, jax.tree.map(lambda part: part[parent], states), states)
         for one in processors:
             own = settings.processors[one.name]
-            states[one.name] = observe_token(one, states[one.name], drafts.token, own, is_heir)
+            states[one.name] = observe_token(one, states[one.name], drafts.token, own, inherits)
         return process(logits, states, settings, processors, is_due)
 
-    if processors:  # their state may come from the logits, so they alone go a depth at a time
+    if processors:  # their state may depend on the logits, so they run one depth at a time
         levels = min(len(logits), MAX_DRAFT_TOKENS + 1)
         logits, states = lax.fori_loop(0, levels, process_depth, (logits, state.processors))
         state = state._replace(processors=states)
     choice, state = choose(logits, state, settings, mask, processors)
 
-    is_refuted = (choice.is_span | choice.has_failed)[parent] | (
+    is_rejected = (choice.is_span | choice.has_failed)[parent] | (
         choice.tokens[parent, 0] != drafts.token
     )
-    counts = ~(is_before & is_refuted).any(1)
-    return choice, state, counts, counts & ~(is_child & counts).any(1)
+    is_accepted = ~(is_before & is_rejected).any(1)
+    return choice, state, is_accepted, is_accepted & ~(is_child & is_accepted).any(1)
 
 
 def _after_drafts(
-    state: SamplerState, settings: SamplerSettings, drafts: Drafts, is_before: jax.Array
+    state: SamplerState, settings: SamplerSettings, drafts: DraftRows, is_before: jax.Array
 ) -> SamplerState:
     rows, is_draft = jnp.arange(len(is_before))[:, None], drafts.depth > 0
     is_due = settings.spans.after == drafts.token[:, None]

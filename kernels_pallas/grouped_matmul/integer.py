@@ -1,8 +1,8 @@
 """int8 weights on a CPU, multiplied as integers and in place.
 
-A library's product must first widen the matrix, which for a few rows is most of its time. XLA
-vectorizes one pass that feeds several sums only if they are of integers. A prefill's many rows are
-rounded to 8 bits instead, which the library multiplies as they are.
+A float matmul must first convert the matrix, which for a few rows is most of its time. So in
+decoding, activations are quantized to 16 bits, and one vectorized pass over the matrix accumulates
+every row. In prefill they are quantized to 8 bits, for XLA's int8 matmul.
 """
 
 import jax

@@ -1,4 +1,4 @@
-"""A model that takes requests as token ids."""
+"""The inference engine: it loads a model, takes requests as token ids, and steps them."""
 
 import itertools
 from collections.abc import Sequence
@@ -58,8 +58,8 @@ class Engine:
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
         runner = ModelRunner(self.deployment, tables)
         shard, encoder = self.deployment.shard, self.deployment.encoder
-        words = config.vocabulary_size, shard.programs.logits_width, shard.logits_placement
-        programs = SamplerPrograms(limits.max_batch, *words, self.end_tokens, processors)
+        vocabulary = config.vocabulary_size, shard.programs.logits_width, shard.logits_placement
+        programs = SamplerPrograms(limits.max_batch, *vocabulary, self.end_tokens, processors)
         slots = SlotSampler(programs, known_tokens)
         # Every shape is dispatched before any is sampled, so that running overlaps with tracing.
         dummy = self._new_sequence(0, Request([0]))

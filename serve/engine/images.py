@@ -80,7 +80,7 @@ class ImageFormat:
         return min(rows, self.most_tokens) * side, min(columns, self.most_tokens) * side
 
     def expand(self, tokens: Sequence[int], images: Sequence[Image]) -> list[int]:
-        """A template writes one token for an image, which must become one for each square."""
+        """A template writes one token for an image, which must become one for each merged patch."""
         is_image = np.equal(tokens, self.vision.image_token)
         if is_image.sum() != len(images):
             raise RequestError("the chat template does not show every image", param="messages")
@@ -89,7 +89,7 @@ class ImageFormat:
         return list(np.repeat(tokens, repeats).tolist())
 
     def place(self, images: Sequence[Image], prompt: Sequence[int]) -> list[PlacedImage]:
-        """Each image takes the next run of image tokens, with one for each of its squares."""
+        """Each image takes the next run of image tokens, with one for each merged patch."""
         placed: list[PlacedImage] = []
         marks, side = np.flatnonzero(np.equal(prompt, self.vision.image_token)), self.token_side
         for image in images:
@@ -136,7 +136,7 @@ def image_format(checkpoint: Checkpoint, options: EngineOptions) -> ImageFormat 
 
 
 def coordinates(images: Sequence[PlacedImage], start: int, end: int) -> np.ndarray:
-    """[3, end - start]. An image is one moment; the text after it goes on from its far corner."""
+    """[3, end - start]. M-RoPE positions (time, row, column), as Qwen-VL defines them."""
     positions = np.arange(start, end)
     result, shift = np.tile(positions, (3, 1)), 0
     for image in images:

@@ -98,13 +98,13 @@ def test_truncation_keeps_what_transformers_keeps():
 
 def released_truncation(logits, top_k, top_p, min_p):
     """What the first release kept, by its definition, in float64."""
-    odds = np.exp(logits).astype(np.float64)
+    probs = np.exp(logits).astype(np.float64)
     if top_k:
-        odds = np.where(odds >= np.sort(odds)[-top_k], odds, 0)
+        probs = np.where(probs >= np.sort(probs)[-top_k], probs, 0)
     if top_p < 1:
-        ranked = np.sort(odds)[::-1]
-        odds = np.where(odds >= ranked[np.argmax(ranked.cumsum() >= top_p * odds.sum())], odds, 0)
-    return (odds > 0) & (odds >= min_p)
+        ranked = np.sort(probs)[::-1]
+        probs = np.where(probs >= ranked[np.argmax(ranked.cumsum() >= top_p * probs.sum())], probs, 0)
+    return (probs > 0) & (probs >= min_p)
 
 
 @pytest.mark.parametrize("search", ["cpu", "default"])

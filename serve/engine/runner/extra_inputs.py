@@ -19,7 +19,7 @@ def feature_shape(config: ModelConfig, bucket: int) -> tuple[int, int, int] | No
 
 
 def pack_features(chunks: Sequence[Chunk], bucket: int) -> np.ndarray | None:
-    """None with no image: zeros that stay on the device take its place."""
+    """Image features by token. None if the step has no image; the worker then uses zeros."""
     features, offset = None, 0
     for chunk in chunks:
         for placed in chunk.seq.images:
@@ -39,7 +39,7 @@ def pack_features(chunks: Sequence[Chunk], bucket: int) -> np.ndarray | None:
 def pack_ngrams(
     chunks: Sequence[Chunk], tables: Sequence[NgramTable], bucket: int, feed: Any
 ) -> np.ndarray:
-    """`feed` is on the host, if any chunk needs it."""
+    """[tables, tokens, size]. `feed` is a NumPy array, if any chunk needs it."""
     windows = []
     for row, chunk in enumerate(chunks):
         past = chunk.seq.tokens[max(chunk.start - _LONGEST_NGRAM, 0) : chunk.start]

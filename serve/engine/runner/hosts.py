@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 
 class Hosts:
-    """As built, it is one host by itself. `joined` gives the others."""
+    """By default, a single host. `joined` makes one that is connected to the others."""
 
     def __init__(
         self, peers: dict[int, Connection] | None = None, index: int = 0, count: int = 1
@@ -131,8 +131,8 @@ def joined(options: HostOptions) -> Iterator[Hosts]:
     is_local = _split(address)[0] in _LOOPBACK if address else False
     # Otherwise JAX takes SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
-    # Hosts reach a step by different calls. With those in its debug data, it would differ between
-    # them, and their collectives would never meet.
+    # Hosts trace a step from different call stacks. With those in its debug data, the compiled
+    # step would differ between hosts, and their collectives would never match.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     try:
         jax.distributed.initialize(
@@ -148,10 +148,10 @@ def joined(options: HostOptions) -> Iterator[Hosts]:
     try:
         host, port = _split(str(state.coordinator_address))
         index, count = state.process_id, state.num_processes
-        peers = _call(host, port + 1, index) if index else _answer(host, port + 1, count - 1)
+        peers = _connect(host, port + 1, index) if index else _accept(host, port + 1, count - 1)
         hosts = Hosts(peers, index, count)
         if jax.default_backend() == "cpu":
-            # There, a step from the cache also differs from the same step newly compiled.
+            # On a CPU, a cached step also differs from the same step newly compiled.
             jax.config.update("jax_enable_compilation_cache", False)
         yield hosts
     except BaseException as error:
@@ -161,7 +161,7 @@ def joined(options: HostOptions) -> Iterator[Hosts]:
     hosts.stop()
 
 
-def _call(host: str, port: int, index: int) -> dict[int, Connection]:
+def _connect(host: str, port: int, index: int) -> dict[int, Connection]:
     deadline = time.monotonic() + SILENCE_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(OSError):
@@ -172,16 +172,16 @@ def _call(host: str, port: int, index: int) -> dict[int, Connection]:
     raise StartupError(f"cannot reach the first host at {host} port {port}")
 
 
-def _answer(host: str, port: int, count: int) -> dict[int, Connection]:
+def _accept(host: str, port: int, count: int) -> dict[int, Connection]:
     peers: dict[int, Connection] = {}
     deadline, family = time.monotonic() + SILENCE_SECONDS, socket.getaddrinfo(host, port)[0][0]
     try:
-        with socket.create_server((host if host in _LOOPBACK else "", port), family=family) as door:
+        with socket.create_server((host if host in _LOOPBACK else "", port), family=family) as listener:
             while len(peers) < count:
-                door.settimeout(max(deadline - time.monotonic(), 0.001))
-                link, _ = door.accept()
+                listener.settimeout(max(deadline - time.monotonic(), 0.001))
+                link, _ = listener.accept()
                 link.settimeout(5)
-                with link, contextlib.suppress(OSError):  # a probe is no host
+                with link, contextlib.suppress(OSError):  # it may only be a health check
                     if (greeting := link.recv(len(_GREETING) + 4))[:-4] == _GREETING:
                         peers[int.from_bytes(greeting[-4:])] = _as_connection(link)
     except OSError as error:

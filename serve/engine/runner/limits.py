@@ -18,7 +18,7 @@ from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
 
 _CPU_CACHE_BYTES = 1 << 30
-_CPU_STATE_BYTES = 6 << 30  # what recurrent state takes its shares of
+_CPU_STATE_BYTES = 6 << 30  # stands in for free device memory, to size recurrent state
 _SNAPSHOTS_PER_REQUEST = 16
 _INTERPRETED_CACHE_TOKENS = 2048  # an interpreter copies the whole cache on every call
 _PLAIN_STEP_BYTES = 3 << 29  # for activations and logits
@@ -61,7 +61,7 @@ class EngineLimits:
 
 
 def step_reserve(config: ModelConfig) -> int:
-    """Bytes for a step of the default size. The compile tests hold real steps to this."""
+    """Scratch bytes for a step of the default size. A compile test checks real steps fit in it."""
     floats = 0  # for each token
     if delta := config.delta:
         floats += delta.heads * 4 * (delta.key_size + delta.value_size)
@@ -140,8 +140,8 @@ def plan_limits(
                 f"only {max(free, 0) / 2**30:.1f} GiB of device memory is left for the cache. Try "
                 "--quantize, or less for --cache-tokens, --max-batch or --snapshot-mib"
             )
-    most_usable = max_batch * pages_for(context)
-    page_count = pages_for(cache_tokens) if cache_tokens else min(page_count, most_usable)
+    usable = max_batch * pages_for(context)
+    page_count = pages_for(cache_tokens) if cache_tokens else min(page_count, usable)
 
     capacity = page_count * attention.page_size
     if capacity < context:

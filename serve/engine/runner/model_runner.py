@@ -13,7 +13,7 @@ from callwright.model.checkpoint.ngram_table import NgramTable
 from callwright.serve.engine.request import ScoredToken, scored_tokens
 from callwright.serve.engine.runner.deployment import Deployment
 from callwright.serve.engine.runner.extra_inputs import pack_features, pack_ngrams
-from callwright.serve.engine.runner.packing import FEED_WIDTH, NEWEST_PAGES, Packed
+from callwright.serve.engine.runner.packing import FEED_WIDTH, NEWEST_PAGES, PackedBatch
 from callwright.serve.engine.scheduler.scheduler import Chunk
 from callwright.serve.engine.sequence import SequenceState
 
@@ -51,16 +51,16 @@ class ModelRunner:
             self._prepare_slot(chunk)
         bucket = bucket or self._packer.bucket_for(chunks)
         features = pack_features(chunks, bucket) if self._packer.reads_images else None
-        packed = Packed(self._packer.pack(chunks, bucket), features)
+        packed = PackedBatch(self._packer.pack(chunks, bucket), features)
         if tables := self._ngram_tables:
-            # The table is in host memory, so this much of a step cannot overlap the last.
+            # The n-gram table is in host memory, so this waits for the last step's tokens.
             on_host = None if feed is None else np.asarray(feed)
             packed = packed._replace(ngrams=pack_ngrams(chunks, tables, bucket, on_host))
         logits, hidden = self._call("forward", packed, self._for_all_hosts(feed))
         return logits, hidden
 
     def draft(self, feed: Any, *, is_wanted: bool) -> jax.Array:
-        """Let the drafter read the last forward pass, and perhaps add its drafts to the feed."""
+        """Run the MTP head on the last forward pass. If wanted, its drafts are added to the feed."""
         drafted: jax.Array = self._call("draft", self._for_all_hosts(feed), is_wanted)
         return drafted
 

@@ -1,7 +1,8 @@
-"""A step as one array of integers, so that it takes one upload, and the `Batch` made from that.
+"""Packs a step into one array of integers, for one upload, and unpacks it into a `Batch`.
 
-With asynchronous scheduling the host packs a step before it knows what the last one sampled. Such
-a row is "fed": the device fills in its token, and skips the draft tokens that were rejected.
+With asynchronous scheduling, the host packs a step before it knows what the last one sampled. The
+sampler leaves that on the device in a small table, the feed. For a row that is fed from it, the
+device fills in the token, and skips the draft tokens that were rejected.
 """
 
 from collections.abc import Sequence
@@ -31,16 +32,16 @@ FEED_WIDTH = FIRST_DRAFT + DRAFT_LENGTH
 class _Row(NamedTuple):
     slot: Any
     start: Any
-    certain: Any
+    known: Any  # how many of its tokens are not drafts
     drafted: Any
-    in_flight: Any  # -1 unless it is fed
+    in_flight: Any  # the last step's draft tokens, if the row is fed, or -1
     next_token: Any  # of a prompt that goes on in a later step, or -1
     page_count: Any
     last_but_one_page: Any
     last_page: Any
 
 
-class Packed(NamedTuple):
+class PackedBatch(NamedTuple):
     """What `forward` is given. The last two are for the models that have such layers."""
 
     integers: Any
@@ -48,7 +49,7 @@ class Packed(NamedTuple):
     ngrams: Any = None
 
 
-class Unpacked(NamedTuple):
+class UnpackedBatch(NamedTuple):
     batch: Batch
     page_tables: jax.Array  # [slots, pages]
     page_counts: jax.Array  # [rows]
@@ -56,7 +57,7 @@ class Unpacked(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packer:
+class BatchPacker:
     limits: EngineLimits
     reads_images: bool
 
@@ -65,7 +66,7 @@ class Packer:
         return next(size for size in self.limits.buckets if size >= count)
 
     def pack(self, chunks: Sequence[Chunk], bucket: int) -> np.ndarray:
-        """Row i is chunk i, with logits for its last certain token. Those for drafts follow."""
+        """Row i is chunk i, with logits for its last known token. Those for drafts follow."""
         tokens: list[int] = []
         table: list[int] = []
         logit_rows = [value for row in range(len(chunks)) for value in (row, 0)]
@@ -86,13 +87,13 @@ class Packer:
         for section, values in zip(sections, (table, logit_rows, tokens), strict=False):
             packed[section.start : section.start + len(values)] = values
         if self.reads_images:
-            _pack_places(chunks, packed[sections[3]].reshape(4, bucket))
+            _pack_mrope(chunks, packed[sections[3]].reshape(4, bucket))
         return packed
 
     def size(self, bucket: int) -> int:
         return int(self._sections(bucket)[-1].stop)
 
-    def unpack(self, packed: Packed, page_tables: jax.Array, feed: jax.Array) -> Unpacked:
+    def unpack(self, packed: PackedBatch, page_tables: jax.Array, feed: jax.Array) -> UnpackedBatch:
         """On the device."""
         limits = self.limits
         bucket = next(size for size in limits.buckets if self.size(size) == len(packed.integers))
@@ -100,19 +101,19 @@ class Packer:
         count, is_recurrent = limits.rows_for(bucket), limits.snapshot_count is not None
         rows, feed = _Row(*table.reshape(count, -1).T), feed[:count]
 
-        # Recurrent state has not taken in the accepted tokens, so there they run again.
-        is_fed = (rows.in_flight >= 0) & (rows.certain > 0)
+        # Recurrent state is not updated by draft tokens, so the accepted ones run again.
+        is_fed = (rows.in_flight >= 0) & (rows.known > 0)
         accepted = jnp.where(is_fed, feed[:, ACCEPTED], 0)
-        certain = rows.certain + accepted * is_recurrent
+        known = rows.known + accepted * is_recurrent
         starts = rows.start + accepted * (not is_recurrent)
-        sizes, index = certain + rows.drafted, jnp.arange(bucket)
+        sizes, index = known + rows.drafted, jnp.arange(bucket)
         firsts = _sums_before(sizes)
         sequences = (index[:, None] >= firsts + sizes).sum(1, dtype=jnp.int32)
         row, is_real = jnp.minimum(sequences, count - 1), sequences < count
         offset = index - firsts[row]
-        depth = offset - (certain[row] - 1)
+        depth = offset - (known[row] - 1)
 
-        packed_sizes = rows.certain + rows.drafted + rows.in_flight.clip(0)
+        packed_sizes = rows.known + rows.drafted + rows.in_flight.clip(0)
         packed_offset = jnp.where(is_fed[row] & (depth >= 0), rows.in_flight[row] + depth, offset)
         source = jnp.minimum(_sums_before(packed_sizes)[row] + packed_offset, bucket - 1)
         tokens = tokens[source]
@@ -133,15 +134,15 @@ class Packer:
         batch = Batch(
             tokens,
             TokenLayout(sequences, positions, page_tables[rows.slot]),
-            (firsts + certain - 1)[logit_row] + logit_depth,
-            StateLayout(sequences, rows.slot, certain) if is_recurrent else None,
+            (firsts + known - 1)[logit_row] + logit_depth,
+            StateLayout(sequences, rows.slot, known) if is_recurrent else None,
             images,
             packed.ngrams,
         )
-        return Unpacked(batch, page_tables, rows.page_count, rows.next_token)
+        return UnpackedBatch(batch, page_tables, rows.page_count, rows.next_token)
 
     def _sections(self, bucket: int) -> list[slice]:
-        """Of the rows, the (row, depth) of each row of logits, the tokens, and their places."""
+        """The rows, the (row, depth) of each row of logits, the tokens, and M-RoPE positions."""
         rows = self.limits.rows_for(bucket)
         second = len(_Row._fields) * rows
         third = second + 2 * rows
@@ -150,7 +151,7 @@ class Packer:
         return [slice(0, second), slice(second, third), slice(third, fourth), slice(fourth, end)]
 
 
-def _pack_places(chunks: Sequence[Chunk], places: np.ndarray) -> None:
+def _pack_mrope(chunks: Sequence[Chunk], places: np.ndarray) -> None:
     """[4, tokens]: each M-RoPE coordinate less the position, and whether it is of an image."""
     first = 0
     for chunk in chunks:
@@ -163,6 +164,6 @@ def _pack_places(chunks: Sequence[Chunk], places: np.ndarray) -> None:
 
 
 def _sums_before(sizes: jax.Array) -> jax.Array:
-    """Unlike `cumsum`, it fuses with what reads it."""
+    """An exclusive `cumsum`, written so that XLA can fuse it with its consumers."""
     index = jnp.arange(len(sizes))
     return jnp.where(index[:, None] > index, sizes, 0).sum(1)

@@ -18,27 +18,27 @@ from callwright.sampling.logprobs import Logprobs, logprobs_of
 from callwright.serve.engine.runner import steps
 from callwright.serve.engine.runner.extra_inputs import feature_shape
 from callwright.serve.engine.runner.limits import EngineLimits
-from callwright.serve.engine.runner.packing import FEED_WIDTH, Packed, Packer
+from callwright.serve.engine.runner.packing import FEED_WIDTH, PackedBatch, BatchPacker
 
-WHOLE = PartitionSpec()
+REPLICATED = PartitionSpec()
 
 
 class ModelPrograms:
-    """The model's steps take its leaves, so that no call has to flatten it."""
+    """Each program takes the weights as a flat list, so that no call has to flatten the model."""
 
     def __init__(
         self, model: Transformer, kernels: Kernels, limits: EngineLimits, mesh: Mesh
     ) -> None:
         self.mesh, self._model, self._limits = mesh, model, limits
-        self.packer = packer = Packer(limits, reads_images=model.config.vision is not None)
+        self.packer = packer = BatchPacker(limits, reads_images=model.config.vision is not None)
         structure, cache = jax.tree.structure(model), cache_specs(model)
         weights = [partition_spec(one) for one in parameters_of(model).values()]
-        words = model.output_head.outputs
-        by_word = PartitionSpec(None, words.mesh_axes or None)
-        self.logits_width = words.held.size
-        # The sampler runs on one host, so there the others must send it their words.
+        vocabulary = model.output_head.outputs
+        by_vocabulary = PartitionSpec(None, vocabulary.mesh_axes or None)
+        self.logits_width = vocabulary.held.size
+        # The sampler runs on one host, so with several hosts the logits are all-gathered.
         is_one_host = len({device.process_index for device in mesh.devices.flat}) == 1
-        self.logits_placement = NamedSharding(mesh, by_word if is_one_host else WHOLE)
+        self.logits_placement = NamedSharding(mesh, by_vocabulary if is_one_host else REPLICATED)
 
         def flat(step: Callable[..., Any], **given: Any) -> Callable[..., Any]:
             @functools.wraps(step, updated=())
@@ -48,43 +48,43 @@ class ModelPrograms:
 
             return run
 
-        inputs = weights, cache, WHOLE, WHOLE, WHOLE
+        inputs = weights, cache, REPLICATED, REPLICATED, REPLICATED
         forward = shard_mapped(
-            flat(steps.forward, packer=packer), mesh, inputs, (by_word, WHOLE, cache, WHOLE)
+            flat(steps.forward, packer=packer), mesh, inputs, (by_vocabulary, REPLICATED, cache, REPLICATED)
         )
-        outputs = self.logits_placement.spec, WHOLE, cache, WHOLE
+        outputs = self.logits_placement.spec, REPLICATED, cache, REPLICATED
         self.forward = self._jit(forward, inputs, outputs, donated=[1, 2])
-        self.draft = self.on_each(
-            flat(steps.draft, packer=packer), (*inputs, WHOLE, WHOLE), (WHOLE, cache), donated=[1]
+        self.draft = self.jit_per_device(
+            flat(steps.draft, packer=packer), (*inputs, REPLICATED, REPLICATED), (REPLICATED, cache), donated=[1]
         )
-        logits = shard_mapped(flat(Transformer.own_logits), mesh, (weights, WHOLE), by_word)
+        logits = shard_mapped(flat(Transformer.own_logits), mesh, (weights, REPLICATED), by_vocabulary)
 
         def score(leaves: list[jax.Array], hidden: jax.Array, tokens: jax.Array) -> Logprobs:
-            """The log-probability of each token, after the hidden state beside it."""
+            """The log-probability of each token, given the hidden state that precedes it."""
             return logprobs_of(logits(leaves, hidden), tokens, with_top=True)
 
-        self.score = self._jit(score, (weights, WHOLE, WHOLE), WHOLE)
-        self.copy_slot = self.on_each(
-            copy_slot, (cache.recurrent, WHOLE, WHOLE), cache.recurrent, donated=[0]
+        self.score = self._jit(score, (weights, REPLICATED, REPLICATED), REPLICATED)
+        self.copy_slot = self.jit_per_device(
+            copy_slot, (cache.recurrent, REPLICATED, REPLICATED), cache.recurrent, donated=[0]
         )
-        self.set_page_table = self.on_each(steps.set_page_table, (WHOLE,) * 3, WHOLE, donated=[0])
+        self.set_page_table = self.jit_per_device(steps.set_page_table, (REPLICATED,) * 3, REPLICATED, donated=[0])
 
         def empty_state() -> Any:
-            """The cache, each slot's page table, and a feed for steps that take nothing from it."""
+            """The cache, each slot's page table, and a blank feed."""
             widths = limits.pages_per_sequence, FEED_WIDTH
             tables = (jnp.zeros((limits.max_batch, width), jnp.int32) for width in widths)
             return empty_cache(model, kernels, limits.page_count, limits.state_slots), *tables
 
-        self.empty_state = self.on_each(empty_state, (), (cache, WHOLE, WHOLE))
+        self.empty_state = self.jit_per_device(empty_state, (), (cache, REPLICATED, REPLICATED))
 
     def forward_operands(self, bucket: int) -> tuple[Any, ...]:
-        """Abstract."""
+        """The shapes and dtypes of `forward`'s arguments."""
         model = self._model
         shape: Any = jax.ShapeDtypeStruct
         parameters, ngrams = parameters_of(model).values(), model.config.ngrams
         weights = [shape(parts_together(one), one.get_value().dtype) for one in parameters]
         features = feature_shape(model.config, bucket)
-        packed = Packed(
+        packed = PackedBatch(
             shape((self.packer.size(bucket),), jnp.int32),
             features and shape(features, model.precision.dtype),
             ngrams and shape((len(ngrams.layers), bucket, ngrams.size), jnp.float32),
@@ -97,14 +97,14 @@ class ModelPrograms:
         hidden = jax.ShapeDtypeStruct((bucket, self._model.config.hidden_size), jnp.float32)
         return *operands, (feed, feed), hidden, jax.ShapeDtypeStruct((), jnp.bool_)
 
-    def on_each(
+    def jit_per_device(
         self,
         function: Callable[..., Any],
         in_specs: tuple[Any, ...],
         out_specs: Any,
         donated: Sequence[int] = (),
     ) -> Any:
-        """Jit a function of one device's part."""
+        """Jit a function that is written for one device's shard."""
         mapped = shard_mapped(function, self.mesh, in_specs, out_specs)
         return self._jit(mapped, in_specs, out_specs, donated)
 

@@ -7,20 +7,20 @@ from callwright.kernels_pallas.registry import Kernels
 from callwright.model import mtp_draft
 from callwright.model.cache.state import Cache
 from callwright.model.transformer import Transformer
-from callwright.serve.engine.runner.packing import ACCEPTED, FIRST_DRAFT, SAMPLED, Packed, Packer
+from callwright.serve.engine.runner.packing import ACCEPTED, FIRST_DRAFT, SAMPLED, PackedBatch, BatchPacker
 
 
 def forward(
     model: Transformer,
     cache: Cache,
-    page_tables: jax.Array,
-    packed: Packed,
-    feed: jax.Array,
+    page_tables: jax.Array,  # [slots, pages]
+    packed: PackedBatch,
+    feed: jax.Array,  # [slots, FEED_WIDTH]
     *,
     kernels: Kernels,
-    packer: Packer,
+    packer: BatchPacker,
 ) -> tuple[jax.Array, jax.Array, Cache, jax.Array]:
-    """Logits [rows, this device's words], every token's hidden state, and what it changes."""
+    """Returns logits [rows, vocabulary shard], hidden [tokens, hidden], cache and page tables."""
     batch, page_tables, *_ = packer.unpack(packed, page_tables, feed)
     hidden, cache = model(batch, cache, kernels)
     return model.own_logits(hidden[batch.logit_tokens], kernels), hidden, cache, page_tables
@@ -29,16 +29,20 @@ def forward(
 def draft(
     model: Transformer,
     cache: Cache,
-    page_tables: jax.Array,
-    packed: Packed,
+    page_tables: jax.Array,  # [slots, pages]
+    packed: PackedBatch,
     feeds: tuple[jax.Array, jax.Array],
-    hidden: jax.Array,
+    hidden: jax.Array,  # [tokens, hidden]
     is_wanted: jax.Array,
     *,
     kernels: Kernels,
-    packer: Packer,
+    packer: BatchPacker,
 ) -> tuple[jax.Array, Cache]:
-    """After `forward` and the sampler. Of the feeds that they took and gave, it fills the last."""
+    """Run the MTP head, after `forward` and the sampler.
+
+    `feeds` are the one that `forward` read and the one that the sampler wrote. Returns the second,
+    with the new draft tokens added.
+    """
     batch, _, page_counts, next_tokens = packer.unpack(packed, page_tables, feeds[0])
     rows, sequences = len(page_counts), batch.layout.sequences
     own, is_used = feeds[1][:rows], page_counts > 0

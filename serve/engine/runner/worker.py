@@ -13,24 +13,24 @@ from callwright.model.transformer import Transformer
 from callwright.sampling.logprobs import Logprobs
 from callwright.serve.engine.runner.extra_inputs import feature_shape
 from callwright.serve.engine.runner.limits import EngineLimits
-from callwright.serve.engine.runner.packing import Packed
-from callwright.serve.engine.runner.programs import WHOLE, ModelPrograms
+from callwright.serve.engine.runner.packing import PackedBatch
+from callwright.serve.engine.runner.programs import REPLICATED, ModelPrograms
 
 
 class Worker:
-    """With several hosts, results lie on this host's first device, and a feed is NumPy's."""
+    """With several hosts, it returns arrays on its first device, and takes a NumPy feed."""
 
     def __init__(
         self, model: Transformer, kernels: Kernels, limits: EngineLimits, mesh: Mesh
     ) -> None:
         self.programs = programs = ModelPrograms(model, kernels, limits, mesh)
-        self._weights, self._everywhere = jax.tree.leaves(model), NamedSharding(mesh, WHOLE)
+        self._weights, self._replicated = jax.tree.leaves(model), NamedSharding(mesh, REPLICATED)
         self._cache, self._page_tables, self._no_feed = programs.empty_state()
-        self._is_alone = self._everywhere.is_fully_addressable
-        self._last: tuple[Any, ...] = ()  # what the last step took, and its hidden states
+        self._is_single_host = self._replicated.is_fully_addressable
+        self._last: tuple[Any, ...] = ()  # the last step's inputs and hidden states, for MTP
         self._no_images = {
-            programs.packer.size(size): programs.on_each(
-                functools.partial(jnp.zeros, shape, model.precision.dtype), (), WHOLE
+            programs.packer.size(size): programs.jit_per_device(
+                functools.partial(jnp.zeros, shape, model.precision.dtype), (), REPLICATED
             )()
             for size in limits.buckets
             if (shape := feature_shape(model.config, size))
@@ -39,11 +39,11 @@ class Worker:
     @property
     def logits_placement(self) -> NamedSharding:
         placement = self.programs.logits_placement
-        if self._is_alone:
+        if self._is_single_host:
             return placement
-        return NamedSharding(Mesh(self.programs.mesh.local_devices[:1], ("device",)), WHOLE)
+        return NamedSharding(Mesh(self.programs.mesh.local_devices[:1], ("device",)), REPLICATED)
 
-    def forward(self, packed: Packed, feed: Any) -> tuple[jax.Array, jax.Array]:
+    def forward(self, packed: PackedBatch, feed: Any) -> tuple[jax.Array, jax.Array]:
         if self._no_images:
             blank = self._no_images[len(packed.integers)]
             features = blank if packed.features is None else self._placed(packed.features)
@@ -53,7 +53,7 @@ class Worker:
             self._weights, self._cache, self._page_tables, packed, feed
         )
         self._last = packed, feed, hidden
-        if self._is_alone:
+        if self._is_single_host:
             return logits, hidden
         return jax.device_put(own_copy(logits), self.logits_placement), own_copy(hidden)
 
@@ -63,7 +63,7 @@ class Worker:
         feed, self._cache = self.programs.draft(
             self._weights, *state, packed, feeds, hidden, np.bool_(is_wanted)
         )
-        own: jax.Array = feed if self._is_alone else own_copy(feed)
+        own: jax.Array = feed if self._is_single_host else own_copy(feed)
         own.copy_to_host_async()
         return own
 
@@ -81,10 +81,10 @@ class Worker:
         self._page_tables = self.programs.set_page_table(self._page_tables, np.int32(slot), row)
 
     def _placed(self, array: Any) -> jax.Array:
-        """A program that took it from the host in one step, and not in another, is traced twice."""
+        """Upload it first, or jit would trace once for NumPy inputs and again for device ones."""
         if isinstance(array, jax.Array):
             return array
-        return jax.make_array_from_callback(array.shape, self._everywhere, array.__getitem__)
+        return jax.make_array_from_callback(array.shape, self._replicated, array.__getitem__)
 
 
 def own_copy(replicated: Any) -> Any:

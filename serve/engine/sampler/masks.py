@@ -12,14 +12,14 @@ _PATIENCE_SECONDS = 0.005  # an ordinary mask takes a hundredth of this
 
 
 class MaskWorkers:
-    def __init__(self, most_requests: int) -> None:
-        self._threads = ThreadPoolExecutor(2 * most_requests, thread_name_prefix="mask")
+    def __init__(self, max_batch: int) -> None:
+        self._threads = ThreadPoolExecutor(2 * max_batch, thread_name_prefix="mask")
 
     def compute(self, tasks: Sequence[Callable[[], _Result]]) -> list[Future[_Result]]:
-        """Returns once each is done, or has shown itself to be slow.
+        """Returns once every task has started, and is either done or slow.
 
-        One thread takes them all in turn, since waking one costs as much as a mask. When it is
-        held up, another takes over the rest.
+        One thread runs them all in turn, since waking a thread costs as much as a mask. If a task
+        is slow, another thread takes over the rest.
         """
         futures = [Future[_Result]() for _ in tasks]
         queue = collections.deque(zip(tasks, futures, strict=True))

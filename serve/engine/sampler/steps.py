@@ -1,4 +1,4 @@
-"""The sampler's pure functions that the engine compiles. On a mesh, XLA divides the vocabulary."""
+"""The sampler's pure functions that the engine compiles. On a mesh, the vocabulary is sharded."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,29 +13,29 @@ from callwright.sampling.processors import Processor
 from callwright.sampling.sampler import observe
 from callwright.sampling.spans import MAX_SPAN_TOKENS, MAX_SPANS
 from callwright.sampling.state import SamplerSettings, SamplerState
-from callwright.sampling.verify import Drafts, verify
+from callwright.sampling.verify import DraftRows, verify
 from callwright.serve.engine.runner.packing import FEED_WIDTH
 
 
-class Slots(NamedTuple):
+class SamplerSlots(NamedTuple):
     """The sampler's rows for every running request, kept on the device."""
 
     settings: SamplerSettings
     state: SamplerState
 
 
-class Orders(NamedTuple):
-    """The columns of an int32 table that has a row for each row of logits."""
+class RowTable(NamedTuple):
+    """How to sample each row of logits. It reaches the device as one int32 [rows, fields]."""
 
     slot: Any  # out of range for a row that is not to be sampled
-    depth: Any
+    depth: Any  # how many draft tokens come before the row
     draft_token: Any
-    allowed_spans: Any  # a bit each
+    allowed_spans: Any  # one bit for each span
     wants_top: Any
 
 
-class Results(NamedTuple):
-    """On the host. A row of no tokens follows a draft token that was rejected."""
+class SampleResults(NamedTuple):
+    """On the host. A row that follows a rejected draft token has length 0."""
 
     tokens: np.ndarray
     lengths: np.ndarray
@@ -43,13 +43,13 @@ class Results(NamedTuple):
     logprobs: Logprobs
 
 
-def fill_slot(slots: Slots, slot: jax.Array, row: Slots) -> Slots:
-    filled: Slots = jax.tree.map(lambda table, new: table.at[slot].set(new[0]), slots, row)
+def fill_slot(slots: SamplerSlots, slot: jax.Array, row: SamplerSlots) -> SamplerSlots:
+    filled: SamplerSlots = jax.tree.map(lambda table, new: table.at[slot].set(new[0]), slots, row)
     return filled
 
 
-def read_slot(slots: Slots, slot: jax.Array) -> Slots:
-    row: Slots = jax.tree.map(lambda table: table[slot][None], slots)
+def read_slot(slots: SamplerSlots, slot: jax.Array) -> SamplerSlots:
+    row: SamplerSlots = jax.tree.map(lambda table: table[slot][None], slots)
     return row
 
 
@@ -62,7 +62,7 @@ def observe_slot(
     *,
     processors: Sequence[Processor],
 ) -> SamplerState:
-    row = read_slot(Slots(settings, state), slot)
+    row = read_slot(SamplerSlots(settings, state), slot)
     observed = observe(row.state, row.settings, tokens[None], count[None], processors)
     new: SamplerState = jax.tree.map(lambda table, own: table.at[slot].set(own[0]), state, observed)
     return new
@@ -71,54 +71,54 @@ def observe_slot(
 def sample_slots(
     settings: SamplerSettings,
     state: SamplerState,
-    logits: jax.Array,
-    table: jax.Array,
-    token_mask: jax.Array,
+    logits: jax.Array,  # [rows, vocabulary]
+    table: jax.Array,  # [rows, RowTable's fields]
+    token_mask: jax.Array,  # [rows, vocabulary / 32]
     *,
     processors: Sequence[Processor] = (),
 ) -> tuple[jax.Array, jax.Array, SamplerState]:
-    """The table for `read_results`, the feed for the next step, and the slots' new state."""
-    orders, slot_count = Orders(*table.T), len(state.step)
-    is_used, slot = orders.slot < slot_count, jnp.minimum(orders.slot, slot_count - 1)
+    """Returns the table for `read_results`, the next step's feed, and the slots' new state."""
+    plan, slot_count = RowTable(*table.T), len(state.step)
+    is_used, slot = plan.slot < slot_count, jnp.minimum(plan.slot, slot_count - 1)
     rows = jax.tree.map(
-        lambda one: one.at[slot].get(mode="promise_in_bounds"), Slots(settings, state)
+        lambda one: one.at[slot].get(mode="promise_in_bounds"), SamplerSlots(settings, state)
     )
-    # An idle row asks for nothing, so that it cannot slow the others.
+    # Padding rows are greedy, so that they never send the batch down a slower branch.
     own = rows.settings._replace(temperature=jnp.where(is_used, rows.settings.temperature, 0))
-    mask = Mask(token_mask, orders.allowed_spans[:, None] >> jnp.arange(MAX_SPANS) & 1 > 0)
-    drafts = Drafts(orders.slot, orders.depth, orders.draft_token)
-    choice, after, counts, is_last = verify(logits, rows.state, own, mask, drafts, processors)
-    tokens = choice.tokens[:, 0]
+    mask = Mask(token_mask, plan.allowed_spans[:, None] >> jnp.arange(MAX_SPANS) & 1 > 0)
+    drafts = DraftRows(plan.slot, plan.depth, plan.draft_token)
+    drawn, after, is_accepted, is_last = verify(logits, rows.state, own, mask, drafts, processors)
+    tokens = drawn.tokens[:, 0]
 
-    logprobs = logprobs_of(logits, tokens, orders.wants_top.any())
-    chosen = jnp.where(choice.has_failed, jnp.nan, logprobs.chosen)
+    logprobs = logprobs_of(logits, tokens, plan.wants_top.any())
+    chosen = jnp.where(drawn.has_failed, jnp.nan, logprobs.chosen)
     scores = jnp.column_stack([chosen, logprobs.top_values]).view(jnp.int32)
-    columns = [choice.tokens, choice.length * counts, choice.is_span, logprobs.top_tokens, scores]
+    columns = [drawn.tokens, drawn.length * is_accepted, drawn.is_span, logprobs.top_tokens, scores]
 
-    last = ((orders.slot[:, None] == orders.slot) & is_last).argmax(1)
-    feed = jnp.stack([orders.depth[last], tokens[last]], 1)
+    last = ((plan.slot[:, None] == plan.slot) & is_last).argmax(1)
+    feed = jnp.stack([plan.depth[last], tokens[last]], 1)
     feed = jnp.pad(feed, [(0, slot_count - len(feed)), (0, FEED_WIDTH - 2)])
 
-    # Selected, not scattered, so that all the small tables change in one kernel.
-    is_source = (jnp.arange(slot_count)[:, None] == orders.slot) & is_last
+    # A select, unlike a scatter, lets XLA update all the small tables in one kernel.
+    is_source = (jnp.arange(slot_count)[:, None] == plan.slot) & is_last
     source, changes = is_source.argmax(1), is_source.any(1)
     new: SamplerState = jax.tree.map(
         lambda old, own: jnp.where(changes.reshape(-1, *[1] * (old.ndim - 1)), own[source], old),
         state,
         after,
     )
-    output_counts = jnp.asarray(state.output_counts).at[orders.slot, tokens]
+    output_counts = jnp.asarray(state.output_counts).at[plan.slot, tokens]
     new = new._replace(
-        output_counts=output_counts.add(counts & ~choice.is_span, mode="drop"),
+        output_counts=output_counts.add(is_accepted & ~drawn.is_span, mode="drop"),
         in_prompt=state.in_prompt,
     )
     return jnp.column_stack(columns), feed, new
 
 
-def read_results(table: np.ndarray) -> Results:
+def read_results(table: np.ndarray) -> SampleResults:
     tokens, rest = table[:, :MAX_SPAN_TOKENS], table[:, MAX_SPAN_TOKENS:]
     end = 2 + (rest.shape[1] - 3) // 2
     scores: Any = rest[:, end:].view(np.float32)
     top_tokens: Any = rest[:, 2:end]
     logprobs = Logprobs(scores[:, 0], top_tokens, scores[:, 1:])
-    return Results(tokens, rest[:, 0], rest[:, 1] > 0, logprobs)
+    return SampleResults(tokens, rest[:, 0], rest[:, 1] > 0, logprobs)
