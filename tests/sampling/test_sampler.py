@@ -103,7 +103,9 @@ def released_truncation(logits, top_k, top_p, min_p):
         probs = np.where(probs >= np.sort(probs)[-top_k], probs, 0)
     if top_p < 1:
         ranked = np.sort(probs)[::-1]
-        probs = np.where(probs >= ranked[np.argmax(ranked.cumsum() >= top_p * probs.sum())], probs, 0)
+        probs = np.where(
+            probs >= ranked[np.argmax(ranked.cumsum() >= top_p * probs.sum())], probs, 0
+        )
     return (probs > 0) & (probs >= min_p)
 
 

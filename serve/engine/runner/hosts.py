@@ -176,7 +176,9 @@ def _accept(host: str, port: int, count: int) -> dict[int, Connection]:
     peers: dict[int, Connection] = {}
     deadline, family = time.monotonic() + SILENCE_SECONDS, socket.getaddrinfo(host, port)[0][0]
     try:
-        with socket.create_server((host if host in _LOOPBACK else "", port), family=family) as listener:
+        with socket.create_server(
+            (host if host in _LOOPBACK else "", port), family=family
+        ) as listener:
             while len(peers) < count:
                 listener.settimeout(max(deadline - time.monotonic(), 0.001))
                 link, _ = listener.accept()

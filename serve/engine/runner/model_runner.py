@@ -60,7 +60,7 @@ class ModelRunner:
         return logits, hidden
 
     def draft(self, feed: Any, *, is_wanted: bool) -> jax.Array:
-        """Run the MTP head on the last forward pass. If wanted, its drafts are added to the feed."""
+        """Run the MTP head on the last forward pass, and add its drafts to the feed if wanted."""
         drafted: jax.Array = self._call("draft", self._for_all_hosts(feed), is_wanted)
         return drafted
 

@@ -18,7 +18,7 @@ from callwright.sampling.logprobs import Logprobs, logprobs_of
 from callwright.serve.engine.runner import steps
 from callwright.serve.engine.runner.extra_inputs import feature_shape
 from callwright.serve.engine.runner.limits import EngineLimits
-from callwright.serve.engine.runner.packing import FEED_WIDTH, PackedBatch, BatchPacker
+from callwright.serve.engine.runner.packing import FEED_WIDTH, BatchPacker, PackedBatch
 
 REPLICATED = PartitionSpec()
 
@@ -50,14 +50,22 @@ class ModelPrograms:
 
         inputs = weights, cache, REPLICATED, REPLICATED, REPLICATED
         forward = shard_mapped(
-            flat(steps.forward, packer=packer), mesh, inputs, (by_vocabulary, REPLICATED, cache, REPLICATED)
+            flat(steps.forward, packer=packer),
+            mesh,
+            inputs,
+            (by_vocabulary, REPLICATED, cache, REPLICATED),
         )
         outputs = self.logits_placement.spec, REPLICATED, cache, REPLICATED
         self.forward = self._jit(forward, inputs, outputs, donated=[1, 2])
         self.draft = self.jit_per_device(
-            flat(steps.draft, packer=packer), (*inputs, REPLICATED, REPLICATED), (REPLICATED, cache), donated=[1]
+            flat(steps.draft, packer=packer),
+            (*inputs, REPLICATED, REPLICATED),
+            (REPLICATED, cache),
+            donated=[1],
         )
-        logits = shard_mapped(flat(Transformer.own_logits), mesh, (weights, REPLICATED), by_vocabulary)
+        logits = shard_mapped(
+            flat(Transformer.own_logits), mesh, (weights, REPLICATED), by_vocabulary
+        )
 
         def score(leaves: list[jax.Array], hidden: jax.Array, tokens: jax.Array) -> Logprobs:
             """The log-probability of each token, given the hidden state that precedes it."""
@@ -67,7 +75,9 @@ class ModelPrograms:
         self.copy_slot = self.jit_per_device(
             copy_slot, (cache.recurrent, REPLICATED, REPLICATED), cache.recurrent, donated=[0]
         )
-        self.set_page_table = self.jit_per_device(steps.set_page_table, (REPLICATED,) * 3, REPLICATED, donated=[0])
+        self.set_page_table = self.jit_per_device(
+            steps.set_page_table, (REPLICATED,) * 3, REPLICATED, donated=[0]
+        )
 
         def empty_state() -> Any:
             """The cache, each slot's page table, and a blank feed."""

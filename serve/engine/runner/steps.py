@@ -7,7 +7,13 @@ from callwright.kernels_pallas.registry import Kernels
 from callwright.model import mtp_draft
 from callwright.model.cache.state import Cache
 from callwright.model.transformer import Transformer
-from callwright.serve.engine.runner.packing import ACCEPTED, FIRST_DRAFT, SAMPLED, PackedBatch, BatchPacker
+from callwright.serve.engine.runner.packing import (
+    ACCEPTED,
+    FIRST_DRAFT,
+    SAMPLED,
+    BatchPacker,
+    PackedBatch,
+)
 
 
 def forward(

@@ -52,7 +52,9 @@ class SamplerPrograms:
         self.read = jit(steps.read_slot, (slots, replicated), replicated)
         self.observe = jit(processing(steps.observe_slot), (*slots, *[replicated] * 3), state, 1)
         inputs = *slots, placement, replicated, placement
-        self.sample = jit(processing(steps.sample_slots), inputs, (replicated, replicated, state), 1)
+        self.sample = jit(
+            processing(steps.sample_slots), inputs, (replicated, replicated, state), 1
+        )
 
     def new_row(self, params: SamplingParams, seed: int, prompt: Sequence[int]) -> SamplerSlots:
         width, processors = self.width, self._processors

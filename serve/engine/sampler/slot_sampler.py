@@ -70,7 +70,7 @@ class SlotSampler:
     ) -> tuple[jax.Array, Callable[[], dict[int, Sampled]]]:
         """Start sampling these rows, with `top` alternatives each.
 
-        Returns the feed for the next step (see `runner/packing.py`), and a function that waits for the
+        Returns the next step's feed (see `runner/packing.py`), and a function that waits for the
         results. Those leave out the rows that follow a rejected draft token.
         """
         rows, settings = len(logits), self._slots.settings
