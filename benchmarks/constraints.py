@@ -64,13 +64,13 @@ def time_masks(source: Path) -> None:
             assert constraint is not None
             everything = []
             for name, call in _CALLS.items():
-                guide, times = constraint(10_000), []
+                matcher, times = constraint(10_000), []
                 for token in tokenizer_of(checkpoint).encode(dialect.write([call])):
-                    if guide.fixed_tokens()[:1] != [token]:
+                    if matcher.fixed_tokens()[:1] != [token]:
                         start = time.perf_counter()
-                        guide.allowed()
+                        matcher.allowed()
                         times.append(1000 * (time.perf_counter() - start))
-                    guide.advance(token)
+                    matcher.advance(token)
                 _print_times(dialect.name, name, times)
                 everything += times
             _print_times(dialect.name, f"all three (compiling: {compiled:.2f} s)", everything)

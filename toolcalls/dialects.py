@@ -1,4 +1,4 @@
-"""The ways that models write calls. Detection, forcing, parsing and history all read one value."""
+"""Tool-call formats. One `Dialect` drives detection, grammars, parsing and history rendering."""
 
 import re
 from collections.abc import Callable, Sequence

@@ -72,7 +72,7 @@ def as_json(diagnostics: Iterable[Diagnostic]) -> list[dict[str, str]]:
 
 @dataclass(frozen=True)
 class Parsed:
-    """A whole turn: the events, folded up."""
+    """The events of a whole turn, gathered by kind."""
 
     content: str
     reasoning: str

@@ -1,4 +1,4 @@
-"""Earlier calls, on their way back into a prompt."""
+"""Prepares the calls of earlier turns for the prompt."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def arguments_as_object(arguments: Any) -> dict[str, Any]:
 def recover_calls(content: str, reasoning: str, tools: Toolbox, dialect: Dialect) -> Parsed | None:
     """Reread an earlier turn. None unless it holds a call that was malformed and can be repaired.
 
-    A model imitates its history, so one malformed call left there breeds more.
+    A model imitates its history, so a malformed call that is left there leads to more of them.
     """
     text = f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{content}" if reasoning else content
     parsed = parse(text, tools, dialect)

@@ -1,4 +1,4 @@
-"""JSON as models write it. Only faults with one sensible reading are repaired."""
+"""Reads and repairs a model's JSON. A mistake is repaired only if its meaning is unambiguous."""
 
 import json
 import math
@@ -21,14 +21,13 @@ _MOST_DEPTH = 100  # far beyond real arguments, and safe for the recursive code 
 def read_json(text: str) -> tuple[Any, bool]:
     """The value, and whether the text needed repair. Raises ValueError if it has no reading."""
     try:
-        value, repaired = read_strict_json(text), False
+        return read_strict_json(text), False
     except ValueError:
-        value, repaired = read_strict_json(_repair(text), strict=False), True
-    return value, repaired
+        return read_strict_json(_repair(text), strict=False), True
 
 
 def read_strict_json(text: str, *, strict: bool = True) -> Any:
-    """`json.loads`, less what cannot be written as JSON again: NaN, infinities and deep nests."""
+    """`json.loads`, but it refuses NaN, infinities and deep nesting, which cannot be sent on."""
     try:
         value = json.loads(text, strict=strict, parse_float=_finite, parse_constant=_finite)
     except RecursionError as error:
@@ -64,7 +63,7 @@ def _repair(text: str) -> str:
         previous = tokens[-1] if tokens else ""
         spaced = text[match.start() - 1].isspace()
         if kind == "string" and spaced and previous not in ("", "{", "[", ",", ":"):
-            tokens += [","] * (text[match.end() : match.end() + 1] == ":")  # lost before a key
+            tokens += [","] * (text[match.end() : match.end() + 1] == ":")  # a missing comma
         if kind == "string":
             token = f'"{_repair_string(token[1:-1])}"'
         elif kind == "word":
@@ -96,5 +95,5 @@ def _repair_escape(match: re.Match[str]) -> str:
         return '\\"'
     if escape == "\\'":
         return "'"
-    # An unknown escape, such as a regular expression's \d, meant its backslash.
+    # An unknown escape, such as a regular expression's \d, keeps its backslash.
     return escape if len(escape) > 2 or escape[1] in '"\\/bfnrt' else "\\" + escape

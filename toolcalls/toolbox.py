@@ -27,7 +27,7 @@ class Toolbox:
         self.schema = functools.cache(lambda name: Schema(self._parameters.get(name)))
 
     def resolve(self, written: str) -> str | None:
-        """The declared name that the model meant. A near miss is not guessed at: it would run."""
+        """The declared name, less any prefix. Typos are not corrected: the wrong tool might run."""
         endings = (written[prefix.end() :] for prefix in _PREFIX_END.finditer(written[:256]))
         candidates = [written] if written in self._parameters else endings
         matches = [name for name in candidates if name in self._parameters]
@@ -36,4 +36,4 @@ class Toolbox:
     def breach(self, call: Call) -> str | None:
         """How the arguments break the tool's schema, if they do."""
         schema = self.schema(call.name)
-        return "; ".join(schema.faults(call.arguments, schema.root)) or None
+        return "; ".join(schema.errors(call.arguments, schema.root)) or None

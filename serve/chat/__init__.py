@@ -1,1 +1,1 @@
-"""A chat turn, from a conversation to a stream of events, in no protocol's terms."""
+"""A chat turn, from a conversation to a stream of events, independent of any protocol."""

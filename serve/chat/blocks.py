@@ -1,4 +1,4 @@
-"""A reply as a row of blocks, each of which begins, grows and ends before the next."""
+"""Groups a reply's events into content blocks. Each begins, grows and ends before the next."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ class Block:
     name: str = ""
     """For a call, the tool."""
     call: Call | None = None
-    """Set by its end, unless it was shown while being written and then never completed."""
+    """Set when the block ends. It stays None for a streamed call that was never completed."""
     pieces: list[str] = field(default_factory=list)
 
     @property
@@ -32,7 +32,7 @@ class Change(NamedTuple):
     text: str = ""
 
 
-class Blocks:
+class BlockBuilder:
     def __init__(self) -> None:
         self.all: list[Block] = []
         self._open: Block | None = None
@@ -66,7 +66,7 @@ class Blocks:
     def _complete(self, call: Call) -> Iterator[Change]:
         shown = self._open.text if self._open and self._open.name == call.name else ""
         rest = _rest_of(shown, call)
-        if rest is None:  # a repair changed what was shown, so the call is sent again
+        if rest is None:  # a repair changed what was streamed, so the call is sent again
             yield from self.end()
             rest = write_json(call.arguments)
         yield from self._grow("call", rest, call.name, call)
@@ -74,6 +74,7 @@ class Blocks:
 
 
 def _rest_of(shown: str, call: Call) -> str | None:
+    """The JSON that completes the streamed arguments, or None if they differ from the call's."""
     if (whole := write_json(call.arguments)).startswith(shown):
         return whole[len(shown) :]
     with contextlib.suppress(ValueError):

@@ -21,7 +21,7 @@ class Picture:
     source: bytes | str
     """A PNG, JPEG or WebP file, or a data: or http URL of one."""
     offset: int = 0
-    """How much of the message's text comes before it."""
+    """How many characters of the message's text come before it."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class JsonAnswer:
     strict: bool = False
     """Refuse a schema that cannot be enforced whole, in place of relaxing it."""
     field: str = "response_format"
-    """What errors call it."""
+    """The request field that error messages name."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Grammar:
     definition: str
     syntax: Literal["lark", "gbnf", "regex"] = "lark"
     scope: Literal["answer", "output"] = "answer"
-    """`output` also governs the reasoning and any calls."""
+    """`output` constrains the reasoning and any calls too."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Conversation:
     tools: Sequence[Mapping[str, Any]] = ()
     """In the form that templates expect: `{"type": "function", "function": {"name": ...}}`."""
     deferred_tools: Sequence[Mapping[str, Any]] = ()
-    """Callable too, but not listed: the messages show them, so the prompt's head stays the same."""
+    """Callable, but shown only within messages, so that adding one keeps the cached prefix."""
     input_grammars: Mapping[str, Grammar] = field(default_factory=dict)
     """For tools whose one parameter, `input`, is text that follows a grammar."""
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"

@@ -1,4 +1,4 @@
-"""How each call that a model began came out."""
+"""Classifies each tool call that a model began, for the metrics and the log."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -21,7 +21,7 @@ _REPAIRS = {
 
 
 def call_outcomes(events: Iterable[Event], *, is_forced: bool) -> list[Outcome]:
-    """The parser gives a call's diagnostics straight after it. The worst of them decides."""
+    """The parser gives a call's diagnostics straight after it. The worst one is the outcome."""
     outcomes: list[Outcome] = []
     follows_call = False
     for event in events:

@@ -1,24 +1,29 @@
-"""A chat turn as one stream of events, which each protocol then puts in its own words."""
+"""Runs a chat turn: submits its requests, and turns their outputs into content blocks.
+
+Each reply has one parser. The engine feeds it, the constraint reads its state, and its events
+come back here in each `Output`, where calls are validated. Each protocol encodes the blocks.
+"""
 
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncGenerator, Collection, Iterator, Sequence
+import itertools
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from callwright.sampling.params import SamplingParams
-from callwright.serve.chat.blocks import Block, Blocks, Change
+from callwright.serve.chat.blocks import Block, BlockBuilder, Change
 from callwright.serve.chat.conversation import Conversation
 from callwright.serve.chat.outcomes import call_outcomes
 from callwright.serve.chat.usage import Usage
 from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.request import Output
 from callwright.serve.prompts.builder import PromptBuilder
-from callwright.serve.telemetry.record import Record
-from callwright.toolcalls.dialects import Dialect
+from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import Call, Code, Content, Diagnostic, Event, Reasoning
-from callwright.toolcalls.parser.streaming import Parser, Stopped
+from callwright.toolcalls.parser.raw_call import RawCall
+from callwright.toolcalls.parser.streaming import Parser
 
 Finish = Literal["stop", "length", "calls"]
 
@@ -34,7 +39,7 @@ class ReplyOptions:
     top_logprobs: int | None = None
     """None if log-probabilities are not wanted at all."""
     previewed: Collection[str] = ()
-    """The tools whose arguments are passed on as they are written."""
+    """The tools whose arguments are streamed while they are being written."""
 
 
 @dataclass(frozen=True)
@@ -50,49 +55,52 @@ class Progress:
 class ChatTurn:
     def __init__(
         self,
-        record: Record,
-        worker: AsyncEngine,
+        stats: RequestStats,
+        engine: AsyncEngine,
         prompts: PromptBuilder,
         conversation: Conversation,
         options: ReplyOptions,
     ) -> None:
         """Raises RequestError for a turn that cannot run. Too slow for an event loop."""
         prompt = prompts.build(conversation)
-        self._record, self._worker, self._is_forced = record, worker, conversation.must_call
+        self._stats, self._engine, self._is_forced = stats, engine, conversation.must_call
+        self._replies = [
+            _Reply(prompt.new_parser(previewed=options.previewed), conversation.parallel_calls)
+            for _ in options.samplings
+        ]
         self._requests = [
             prompt.request(
+                parser=reply.parser,
                 sampling=sampling,
                 max_tokens=options.max_tokens,
-                # A forced reply has no content for a stop string to end, only a call to lose.
+                # A forced reply has no content, so a stop string could only cut its call off.
                 stop=() if conversation.must_call else options.stop,
                 ignore_eos=options.ignore_eos,
                 cache_salt=options.cache_salt,
                 logprobs=options.top_logprobs is not None,
                 top_logprobs=options.top_logprobs or 0,
             )
-            for sampling in options.samplings
+            for reply, sampling in zip(self._replies, options.samplings, strict=True)
         ]
-        worker.engine.check(self._requests[0])
+        engine.engine.check(self._requests[0])
         self.usage = Usage(len(prompt.tokens), len(self._requests))
         self.diagnostics: list[Diagnostic] = []
         """Those of the request and of every reply, so far."""
         self._report([*conversation.diagnostics, *prompt.diagnostics])
-        self._replies = [
-            _Reply(prompt.new_parser(previewed=options.previewed), conversation.parallel_calls)
-            for _ in self._requests
-        ]
 
     async def run(self) -> AsyncGenerator[Progress]:
         """Closing this cancels the replies."""
-        outputs = self._record.generate(self._worker, self._requests, len(self._requests))
+        observer = self._stats.observer(self._requests, len(self._requests))
+        outputs = self._engine.generate(self._requests, observer)
         async with contextlib.aclosing(outputs):
             async for index, output in outputs:
                 reply = self._replies[index]
-                if reply.may_end_call(output):
+                if any(isinstance(event, RawCall) for event in output.events):
+                    # Validating a call against its schema can be too slow for an event loop.
                     events = await asyncio.to_thread(list[Event], reply.read(output))
                 else:
                     events = list(reply.read(output))
-                self._record.add_calls(call_outcomes(events, is_forced=self._is_forced))
+                self._stats.add_calls(call_outcomes(events, is_forced=self._is_forced))
                 self.usage.add(index, output)
                 self.usage.reasoning_tokens = sum(one.reasoning_tokens for one in self._replies)
                 self._report([event for event in events if isinstance(event, Diagnostic)])
@@ -105,35 +113,26 @@ class ChatTurn:
         return self._replies[reply].blocks.all
 
     def _report(self, diagnostics: Sequence[Diagnostic]) -> None:
-        self._record.add_diagnostics(diagnostics)
+        self._stats.add_diagnostics(diagnostics)
         self.diagnostics += diagnostics
 
 
 class _Reply:
     def __init__(self, parser: Parser, parallel_calls: bool) -> None:
-        self.blocks = Blocks()
+        self.parser, self.blocks, self._parallel_calls = parser, BlockBuilder(), parallel_calls
         self.reasoning_tokens = 0
-        self._parser, self._parallel_calls = parser, parallel_calls
         self._has_called = False
         self._token_count = self._last_drawn = 0
-
-    def may_end_call(self, output: Output) -> bool:
-        """A call is then checked against its schema, which can be too slow for an event loop."""
-        return bool(self._parser.undecided or output.finish_reason)
 
     def read(self, output: Output) -> Iterator[Event]:
         for token in output.tokens:
             self._token_count += 1
             self._last_drawn = self._last_drawn if token.is_forced else self._token_count
-        events = self._parser.feed(output.text)
-        if output.finish_reason:
-            events += self._parser.finish(_stopped(output, self._parser.dialect))
-        for event in events:
+        for event in _joined(self.parser.validate(output.events)):
             if isinstance(event, Reasoning):
                 self.reasoning_tokens = self._last_drawn
-            yield (
-                self._as_surplus(event) if self._has_called and not self._parallel_calls else event
-            )
+            is_surplus = self._has_called and not self._parallel_calls
+            yield self._as_surplus(event) if is_surplus else event
             self._has_called |= isinstance(event, Call)
 
     def finish(self, output: Output) -> Finish | None:
@@ -142,19 +141,20 @@ class _Reply:
         return "length" if output.finish_reason else None
 
     def _as_surplus(self, event: Event) -> Event:
-        """An unconstrained call is known to be over only once the model has gone past it."""
+        """Without a grammar, the turn can be stopped only after a second call has begun."""
         message = "parallel calls are off, so the turn ends with its first call"
         if isinstance(event, Call):
-            return Diagnostic(Code.SURPLUS_CALL, message, self._parser.dialect.write([event]))
+            return Diagnostic(Code.SURPLUS_CALL, message, self.parser.dialect.write([event]))
         if isinstance(event, Diagnostic) and event.code == Code.MALFORMED_CALL:
             return dataclasses.replace(event, code=Code.SURPLUS_CALL, message=message)
         is_begun_call = isinstance(event, Content) and event.text.lstrip().startswith("<")
         return Content("") if is_begun_call else event
 
 
-def _stopped(output: Output, dialect: Dialect) -> Stopped:
-    """A stop string cuts a call off as the limit does, unless it is the call's own closer."""
-    is_cut = output.stop_string is not None and not (
-        dialect.closer and dialect.closer in output.stop_string
-    )
-    return "length" if is_cut or output.finish_reason == "length" else "eos"
+def _joined(events: Iterable[Event]) -> Iterator[Event]:
+    """The engine scans a token at a time. Joining the text saves a stream event for each."""
+    for kind, run in itertools.groupby(events, type):
+        if kind is Content or kind is Reasoning:
+            yield kind("".join(event.text for event in run))
+        else:
+            yield from run

@@ -1,1 +1,1 @@
-"""What a reply must look like, and the guide that holds the sampler to it."""
+"""Structured output: compiles a request's grammars, and gives the sampler its token masks."""

@@ -1,51 +1,44 @@
-"""Leads one reply through its parts: reasoning, free text, calls, or an answer.
+"""The grammar matcher for one reply, through its reasoning, free text, calls or answer.
 
-The course of a turn is written as a generator that yields a stage and resumes when the stage is
-over. The sampler's mask, its spans and the text to inject all come from the current stage.
+A reply is a sequence of stages, each with its own token mask. The sequence is written as a
+generator, which yields a stage and resumes when that stage has ended.
 """
 
+import codecs
 import contextlib
 import functools
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import TypeVar
 
 from callwright.sampling.grammar import GrammarError, Matcher
 from callwright.sampling.spans import FOREVER, AtBudget, InsteadOfEnd, InsteadOfToken, Span
 from callwright.serve.chat.conversation import INPUT
-from callwright.serve.constraints.embedded import JsonText, XmlText
-from callwright.serve.constraints.plan import CallHeads, ConstraintPlan
-from callwright.serve.constraints.stages import Fixed, Following, Free, Stage
+from callwright.serve.constraints.custom_input import JsonInputStage, XmlInputStage
+from callwright.serve.constraints.plan import ConstraintPlan, HeaderGrammars
+from callwright.serve.constraints.stages import RECENT, FixedStage, FreeStage, GrammarStage, Stage
 from callwright.serve.engine.constraint import Allowed
-from callwright.serve.errors import RequestError
-from callwright.toolcalls.events import Call
 from callwright.toolcalls.parser.readers.xml_exact import OPEN_FUNCTION
 from callwright.toolcalls.parser.streaming import AFTER_REASONING, Parser, parse
 from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 
 _T = TypeVar("_T")
-_Course = Generator[Stage, None, _T]
-
-
-@contextlib.contextmanager
-def _blaming_request() -> Iterator[None]:
-    try:
-        yield
-    except GrammarError as error:
-        raise RequestError(
-            f"the request's grammar or schema cannot be followed: {error}"
-        ) from error
+_Stages = Generator[Stage, None, _T]
 
 
 class TurnMatcher:
-    def __init__(self, plan: ConstraintPlan, max_tokens: int) -> None:
-        self._plan, self._layout = plan, plan.grammars.layout
-        self._vocabulary = vocabulary = plan.grammars.vocabulary
-        self._follow = functools.partial(Following, vocabulary)
-        self._end = [vocabulary.end_tokens[0]]
-        self._opener = vocabulary(self._layout.dialect.opener)
+    def __init__(self, plan: ConstraintPlan, max_tokens: int, parser: Parser | None = None) -> None:
+        """In free text, the reply's parser tells a call from one that is quoted or reasoned about.
 
-        closing = vocabulary(f"\n{THINK_CLOSE}" + AFTER_REASONING * (not plan.is_governed))
+        The engine feeds `parser` before each `advance`. Without one, the matcher feeds its own.
+        """
+        self._plan, self._syntax = plan, plan.compiler.syntax
+        self._vocabulary = vocabulary = plan.compiler.vocabulary
+        self._match = functools.partial(GrammarStage, vocabulary)
+        self._end = [vocabulary.end_tokens[0]]
+        self._opener = vocabulary(self._syntax.dialect.opener)
+
+        closing = vocabulary(f"\n{THINK_CLOSE}" + AFTER_REASONING * (not plan.is_structured))
         budget = plan.budget(max_tokens)
         self._at_budget = Span(closing, AtBudget(FOREVER if budget is None else budget))
         self._instead_of_stop = Span(closing, InsteadOfEnd())
@@ -53,7 +46,7 @@ class TurnMatcher:
         self._after_spelled_opener = Span(closing, AtBudget(0))
         self._closers = [
             Span(vocabulary(text) + self._end, InsteadOfEnd(), times=FOREVER)
-            for text in (self._layout.closers if plan.arguments else [])
+            for text in (self._syntax.closers if plan.arguments else [])
         ]
         self.spans: Sequence[Span] = [
             self._at_budget,
@@ -63,184 +56,187 @@ class TurnMatcher:
             *self._closers,
         ]
 
-        # A twin of the reply's parser, so that the two agree on what is quoted or reasoned.
-        self._parser = None if plan.is_governed else plan.new_parser()
-        self._free = Free(vocabulary, self._opener if plan.must_not_call else [], plan.begun)
-        self._marks = {*b"<>", *(head.encode()[0] for head in self._layout.heads)}
-        self._has_called = self._seemed_whole = False
-        self._course = self._free_turn(self._parser) if self._parser else self._governed_turn()
-        self._stage = next(self._course)
+        self._parser, self._feeds_parser = parser or plan.new_parser(), parser is None
+        # The parser lags behind this text while the engine holds back a possible stop string.
+        self._recent, self._length = plan.prefix[-RECENT:], self._parser.length
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._free = FreeStage(vocabulary, self._opener if plan.must_not_call else [])
+        self._marker_bytes = {*b"<>", *(header.encode()[0] for header in self._syntax.headers)}
+        self._has_called = self._has_closed_reasoning = self._was_recoverable = False
+        self._stages = self._structured_turn() if plan.is_structured else self._free_turn()
+        self._stage = next(self._stages)
 
-    @_blaming_request()
     def allowed(self) -> Allowed:
         return self._allowed_in(self._stage)
 
     def preview(self, tokens: Sequence[int]) -> list[Allowed]:
-        """The course cannot be copied, so this goes only as far as the stage is sure to last."""
-        if isinstance(self._stage, Following):
-            return self._preview_in(self._stage.copy(), tokens)
+        """Lookahead masks for draft tokens. A generator has no copy, so it ends with the stage."""
+        if isinstance(self._stage, GrammarStage):
+            return self._lookahead_in(self._stage.copy(), tokens)
         if self._stage is self._free:
-            return [self.allowed()] * self._plain_prose(tokens)
+            return [self.allowed()] * self._count_plain_text(tokens)
         return []
 
-    @_blaming_request()
     def allows(self, tokens: Sequence[int]) -> bool:
         return self._stage.allows(tokens)
 
-    @_blaming_request()
     def fixed_tokens(self) -> list[int]:
         return self._stage.fixed_tokens()
 
-    @_blaming_request()
     def advance(self, token: int) -> None:
-        if self._parser:
-            events = self._parser.feed(self._free.record(token))
-            self._has_called |= any(isinstance(event, Call) for event in events)
+        if not self._plan.is_structured:
+            self._record(self._decoder.decode(self._vocabulary.tokens[token]))
         if token in self._vocabulary.end_tokens and self._stage is not self._free:
-            self._course = self._anything()  # only `ignore_eos` goes on from here
-            self._stage = next(self._course)
+            self._stages = self._unconstrained()  # only `ignore_eos` goes on from here
+            self._stage = next(self._stages)
         elif self._stage.advance(token):
-            self._stage = next(self._course)
+            self._stage = next(self._stages)
+
+    def _record(self, text: str) -> None:
+        if self._feeds_parser:
+            self._parser.scan(text)
+        self._recent, self._length = (self._recent + text)[-RECENT:], self._length + len(text)
+        self._has_closed_reasoning |= f"\n{THINK_CLOSE}" in self._recent
+        self._has_called |= self._parser.has_call
 
     def _allowed_in(self, stage: Stage) -> Allowed:
-        mask, enabled = stage.offer()
+        mask, enabled = stage.next_mask()
         return Allowed(mask, [any(span is one for one in enabled) for span in self.spans])
 
-    def _preview_in(self, stage: Following, tokens: Sequence[int]) -> list[Allowed]:
-        offers, seemed_whole = [], self._seemed_whole
+    def _lookahead_in(self, stage: GrammarStage, tokens: Sequence[int]) -> list[Allowed]:
+        masks, was_recoverable = [], self._was_recoverable
         # A grammar may fail on a draft that the model would not have written.
         with contextlib.suppress(GrammarError):
             for token in tokens:
-                is_end = token in self._vocabulary.end_tokens
-                if (
-                    is_end
-                    or not stage.allows([token])
-                    or stage.advance(token)
-                    or stage.fixed_tokens()
-                ):
+                if token in self._vocabulary.end_tokens or not stage.allows([token]):
                     break
-                offers.append(self._allowed_in(stage))
-        self._seemed_whole = seemed_whole
-        return offers
+                if stage.advance(token) or stage.fixed_tokens():
+                    break
+                masks.append(self._allowed_in(stage))
+        self._was_recoverable = was_recoverable
+        return masks
 
-    def _plain_prose(self, tokens: Sequence[int]) -> int:
+    def _count_plain_text(self, tokens: Sequence[int]) -> int:
         """How many of the tokens can neither open a call, nor end the reasoning or the turn."""
-        if self._plan.is_single_call or not (self._parser and self._parser.is_settled):
+        is_settled = self._parser.is_settled and self._parser.length == self._length
+        if self._plan.is_single_call or self._plan.is_structured or not is_settled:
             return 0
-        marks, pieces = self._marks, self._vocabulary.tokens
+        marks, pieces = self._marker_bytes, self._vocabulary.tokens
         is_plain = (token < len(pieces) and marks.isdisjoint(pieces[token]) for token in tokens)
         return sum(itertools.takewhile(bool, is_plain))
 
-    def _governed_turn(self) -> _Course[None]:
-        plan, heads = self._plan, self._plan.heads
+    def _structured_turn(self) -> _Stages[None]:
+        """Reasoning, and then calls or an answer, with grammars all the way."""
+        plan, headers = self._plan, self._plan.headers
         if plan.reasoning == "ahead":
-            yield Fixed(self._vocabulary(f"{THINK_OPEN}\n"))
+            yield FixedStage(self._vocabulary(f"{THINK_OPEN}\n"))
         if plan.reasoning != "none":
-            yield self._follow([plan.grammars.reasoning], spans=self._reasoning_spans)
-            yield Fixed(self._vocabulary(AFTER_REASONING))
-        stage = self._follow(plan.starts, "" if plan.must_call else plan.begun)
+            yield self._match([plan.compiler.reasoning], spans=self._reasoning_spans)
+            yield FixedStage(self._vocabulary(AFTER_REASONING))
+        stage = self._match(plan.starts, "" if plan.must_call else plan.prefix)
         yield from stage.run()
-        while heads and stage.winner is not plan.answer:
-            if not (yield from self._block(heads, stage.text)):
-                yield from self._anything()
-            if heads.further is None or self._layout.link:
+        while headers and stage.matched is not plan.answer:
+            if not (yield from self._block(headers, stage.text)):
+                yield from self._unconstrained()
+            if headers.further is None or self._syntax.link:
                 break
-            stage = self._follow([heads.further], may_end=lambda stage: not stage.data)
+            stage = self._match([headers.further], may_end=lambda stage: not stage.data)
             yield stage
-        yield Fixed(self._end)
+        yield FixedStage(self._end)
 
-    def _free_turn(self, parser: Parser) -> _Course[None]:
-        heads, free = self._plan.heads, self._free
-        last_tried = None
+    def _free_turn(self) -> _Stages[None]:
+        """Free text, with a grammar for each call that the model chooses to open."""
+        headers, parser, last_tried = self._plan.headers, self._parser, None
         while not (self._plan.is_single_call and self._has_called):
-            begun, place = free.tail(parser.undecided), free.length - parser.undecided
-            if heads and place != last_tried and self._opens_call(begun):
-                last_tried = place
-                stage = self._follow([heads.first, heads.prose], begun, way_out=heads.prose)
+            start = parser.length - parser.undecided
+            held = self._length - start if parser.undecided else 0
+            prefix = self._recent[-held:] if 0 < held <= len(self._recent) else ""
+            if headers and prefix and start != last_tried and self._opens_call(prefix):
+                last_tried = start
+                grammars = [headers.first, headers.prose]
+                stage = self._match(grammars, prefix, early_exit=headers.prose)
                 yield from stage.run()
-                if stage.winner is heads.first and (yield from self._block(heads, stage.text)):
+                if stage.matched is headers.first and (yield from self._block(headers, stage.text)):
                     self._has_called = True
             else:
-                is_thinking = parser.in_reasoning and not free.has_closed_reasoning
-                free.spans = [self._at_budget] * is_thinking
-                yield free
-        yield Fixed(self._end)
+                is_thinking = parser.in_reasoning and not self._has_closed_reasoning
+                self._free.spans = [self._at_budget] * is_thinking
+                yield self._free
+        yield FixedStage(self._end)
 
-    def _block(self, heads: CallHeads, head: str) -> _Course[bool]:
-        """Follow a block's calls, from its first head. False if one has no grammar to follow."""
-        link = self._layout.link
+    def _block(self, headers: HeaderGrammars, header: str) -> _Stages[bool]:
+        """The calls of one block, after its first header. False if a tool has no grammar."""
+        link = self._syntax.link
         while True:
-            name = self._name_in(head)
+            name = self._name_in(header)
             if name in self._plan.inputs:
                 yield from self._custom_input(self._plan.inputs[name])
                 return True
             if name not in self._plan.arguments:
                 return False
-            self._seemed_whole = False
-            stage = self._follow(
+            self._was_recoverable = False
+            stage = self._match(
                 [self._plan.arguments[name]],
                 spans=self._closing_spans,
                 may_end=functools.partial(self._is_recoverable, name),
             )
             yield stage
-            if not (heads.further and link and stage.ends_with(link)):
+            if not (headers.further and link and stage.ends_with(link)):
                 return True
-            stage = self._follow([heads.further])
+            stage = self._match([headers.further])
             yield stage
-            head = stage.text
+            header = stage.text
 
-    def _custom_input(self, grammar: Matcher) -> _Course[None]:
+    def _custom_input(self, grammar: Matcher) -> _Stages[None]:
         vocabulary = self._vocabulary
-        before, after = self._layout.around_text(INPUT)
-        text: XmlText | JsonText = XmlText(vocabulary, grammar)
-        if self._layout.dialect.body == "json":
-            before, text = (
-                before.removesuffix(JsonText.OPENING),
-                JsonText(vocabulary, grammar, after),
-            )
-        yield Fixed(vocabulary(before))
+        before, after = self._syntax.around_text(INPUT)
+        text: XmlInputStage | JsonInputStage = XmlInputStage(vocabulary, grammar)
+        if self._syntax.dialect.body == "json":
+            before = before.removesuffix(JsonInputStage.OPENING)
+            text = JsonInputStage(vocabulary, grammar, after)
+        yield FixedStage(vocabulary(before))
         yield text
         if rest := after[len(text.closed) :]:
-            yield Fixed(vocabulary(rest))
+            yield FixedStage(vocabulary(rest))
 
-    def _anything(self) -> _Course[None]:
+    def _unconstrained(self) -> _Stages[None]:
         self._free.spans = []
         while True:
             yield self._free
 
     def _opens_call(self, text: str) -> bool:
-        if text.startswith(OPEN_FUNCTION):  # a sentence can begin so too
-            return OPEN_FUNCTION in self._layout.heads and text.endswith(">\n")
-        return text.startswith(tuple(self._layout.heads))
+        if text.startswith(OPEN_FUNCTION):  # a sentence can begin with this too
+            return OPEN_FUNCTION in self._syntax.headers and text.endswith(">\n")
+        return text.startswith(tuple(self._syntax.headers))
 
-    def _name_in(self, head: str) -> str:
-        layout, tools, head = self._layout, self._plan.tools, head.lstrip()
-        leads = map(str.lstrip, [*layout.heads.values(), layout.next_head])
-        named = next(head.removeprefix(lead) for lead in leads if head.startswith(lead))
-        escaped = (name for name in tools.names if layout.named(name) == named)
-        return tools.resolve(named.removesuffix(layout.after_name)) or next(escaped, "")
+    def _name_in(self, header: str) -> str:
+        syntax, tools, header = self._syntax, self._plan.tools, header.lstrip()
+        leads = map(str.lstrip, [*syntax.headers.values(), syntax.next_header])
+        named = next(header.removeprefix(lead) for lead in leads if header.startswith(lead))
+        escaped = (name for name in tools.names if syntax.named(name) == named)
+        return tools.resolve(named.removesuffix(syntax.after_name)) or next(escaped, "")
 
-    def _reasoning_spans(self, stage: Following) -> list[Span]:
+    def _reasoning_spans(self, stage: GrammarStage) -> list[Span]:
         spans = [self._at_budget, self._instead_of_stop]
-        if self._plan.heads:
+        if self._plan.headers:
             line = stage.last_line().lstrip()
             spans += [self._instead_of_opener] * (not line and len(self._opener) == 1)
-            spans += [self._after_spelled_opener] * line.startswith(tuple(self._layout.heads))
+            spans += [self._after_spelled_opener] * line.startswith(tuple(self._syntax.headers))
         return spans
 
-    def _closing_spans(self, stage: Following) -> list[Span]:
+    def _closing_spans(self, stage: GrammarStage) -> list[Span]:
+        """The closers that may replace an early end token. A number may be unfinished."""
         is_in_number = stage.data[-1:].isdigit()
         return [] if is_in_number else [one for one in self._closers if stage.allows(one.tokens)]
 
-    def _is_recoverable(self, name: str, stage: Following) -> bool:
-        """Whether a call that lost an inner closer, and so seems to be in a value, is whole."""
-        plan, dialect = self._plan, self._layout.dialect
-        if dialect.body != "xml" or not stage.ends_with(self._layout.ending):
+    def _is_recoverable(self, name: str, stage: GrammarStage) -> bool:
+        """Whether the turn may end here: the call lost an inner closer, but can be repaired."""
+        plan, dialect = self._plan, self._syntax.dialect
+        if dialect.body != "xml" or not stage.ends_with(self._syntax.ending):
             # A free reply may go on after such a call, and must still be able to end.
-            return self._seemed_whole and not plan.is_governed
-        parsed = parse(
-            dialect.begin_call(name) + stage.text, plan.tools, dialect, constrained="calls"
-        )
+            return self._was_recoverable and not plan.is_structured
+        text = dialect.begin_call(name) + stage.text
+        parsed = parse(text, plan.tools, dialect, constrained="calls")
         is_valid = all(
             call.arguments.keys() <= plan.tools.schema(call.name).properties
             and not plan.tools.breach(call)
@@ -248,5 +244,5 @@ class TurnMatcher:
         )
         fits_turn = not parsed.content and (len(parsed.calls) == 1 or not plan.is_single_call)
         is_whole = bool(parsed.calls) and is_valid and fits_turn
-        self._seemed_whole |= is_whole
-        return is_whole or (self._seemed_whole and not plan.is_governed)
+        self._was_recoverable |= is_whole
+        return is_whole or (self._was_recoverable and not plan.is_structured)

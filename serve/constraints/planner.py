@@ -1,4 +1,4 @@
-"""From what a conversation asks for to the plan that enforces it."""
+"""Turns a conversation's tools, tool choice and answer format into a `ConstraintPlan`."""
 
 import dataclasses
 import functools
@@ -8,13 +8,13 @@ from typing import Any
 
 from callwright.sampling.grammar import Matcher
 from callwright.serve.chat.conversation import Conversation, Grammar, JsonAnswer, NamedTool
-from callwright.serve.constraints.grammars import Grammars, check_schema
-from callwright.serve.constraints.plan import CallHeads, ConstraintPlan, Opening
-from callwright.serve.constraints.stages import Following
+from callwright.serve.constraints.compiler import GrammarCompiler, check_schema
+from callwright.serve.constraints.plan import ConstraintPlan, HeaderGrammars, ReplyStart
+from callwright.serve.constraints.stages import GrammarStage
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
 from callwright.toolcalls.events import Code, Diagnostic
-from callwright.toolcalls.grammar.calls import forced_head, free_head, prose_after
+from callwright.toolcalls.grammar.calls import forced_header, free_header, prose_after
 from callwright.toolcalls.parser.streaming import Constrained, Parser
 from callwright.toolcalls.toolbox import Toolbox
 
@@ -22,27 +22,31 @@ _EFFORT_BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high
 
 
 def plan_turn(
-    grammars: Grammars, conversation: Conversation, opening: Opening, *, auto_constraint: bool
+    compiler: GrammarCompiler,
+    conversation: Conversation,
+    start: ReplyStart,
+    *,
+    auto_constraint: bool,
 ) -> ConstraintPlan:
     tools, began = _callable_tools(conversation), time.monotonic()
     constrained = _constrained(conversation, tools, auto_constraint)
     new_parser = functools.partial(
         Parser,
         tools,
-        grammars.layout.dialect,
-        starts_in_reasoning=opening.starts_in_reasoning,
-        prefill=opening.prefill,
+        compiler.syntax.dialect,
+        starts_in_reasoning=start.starts_in_reasoning,
+        prefill=start.prefill,
         constrained=constrained,
     )
     if conversation.answer and constrained == "nothing":
-        plan = plan_output(grammars, conversation.answer, new_parser, opening.prefill)
+        plan = plan_whole_output(compiler, conversation.answer, new_parser, start.prefill)
     else:
         choice = conversation.tool_choice
         answer, diagnostics = (
-            grammars.answer(conversation.answer) if conversation.answer else (None, [])
+            compiler.answer(conversation.answer) if conversation.answer else (None, [])
         )
         plan = ConstraintPlan(
-            grammars=grammars,
+            compiler=compiler,
             new_parser=new_parser,
             diagnostics=diagnostics,
             tools=tools,
@@ -50,33 +54,33 @@ def plan_turn(
             must_not_call=choice == "none",
             is_single_call=not conversation.parallel_calls or isinstance(choice, NamedTool),
             answer=answer if constrained == "answer" else None,
-            reasoning=opening.reasoning,
-            begun=opening.answer,
+            reasoning=start.reasoning,
+            prefix=start.answer,
             thinking_budget=conversation.thinking_budget,
             effort_budget=_EFFORT_BUDGETS.get(conversation.effort or ""),
         )
     if constrained != "nothing" and tools.names:
         plan = _with_calls(plan, conversation, began)
     _check_other_tools(plan, conversation, began)
-    if plan.begun:
-        _check_begun(plan)
+    if plan.prefix:
+        _check_prefill(plan)
     return plan
 
 
-def plan_output(
-    grammars: Grammars,
+def plan_whole_output(
+    compiler: GrammarCompiler,
     form: JsonAnswer | Grammar,
     new_parser: Callable[[], Parser] | None = None,
-    begun: str = "",
+    prefix: str = "",
 ) -> ConstraintPlan:
     """One grammar for everything that the model writes."""
-    answer, diagnostics = grammars.answer(form)
+    answer, diagnostics = compiler.answer(form)
     return ConstraintPlan(
-        grammars=grammars,
-        new_parser=new_parser or functools.partial(Parser, Toolbox(), grammars.layout.dialect),
+        compiler=compiler,
+        new_parser=new_parser or functools.partial(Parser, Toolbox(), compiler.syntax.dialect),
         diagnostics=diagnostics,
         answer=answer,
-        begun=begun,
+        prefix=prefix,
     )
 
 
@@ -108,7 +112,7 @@ def _constrained(conversation: Conversation, tools: Toolbox, by_default: bool) -
     return "calls" if is_on and tools.names else "nothing"
 
 
-def _in_time(names: Iterable[str], began: float) -> Iterator[str]:
+def _timed(names: Iterable[str], began: float) -> Iterator[str]:
     for name in names:
         check_limit("compile_seconds", time.monotonic() - began, "compiling the tools", "tools")
         yield name
@@ -119,69 +123,75 @@ def _declared(conversation: Conversation) -> dict[str, Mapping[str, Any]]:
 
 
 def _check_other_tools(plan: ConstraintPlan, conversation: Conversation, began: float) -> None:
-    """A schema that is not enforced this turn is refused for the same faults as one that is."""
+    """Check the schemas that this turn does not enforce, so that a bad one is always refused."""
     declared = _declared(conversation)
-    for name in _in_time((name for name in declared if name not in plan.arguments), began):
+    for name in _timed((name for name in declared if name not in plan.arguments), began):
         schema = declared[name].get("parameters") or {}
         if declared[name].get("strict") is True:
-            plan.grammars.arguments(name, schema, strict=True, may_link=not plan.is_single_call)
+            plan.compiler.arguments(name, schema, strict=True, may_link=not plan.is_single_call)
         else:
             check_schema(schema, f"the tool {name!r}", "tools")
 
 
 def _with_calls(plan: ConstraintPlan, conversation: Conversation, began: float) -> ConstraintPlan:
-    grammars, layout = plan.grammars, plan.grammars.layout
+    compiler, syntax = plan.compiler, plan.compiler.syntax
     declared = _declared(conversation)
     strict = {name for name in plan.tools.names if declared[name].get("strict") is True}
     arguments: dict[str, Matcher] = {}
     inputs: dict[str, Matcher] = {}
     diagnostics = list(plan.diagnostics)
-    if callable(layout.dialect.body):
-        message = f"the dialect {layout.dialect.name} has no grammar for arguments"
+    if callable(syntax.dialect.body):
+        message = f"the dialect {syntax.dialect.name} has no grammar for arguments"
         if strict:
             raise RequestError(f"tools: {min(strict)!r} is strict, but {message}", param="tools")
-        if not plan.is_governed:
+        if not plan.is_structured:
             return plan
         diagnostics.append(Diagnostic(Code.RELAXED_SCHEMA, message, ""))
     else:
-        for name in _in_time(plan.tools.names, began):
+        for name in _timed(plan.tools.names, began):
             if grammar := conversation.input_grammars.get(name):
-                inputs[name] = grammars.custom(
+                inputs[name] = compiler.custom(
                     grammar, f"the grammar of the tool {name!r}", "tools"
                 )
                 continue
             schema = declared[name].get("parameters") or {}
-            arguments[name], notes = grammars.arguments(
+            arguments[name], notes = compiler.arguments(
                 name, schema, strict=name in strict, may_link=not plan.is_single_call
             )
             diagnostics += notes
     return dataclasses.replace(
-        plan, heads=_heads(plan), arguments=arguments, inputs=inputs, diagnostics=diagnostics
+        plan, headers=_headers(plan), arguments=arguments, inputs=inputs, diagnostics=diagnostics
     )
 
 
-def _heads(plan: ConstraintPlan) -> CallHeads:
-    layout, compiled = plan.grammars.layout, plan.grammars.compile
+def _headers(plan: ConstraintPlan) -> HeaderGrammars:
+    syntax, compiled = plan.compiler.syntax, plan.compiler.compile
     if plan.must_call:
-        first = forced_head(layout, "\n" * bool(plan.begun) + layout.before_name, plan.tools.names)
-        further = forced_head(layout, layout.next_head, plan.tools.names)
+        first = forced_header(
+            syntax, "\n" * bool(plan.prefix) + syntax.before_name, plan.tools.names
+        )
+        further = forced_header(syntax, syntax.next_header, plan.tools.names)
     else:
-        first = free_head(layout, [layout.before_name] if plan.answer else layout.heads.values())
-        further = free_head(layout, [layout.next_head])
-    return CallHeads(
+        first = free_header(
+            syntax, [syntax.before_name] if plan.answer else syntax.headers.values()
+        )
+        further = free_header(syntax, [syntax.next_header])
+    return HeaderGrammars(
         first=compiled(first),
         further=None if plan.is_single_call else compiled(further),
-        prose=compiled(prose_after(layout.heads)),
+        prose=compiled(prose_after(syntax.headers)),
     )
 
 
-def _check_begun(plan: ConstraintPlan) -> None:
-    """Refuse a reply whose start, which the client wrote, no valid reply has."""
+def _check_prefill(plan: ConstraintPlan) -> None:
+    """Refuse a prefill that no valid reply starts with."""
     if plan.must_call:
-        parser, marker = plan.new_parser(), plan.grammars.layout.dialect.opener[:-1]
+        parser, marker = plan.new_parser(), plan.compiler.syntax.dialect.opener[:-1]
         parser.feed(f"\n{marker}")
         if parser.undecided != len(marker):
             message = "tool_choice forces a call, but the last message ends inside code or a call"
             raise RequestError(message, param="tool_choice")
-    elif plan.answer and Following(plan.grammars.vocabulary, plan.starts, plan.begun).is_ruled_out:
+    elif (
+        plan.answer and GrammarStage(plan.compiler.vocabulary, plan.starts, plan.prefix).is_rejected
+    ):
         raise RequestError("the last message does not fit the answer's format", param="messages")

@@ -1,4 +1,4 @@
-"""How the engine follows a request's constraint, whatever that is made of."""
+"""The interface through which the engine gets token masks from a request's grammar matcher."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -41,7 +41,7 @@ Constraint = Callable[[int], GrammarMatcher]
 
 @runtime_checkable
 class LookaheadMatcher(GrammarMatcher, Protocol):
-    """With any other matcher, no draft token is accepted."""
+    """A matcher that supports speculative decoding. With any other, no draft is accepted."""
 
     def preview(self, tokens: Sequence[int]) -> list[Allowed]:
         """What `allowed` would say after each token, for as long as no text would be fixed.
@@ -72,7 +72,7 @@ class ConstraintState:
         return self.matcher is None or self._previewer is not None
 
     def allowed_along(self, drafts: Sequence[int]) -> list[Allowed]:
-        """For the next token, and after as many of the draft tokens as can be told."""
+        """The mask for the next token, and for after each draft token that can be previewed."""
         if self.matcher is None:
             return [_ANYTHING] * (1 + len(drafts))
         tokens, spans = self.matcher.allowed()

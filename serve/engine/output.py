@@ -2,59 +2,71 @@
 
 import dataclasses
 from collections.abc import Collection
+from typing import Any
 
 from callwright.serve.engine.detokenizer import Detokenizer
 from callwright.serve.engine.request import FinishReason, Output, Request, ScoredToken
 from callwright.serve.tokenizer import Tokenizer
 
 
+@dataclasses.dataclass
+class _Piece:
+    """One token, with the text and the parser's events that it completed."""
+
+    token: ScoredToken
+    text: str
+    events: list[Any]
+
+
 class OutputProcessor:
+    """It detokenizes and parses each token at once, since the next mask may depend on the parse."""
+
     def __init__(
         self, request_id: int, request: Request, tokenizer: Tokenizer, end_tokens: Collection[int]
     ) -> None:
-        self._id, self._prompt_length, self._top = (
-            request_id,
-            len(request.prompt),
-            request.top_logprobs,
-        )
+        self._id, self._prompt_length = request_id, len(request.prompt)
+        self._top, self._parser = request.top_logprobs, request.parser
         self._tokenizer, self._end_tokens = tokenizer, end_tokens
         self._detokenizer = Detokenizer(request.stop)
         self._prompt_scores: list[ScoredToken] = []
-        self._tokens: list[ScoredToken] = []
+        self._pieces: list[_Piece] = []
         self._reported = 0
+        self.finish_reason: FinishReason | None = None
 
-    def append(self, token: ScoredToken) -> None:
+    def append(self, token: ScoredToken, *, is_at_limit: bool) -> None:
         if len(token.top) > self._top:  # another request in the batch asked for more
             token = dataclasses.replace(token, top=token.top[: self._top])
-        self._tokens.append(token)
+        is_end, detokenizer = token.token in self._end_tokens, self._detokenizer
+        data = b"" if is_end else self._tokenizer.token_bytes(token.token)
+        text = detokenizer.push(data, final=is_end or is_at_limit)
+        events = self._parser.scan(text) if self._parser else []
+        if is_end or is_at_limit or detokenizer.stop_string:
+            self.finish_reason = "stop" if is_end or detokenizer.stop_string else "length"
+            if self._parser:
+                is_cut = self.finish_reason == "length"
+                events += self._parser.scan_end(is_cut, detokenizer.stop_string)
+        self._pieces.append(_Piece(token, text, events))
 
     def set_score(self, position: int, score: ScoredToken) -> None:
         """For a token that was not sampled: one of the prompt, or an injected one."""
         if (index := position - self._prompt_length) < 0:
             self._prompt_scores.append(score)
         else:
-            self._tokens[index] = dataclasses.replace(score, is_forced=True)
+            self._pieces[index].token = dataclasses.replace(score, is_forced=True)
 
-    def take(self, position: int, cached_tokens: int, is_final: bool) -> Output:
-        """What is new before this position. `is_final` says that no token will be appended."""
-        first, detokenizer = self._reported, self._detokenizer
-        text, last = "", len(self._tokens) if is_final else None
-        while self._reported < position - self._prompt_length and not detokenizer.stop_string:
-            token = self._tokens[self._reported].token
-            self._reported += 1
-            data = b"" if token in self._end_tokens else self._tokenizer.token_bytes(token)
-            text += detokenizer.push(data, final=self._reported == last)
-        has_ended = detokenizer.stop_string or self._reported == last
+    def take(self, position: int, cached_tokens: int) -> Output:
+        """What is new before this position in the sequence."""
+        first = self._reported
+        pieces = self._pieces[first : max(position - self._prompt_length, 0)]
+        self._reported += len(pieces)
+        is_last = self._reported == len(self._pieces)
         return Output(
             request_id=self._id,
-            text=text,
-            tokens=tuple(self._tokens[first : self._reported]),
+            text="".join(piece.text for piece in pieces),
+            tokens=tuple(piece.token for piece in pieces),
+            events=tuple(event for piece in pieces for event in piece.events),
             prompt_scores=() if first else tuple(self._prompt_scores),
             cached_tokens=cached_tokens,
-            finish_reason=self._finish_reason() if has_ended else None,
-            stop_string=detokenizer.stop_string,
+            finish_reason=self.finish_reason if is_last else None,
+            stop_string=self._detokenizer.stop_string if is_last else None,
         )
-
-    def _finish_reason(self) -> FinishReason:
-        has_end_token = self._tokens and self._tokens[-1].token in self._end_tokens
-        return "stop" if self._detokenizer.stop_string or has_end_token else "length"

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -16,6 +16,14 @@ from callwright.serve.errors import RequestError
 FinishReason = Literal["stop", "length", "error"]
 
 
+class ReplyParser(Protocol):
+    """Reads one reply's text as it is generated. The engine passes its events on unread."""
+
+    def scan(self, text: str) -> list[Any]: ...
+
+    def scan_end(self, is_at_limit: bool, stop_string: str | None) -> list[Any]: ...
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
@@ -26,6 +34,8 @@ class Request:
     ignore_eos: bool = field(default=False, kw_only=True)
     constraint: Constraint | None = field(default=None, kw_only=True)
     """From `PromptBuilder`."""
+    parser: ReplyParser | None = field(default=None, kw_only=True)
+    """For the server's own use. A parser has state, so such a request can run only once."""
     images: Sequence[Image] = field(default=(), kw_only=True)
     """In order. The prompt has a run of image tokens for each."""
     boundaries: Sequence[int] = field(default=(), kw_only=True)
@@ -66,6 +76,8 @@ class Output:
     request_id: int
     text: str = ""
     tokens: tuple[ScoredToken, ...] = ()
+    events: tuple[Any, ...] = ()
+    """What the request's `parser` found in the text."""
     prompt_scores: tuple[ScoredToken, ...] = ()
     """With `prompt_logprobs`, the first piece scores every prompt token but the first."""
     cached_tokens: int = 0
@@ -94,6 +106,7 @@ def fold(pieces: Sequence[Output]) -> Output:
         request_id=pieces[0].request_id,
         text="".join(piece.text for piece in pieces),
         tokens=tuple(token for piece in pieces for token in piece.tokens),
+        events=tuple(event for piece in pieces for event in piece.events),
         prompt_scores=pieces[0].prompt_scores,
         cached_tokens=pieces[0].cached_tokens,
         finish_reason=pieces[-1].finish_reason,

@@ -47,7 +47,8 @@ class SequenceState:
         self.error: Exception | None = None
         self._end_tokens = () if request.ignore_eos else end_tokens
         self._output = OutputProcessor(request_id, request, tokenizer, self._end_tokens)
-        self._has_end_token = False
+        if self.max_length <= len(self.tokens):  # the request only reads its prompt
+            self._output.finish_reason = "length"
 
         # The scheduler keeps these.
         self.computed = 0  # how many of the tokens are in the cache
@@ -73,7 +74,7 @@ class SequenceState:
 
     @property
     def is_generating(self) -> bool:
-        return len(self.tokens) < self.max_length and not self._has_end_token and not self.error
+        return not self._output.finish_reason and not self.error
 
     @property
     def max_drafts(self) -> int:
@@ -129,7 +130,7 @@ class SequenceState:
                 refusal=error if isinstance(error, RequestError) else None,
             )
         scored = len(self.tokens) if self.score_from is None else self.score_from + 1
-        return self._output.take(scored, self.cached_tokens or 0, not self.is_generating)
+        return self._output.take(scored, self.cached_tokens or 0)
 
     def _jump_forward(self) -> None:
         """Append the text that the constraint leaves no choice about, with no sampling."""
@@ -150,8 +151,7 @@ class SequenceState:
 
     def _append(self, token: ScoredToken) -> None:
         self.tokens.append(token.token)
-        self._output.append(token)
-        self._has_end_token = token.token in self._end_tokens
+        self._output.append(token, is_at_limit=len(self.tokens) == self.max_length)
         if token.is_forced:
             self.unobserved.append(token.token)
         if self.constraint.matcher:

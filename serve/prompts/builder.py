@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.families import read_config
 from callwright.serve.chat.conversation import Conversation, Grammar, JsonAnswer, Message
-from callwright.serve.constraints.grammars import Grammars
+from callwright.serve.constraints.compiler import GrammarCompiler
 from callwright.serve.constraints.matcher import TurnMatcher
-from callwright.serve.constraints.plan import Opening
-from callwright.serve.constraints.planner import plan_output, plan_turn
+from callwright.serve.constraints.plan import ReplyStart
+from callwright.serve.constraints.planner import plan_turn, plan_whole_output
 from callwright.serve.engine.constraint import Constraint
 from callwright.serve.engine.defaults import end_tokens
 from callwright.serve.engine.images import Image, image_format
@@ -20,10 +20,10 @@ from callwright.serve.engine.request import Request
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_prompt_text
 from callwright.serve.options import EngineOptions
-from callwright.serve.prompts.abilities import probe
-from callwright.serve.prompts.boundaries import lasting_text, message_boundaries
+from callwright.serve.prompts.boundaries import message_boundaries, stable_prefix
+from callwright.serve.prompts.capabilities import probe_template
 from callwright.serve.prompts.escaping import Escaper
-from callwright.serve.prompts.history import heal, order_results
+from callwright.serve.prompts.history import order_results, repair_calls
 from callwright.serve.prompts.pictures import PictureReader
 from callwright.serve.prompts.renderer import Renderer
 from callwright.serve.prompts.template import ChatTemplate, template_source
@@ -40,7 +40,7 @@ _ORDINARY_MARKERS = (THINK_OPEN, THINK_CLOSE)
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     tokens: list[int]
-    constraint: Constraint | None
+    constraint: Callable[..., TurnMatcher] | None
     new_parser: Callable[..., Parser]
     """Makes a parser for one reply's text."""
     diagnostics: Sequence[Diagnostic]
@@ -48,19 +48,17 @@ class Prompt:
     boundaries: Sequence[int]
 
     def request(self, **fields: Any) -> Request:
-        """For the engine. The fields are those of `Request`."""
-        return Request(
-            self.tokens,
-            constraint=self.constraint,
-            images=self.images,
-            boundaries=self.boundaries,
-            **fields,
-        )
+        """The fields are those of `Request`. The constraint shares its `parser`, if it has one."""
+        constraint = self.constraint
+        if constraint and (parser := fields.get("parser")):
+            constraint = functools.partial(constraint, parser=parser)
+        own = {"constraint": constraint, "images": self.images, "boundaries": self.boundaries}
+        return Request(self.tokens, **own, **fields)
 
 
 class _Rendered(NamedTuple):
     tokens: list[int]
-    opening: Opening
+    start: ReplyStart
     diagnostics: list[Diagnostic]
     images: list[Image]
     boundaries: list[int]
@@ -97,27 +95,27 @@ class PromptBuilder:
         self.template = template_source(checkpoint, chat_template)
         if self.template:
             template = ChatTemplate(self.template, named_tokens(checkpoint))
-            self._renderer = Renderer(template, probe(template, tool_format), self._escaper)
-            self.dialect = self._renderer.abilities.dialect
+            self._renderer = Renderer(
+                template, probe_template(template, tool_format), self._escaper
+            )
+            self.dialect = self._renderer.capabilities.dialect
         # With no dialect there are no tools, and any will do for reading the reasoning.
-        self._grammars = Grammars(
+        self._compiler = GrammarCompiler(
             self._tokenizer, end_tokens(checkpoint), self.dialect or HERMES_JSON
         )
 
     def warm_up(self) -> None:
-        """Index the vocabulary now. Parts of that would stop every thread while they ran."""
+        """Index the vocabulary before serving, because parts of that work hold the GIL."""
         self._tokenizer.encode_literally("")
-        if self._grammars.end_tokens:
-            self._grammars.reasoning.copy()
+        if self._compiler.end_tokens:
+            self._compiler.reasoning.copy()
 
     def build(self, conversation: Conversation) -> Prompt:
-        tokens, opening, diagnostics, images, boundaries = self._render(conversation)
-        plan = plan_turn(
-            self._grammars, conversation, opening, auto_constraint=self.auto_constraint
-        )
+        tokens, start, diagnostics, images, boundaries = self._render(conversation)
+        plan = plan_turn(self._compiler, conversation, start, auto_constraint=self.auto_constraint)
         return Prompt(
             tokens=tokens,
-            constraint=functools.partial(TurnMatcher, plan) if plan.needs_guide else None,
+            constraint=functools.partial(TurnMatcher, plan) if plan.needs_matcher else None,
             new_parser=plan.new_parser,
             diagnostics=[*diagnostics, *plan.diagnostics],
             images=images,
@@ -125,8 +123,8 @@ class PromptBuilder:
         )
 
     def constrain(self, form: JsonAnswer | Grammar) -> tuple[Constraint, Sequence[Diagnostic]]:
-        """For a prompt of one's own. With no turn to speak of, the form governs all the output."""
-        plan = plan_output(self._grammars, form)
+        """A constraint on the whole output, for a raw prompt that has no chat template."""
+        plan = plan_whole_output(self._compiler, form)
         return functools.partial(TurnMatcher, plan), plan.diagnostics
 
     def tokens(self, conversation: Conversation) -> list[int]:
@@ -145,11 +143,11 @@ class PromptBuilder:
         begun = messages.pop() if conversation.continue_last else None
         diagnostics: list[Diagnostic] = []
         if self._repair_history and conversation.tools:
-            dialect = self._grammars.layout.dialect
-            messages, diagnostics = heal(messages, Toolbox(conversation.all_tools), dialect)
-        # A model that is not shown its tools has no cause to call them.
+            dialect = self._compiler.syntax.dialect
+            messages, diagnostics = repair_calls(messages, Toolbox(conversation.all_tools), dialect)
+        # A model that is not shown any tools is unlikely to try a call.
         shown = conversation.tools if conversation.tool_choice != "none" else ()
-        arguments = renderer.abilities.thinking_arguments(conversation)
+        arguments = renderer.capabilities.thinking_arguments(conversation)
         arguments |= conversation.template_arguments
         messages = order_results(messages)
         images = self._images(messages)
@@ -158,19 +156,21 @@ class PromptBuilder:
             return renderer.render([*messages, *more], shown, arguments)
 
         text = render([])
-        lasting = lasting_text(text, render) if self._is_recurrent else ""
+        stable = stable_prefix(text, render) if self._is_recurrent else ""
         text, prefill = renderer.continue_reply(text, begun) if begun else (text, "")
         check_prompt_text(len(text) + len(prefill), "messages")
-        opening = Opening(text, self._escaper.unescape(prefill), renderer.abilities.thinks_unasked)
+        start = ReplyStart(
+            text, self._escaper.unescape(prefill), renderer.capabilities.thinks_by_default
+        )
         tokens = self._escaper.encode(text + prefill)
         if self._pictures and images:
             tokens = self._pictures.form.expand(tokens, images)
-        return _Rendered(tokens, opening, diagnostics, images, self._boundaries(tokens, lasting))
+        return _Rendered(tokens, start, diagnostics, images, self._boundaries(tokens, stable))
 
-    def _boundaries(self, tokens: Sequence[int], lasting: str) -> list[int]:
-        if not (end := self._grammars.end_tokens[:1]):
+    def _boundaries(self, tokens: Sequence[int], stable: str) -> list[int]:
+        if not (end := self._compiler.end_tokens[:1]):
             return []
-        return message_boundaries(tokens, end[0], lasting.count(self._tokenizer.decode(end)))
+        return message_boundaries(tokens, end[0], stable.count(self._tokenizer.decode(end)))
 
     def _images(self, messages: Sequence[Message]) -> list[Image]:
         sources = [picture.source for message in messages for picture in message.pictures]

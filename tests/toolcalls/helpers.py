@@ -1,5 +1,10 @@
+import itertools
+import os
+
+from hypothesis import HealthCheck, settings
+
 from callwright.toolcalls.dialects import QWEN_XML
-from callwright.toolcalls.events import Parsed
+from callwright.toolcalls.events import Content, Parsed, Reasoning
 from callwright.toolcalls.parser.streaming import Parser
 from callwright.toolcalls.toolbox import Toolbox
 
@@ -18,10 +23,30 @@ TOOLS = [
 ]
 
 
-def parse_pieces(pieces, tools=TOOLS, dialect=QWEN_XML, stopped="eos", **options):
+def seeded(examples):
+    """The same examples on every run. PROPERTY_SCALE multiplies their number."""
+    return settings(
+        max_examples=examples * int(os.environ.get("PROPERTY_SCALE", 1)),
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+
+
+def events_of(pieces, tools=TOOLS, dialect=QWEN_XML, stopped="eos", **options):
+    """The parser's events in order, with each run of text joined into one."""
     parser = Parser(Toolbox(tools), dialect, **options)
     events = [event for piece in pieces for event in parser.feed(piece)]
-    return Parsed.of([*events, *parser.finish(stopped)])
+    joined = []
+    for kind, run in itertools.groupby([*events, *parser.finish(stopped)], type):
+        some = list(run)
+        joined += [kind("".join(e.text for e in some))] if kind in (Content, Reasoning) else some
+    return joined
+
+
+def parse_pieces(*arguments, **options):
+    return Parsed.of(events_of(*arguments, **options))
 
 
 def parse_both_ways(text, *arguments, **options):

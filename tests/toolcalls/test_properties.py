@@ -1,15 +1,15 @@
 """Seeded properties of the parser, on text made of markers and their fragments."""
 
+import itertools
 import json
-import random
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from callwright.toolcalls.dialects import DIALECTS, QWEN_XML
 from callwright.toolcalls.events import Call, Content, Diagnostic, Reasoning
-from callwright.toolcalls.parser.streaming import Parser
-from callwright.toolcalls.toolbox import Toolbox
-from tests.toolcalls.helpers import TOOLS, parse_pieces
+from tests.toolcalls.helpers import TOOLS, events_of, parse_pieces, seeded
 from tests.toolcalls.test_rules import CASES
 
 FRAGMENTS = [
@@ -22,67 +22,69 @@ FRAGMENTS = [
 ]
 
 
-def random_outputs(seed, count):
-    generator = random.Random(seed)
-    for _ in range(count):
-        if generator.random() < 0.5:
-            text, tools = "".join(generator.choices(FRAGMENTS, k=generator.randint(0, 25))), TOOLS
-        else:
-            case = generator.choice(CASES)
-            text, tools = case["text"], case["tools"]
-            for _ in range(generator.randint(1, 3)):
-                at = generator.randint(0, len(text))
-                inserted = generator.choice([*FRAGMENTS, "", "", generator.choice(CASES)["text"]])
-                text = text[:at] + inserted + text[at + generator.randint(0, 6) :]
-        options = {
-            "tools": tools,
-            "dialect": generator.choice(list(DIALECTS.values())),
-            "stopped": generator.choice(["eos", "length"]),
-            "starts_in_reasoning": generator.random() < 0.2,
-        }
-        yield generator, text, options
+@st.composite
+def damaged_cases(draw):
+    """A labelled case, with a few pieces cut out of it or put into it."""
+    cases = st.sampled_from(range(len(CASES))).map(CASES.__getitem__)
+    case = draw(cases)
+    text = case["text"]
+    for _ in range(draw(st.integers(1, 3))):
+        at, cut = draw(st.sampled_from(range(len(text) + 1))), draw(st.integers(0, 6))
+        inserted = draw(st.sampled_from(["", *FRAGMENTS, draw(cases)["text"]]))
+        text = text[:at] + inserted + text[at + cut :]
+    return text, case["tools"]
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_any_split_gives_the_same_result_and_nothing_raises(seed):
-    for generator, text, options in random_outputs(seed, 1500):
-        cuts = sorted(generator.choices(range(len(text) + 1), k=4))
-        pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
-        whole = parse_pieces([text], **options)
-        assert parse_pieces(pieces, **options) == whole, text
-        assert parse_pieces(text, **options) == whole, text
-        json.dumps([call.arguments for call in whole.calls], allow_nan=False)
+OUTPUTS = damaged_cases() | st.tuples(
+    st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join), st.just(TOOLS)
+)
+OPTIONS = st.fixed_dictionaries(
+    {"stopped": st.sampled_from(["eos", "length"]), "starts_in_reasoning": st.booleans()}
+)
+PLACES = st.lists(st.integers(0, 1000), min_size=3, max_size=3)
+in_each_dialect = pytest.mark.parametrize("dialect", DIALECTS.values(), ids=DIALECTS)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_no_character_is_lost_unreported(seed):
+def split(text, places):
+    cuts = sorted(place % (len(text) + 1) for place in places)
+    return [text[start:end] for start, end in itertools.pairwise([0, *cuts, None])]
+
+
+@in_each_dialect
+@seeded(600)
+@given(OUTPUTS, OPTIONS, PLACES, st.sampled_from(["nothing", "calls", "forced", "answer"]))
+def test_any_split_gives_the_same_events(dialect, output, options, places, constrained):
+    (text, tools), options = output, options | {"constrained": constrained}
+    whole = events_of([text], tools, dialect, **options)
+    assert events_of(split(text, places), tools, dialect, **options) == whole
+    assert events_of(text, tools, dialect, **options) == whole
+    json.dumps([event.arguments for event in whole if isinstance(event, Call)], allow_nan=False)
+
+
+@in_each_dialect
+@seeded(400)
+@given(OUTPUTS, OPTIONS, PLACES)
+def test_no_character_is_lost_unreported(dialect, output, options, places):
     """Numbered words are planted in the text. Each must come out somewhere."""
-    for generator, text, options in random_outputs(seed, 1500):
-        words = [f"zq{number}" for number in range(3)]
-        for at, word in zip(
-            sorted(generator.choices(range(len(text) + 1), k=3))[::-1], words, strict=True
-        ):
-            text = text[:at] + word + text[at:]
-        parsed = repr(parse_pieces([text], **options))
-        assert all(word in parsed for word in words), text
+    (first, *rest), words = split(output[0], places), ["zq0", "zq1", "zq2"]
+    text = first + "".join(word + piece for word, piece in zip(words, rest, strict=True))
+    events = repr(events_of([text], output[1], dialect, **options))
+    assert all(word in events for word in words)
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_without_a_call_all_but_whitespace_and_think_tags_is_returned(seed):
+@in_each_dialect
+@seeded(300)
+@given(OUTPUTS, st.booleans())
+def test_without_a_call_all_but_whitespace_and_think_tags_is_returned(dialect, output, thinks):
     def visible(text):
         return "".join(text.replace("<think>", "").replace("</think>", "").split())
 
-    for _, text, options in random_outputs(seed, 1500):
-        parser = Parser(
-            Toolbox(options["tools"]),
-            options["dialect"],
-            starts_in_reasoning=options["starts_in_reasoning"],
-        )
-        events = [*parser.feed(text), *parser.finish("eos")]
-        if not any(isinstance(event, Call) for event in events):
-            kept = "".join(e.text for e in events if isinstance(e, Content | Reasoning))
-            assert visible(kept) == visible(text)
-        assert all(e.text.strip() in text for e in events if isinstance(e, Diagnostic))
+    text, tools = output
+    events = events_of([text], tools, dialect, starts_in_reasoning=thinks)
+    if not any(isinstance(event, Call) for event in events):
+        kept = "".join(e.text for e in events if isinstance(e, Content | Reasoning))
+        assert visible(kept) == visible(text)
+    assert all(e.text.strip() in text for e in events if isinstance(e, Diagnostic))
 
 
 def test_a_value_longer_than_the_cursors_window_survives_looking_ahead():

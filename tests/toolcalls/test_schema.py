@@ -90,7 +90,7 @@ def test_a_remote_reference_is_never_fetched(tmp_path):
     ],
 )
 def test_a_schema_that_would_take_years_is_given_up_on(root, monkeypatch):
-    monkeypatch.setattr("callwright.toolcalls.schema.document._BRIEF_SECONDS", 0.05)
+    monkeypatch.setattr("callwright.toolcalls.schema.document._LIMIT_SECONDS", 0.05)
     arguments = {NEAR_MISS: NEAR_MISS, "x": 4 if "$defs" in root else "4"}
     tools = Toolbox([{"name": "f", "parameters": root}])
     for constrained in ("nothing", "calls"):
@@ -116,7 +116,7 @@ def test_patterns(pattern, text, expected):
 
 def test_keys_are_judged_by_their_patterns():
     root = {"patternProperties": {"^n": {"type": "integer"}}, "additionalProperties": False}
-    assert Schema(root).faults({"n1": 1, "n2": "a", "b": 1}, root) == [
+    assert Schema(root).errors({"n1": 1, "n2": "a", "b": 1}, root) == [
         "$.n2: 'a' is not of type 'integer'",
         "$: 'b' is not among the allowed properties",
     ]

@@ -21,7 +21,7 @@ _EXACT = decimal.Context(prec=400)
 
 
 def inclusive(bound: float, *, is_upper: bool, is_exclusive: bool, is_integer: bool) -> Decimal:
-    """The bound that means the same for every number that can be written, once it is read."""
+    """An inclusive decimal bound that admits the same written numbers as the schema's bound."""
     if is_exclusive and not is_integer and abs(bound) < 1e300:
         bound = math.nextafter(bound, -math.inf if is_upper else math.inf)
     exact = Decimal(int(bound) if bound == int(bound) else repr(bound))
@@ -36,7 +36,7 @@ def inclusive(bound: float, *, is_upper: bool, is_exclusive: bool, is_integer: b
 
 
 def fractions_for(step: Fraction) -> str | None:
-    """What may follow the whole part of a multiple, where that is the same for all."""
+    """A pattern for the decimals of the step's multiples, or None unless the step divides 1."""
     count = step.denominator
     places = next((n for n in range(_DIGITS) if 10**n % count == 0), None)
     if step.numerator != 1 or places is None:
@@ -71,7 +71,7 @@ def _magnitudes(least: Decimal, most: Decimal | None, fraction: str | None) -> I
         limits.append(f"~/{_above(most)}/")
     yield " & ".join(limits)
     if fraction is None:
-        # With an exponent, only where every mantissa would be within the range.
+        # An exponent is allowed only if every mantissa then gives a number within the range.
         for mantissa, reach in ((rf"[1-9]{_FRACTION}", 1), (r"1(\.0)?", 0)):
             powers = [
                 power

@@ -48,13 +48,13 @@ def format_pattern(name: str) -> str | None:
 
 
 def check_length(pattern: str) -> None:
-    """llguidance's time grows with the square of it, and cannot be cut short."""
+    """llguidance takes time quadratic in a pattern's length, and cannot be interrupted."""
     if len(pattern) > LONGEST_PATTERN:
         raise TooLargeError(f"a pattern has more than {LONGEST_PATTERN} characters")
 
 
-def searched(pattern: str) -> str:
-    """Text that holds the pattern. A terminal must match whole, and may have no anchors."""
+def unanchored(pattern: str) -> str:
+    """A terminal for any text that contains a match, as JSON Schema's patterns are searches."""
     check_length(pattern)
     branches: list[list[str]] = [[]]
     depth = 0
@@ -64,10 +64,10 @@ def searched(pattern: str) -> str:
             branches.append([])
         else:
             branches[-1].append(piece)
-    return either(map(_searched_branch, branches))
+    return either(map(_unanchored_branch, branches))
 
 
-def _searched_branch(pieces: list[str]) -> str:
+def _unanchored_branch(pieces: list[str]) -> str:
     from_start, to_end = pieces[:1] == ["^"], pieces[-1:] == ["$"]
     body = "".join(pieces[from_start : len(pieces) - to_end])
     # In JSON Schema, as in JavaScript, \d and \w are ASCII.

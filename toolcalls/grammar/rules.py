@@ -1,4 +1,4 @@
-"""Lark rules, as text."""
+"""Builds a Lark grammar, in llguidance's syntax, a rule at a time."""
 
 import functools
 import json
@@ -10,7 +10,7 @@ import llguidance
 from callwright.toolcalls.schema.deadline import seconds_left
 
 ANY_TEXT = "/(?s:.*)/"
-_PARAMETER_BITS = 64  # what llguidance gives a rule to remember with
+_PARAMETER_BITS = 64  # a parametric rule has this many bits to record which members it has seen
 _MOST_RULES = 20_000
 
 
@@ -24,7 +24,7 @@ class Member(NamedTuple):
     rule: str
     is_required: bool
     when_last: str | None = None
-    """A further form, allowed once no other required member is missing."""
+    """An alternative rule, allowed only once no other required member is missing."""
 
 
 class Rules:
@@ -57,7 +57,7 @@ class Rules:
         literals = list(map(literal, texts))
         return [self.terminal(either(literals))] if literals else []
 
-    def shortest(self, body: str) -> str:
+    def lazy(self, body: str) -> str:
         """A terminal that ends as soon as it can."""
         return self._add("lazy", body, "[lazy]")
 
@@ -104,9 +104,8 @@ class Rules:
 
 def literal(text: str) -> str:
     # Half of a surrogate pair has no UTF-8, so no model can write it.
-    return json.dumps(text.encode(errors="replace").decode(), ensure_ascii=False).replace(
-        "\x7f", r"\u007f"
-    )
+    text = text.encode(errors="replace").decode()
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def either(options: Iterable[str]) -> str:
@@ -114,8 +113,8 @@ def either(options: Iterable[str]) -> str:
 
 
 @functools.lru_cache(4096)
-def fault_in(grammar: str) -> str | None:
-    """Why llguidance cannot follow a small grammar, if it cannot."""
+def grammar_error(grammar: str) -> str | None:
+    """llguidance's error for a small grammar, or None if it compiles."""
     seconds_left()
     limits = llguidance.LLParserLimits(verbose_errors=False)
     matcher = llguidance.LLMatcher(_bytes(), grammar, log_level=0, limits=limits)

@@ -1,4 +1,4 @@
-"""The limits on a string or a number, less those that llguidance cannot enforce."""
+"""Rules for strings and numbers. A limit that llguidance cannot enforce is reported as relaxed."""
 
 import json
 import math
@@ -9,26 +9,26 @@ from typing import Any
 
 from callwright.toolcalls.grammar.numbers import fractions_for, inclusive, number
 from callwright.toolcalls.grammar.patterns import check_length, format_pattern
-from callwright.toolcalls.grammar.rules import Rules, fault_in
-from callwright.toolcalls.schema.shapes import Shape, Shapes, read
+from callwright.toolcalls.grammar.rules import Rules, grammar_error
+from callwright.toolcalls.schema.variants import Variant, Variants, read
 
 Limits = list[tuple[str, Any]]
 
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _WIDEST = 9 * 10**18  # llguidance's integers are 64-bit
-_LARGEST_STEP = 2**20  # its time grows with the step, and cannot be cut short
+_LARGEST_STEP = 2**20  # its time grows with the step, and it cannot be interrupted
 _OPTIONS = {"whitespace_flexible": False, "json_allow_general_unicode_escapes": True}
 
 
 def string_limits(
-    shapes: Shapes, shape: Shape, *grammars: Callable[[Limits], str]
+    variants: Variants, variant: Variant, *grammars: Callable[[Limits], str]
 ) -> Limits | None:
     """The limits that each of these grammars compiles with. None if no value is within them."""
 
     def fault(limits: Limits) -> str | None:
-        return next(filter(None, (fault_in(grammar(limits)) for grammar in grammars)), None)
+        return next(filter(None, (grammar_error(grammar(limits)) for grammar in grammars)), None)
 
-    stated = list(_stated_limits(shapes, shape))
+    stated = list(_stated_limits(variants, variant))
     everything = [limit for _, _, limit in stated]
     if not stated or not fault(everything):
         return everything
@@ -40,13 +40,15 @@ def string_limits(
         elif "nsatisfiable" in message:
             return None
         else:
-            shapes.relax(part, keyword, f"llguidance refuses {json.dumps(part[keyword])[:100]}")
+            variants.relax(part, keyword, f"llguidance refuses {json.dumps(part[keyword])[:100]}")
     return kept
 
 
-def _stated_limits(shapes: Shapes, shape: Shape) -> Iterator[tuple[Any, str, tuple[str, Any]]]:
-    """Each limit, after the schema and the keyword that state it."""
-    for part in shape.parts:
+def _stated_limits(
+    variants: Variants, variant: Variant
+) -> Iterator[tuple[Any, str, tuple[str, Any]]]:
+    """Yields (subschema, keyword, limit) for each limit on a string."""
+    for part in variant.parts:
         for keyword in _STRING_KEYWORDS:
             if (value := read(part, keyword)) is None:
                 continue
@@ -57,32 +59,32 @@ def _stated_limits(shapes: Shapes, shape: Shape) -> Iterator[tuple[Any, str, tup
             elif pattern := format_pattern(value):
                 yield part, keyword, ("pattern", pattern)
             else:
-                shapes.relax(part, keyword, f"{value[:50]!r} is not a known format")
+                variants.relax(part, keyword, f"{value[:50]!r} is not a known format")
 
 
 def json_string(limits: Limits) -> str:
     return _json("string", limits)
 
 
-def number_rule(rules: Rules, shapes: Shapes, shape: Shape) -> str | None:
+def number_rule(rules: Rules, variants: Variants, variant: Variant) -> str | None:
     """None if no number fits."""
-    step = _step(shapes, shape)
+    step = _step(variants, variant)
     is_integer = step is not None and step.denominator == 1
-    low, high = (_bound(shape, is_upper, is_integer) for is_upper in (False, True))
+    low, high = (_bound(variant, is_upper, is_integer) for is_upper in (False, True))
     if step is not None and step > 1:
         body = _multiples(step, low, high)
-        return None if fault_in(f"start: {body}") else rules.rule(body)
-    fraction = None if step is None else fractions_for(step) if "number" in shape.types else ""
+        return None if grammar_error(f"start: {body}") else rules.rule(body)
+    fraction = None if step is None else fractions_for(step) if "number" in variant.types else ""
     terminal = number(low, high, fraction)
-    if terminal is None or (step and not is_integer and fault_in(f"start: N\nN: {terminal}")):
+    if terminal is None or (step and not is_integer and grammar_error(f"start: N\nN: {terminal}")):
         return None
     return rules.terminal(terminal)
 
 
-def _step(shapes: Shapes, shape: Shape) -> Fraction | None:
+def _step(variants: Variants, variant: Variant) -> Fraction | None:
     """What every value is a multiple of, if anything."""
-    step = None if "number" in shape.types else Fraction(1)
-    for part in shape.parts:
+    step = None if "number" in variant.types else Fraction(1)
+    for part in variant.parts:
         if (value := read(part, "multipleOf")) is None:
             continue
         own = Fraction(Decimal(repr(value)))
@@ -90,7 +92,7 @@ def _step(shapes: Shapes, shape: Shape) -> Fraction | None:
         if own > 0 and _is_enforceable(joint):
             step = joint
         else:
-            shapes.relax(part, "multipleOf", "it is not a small whole number, or one over one")
+            variants.relax(part, "multipleOf", "it is not a small whole number, or one over one")
     return step
 
 
@@ -99,15 +101,15 @@ def _is_enforceable(step: Fraction) -> bool:
         return True
     if step.denominator != 1 or step > _LARGEST_STEP:
         return False
-    return not fault_in(f"start: {_multiples(step, None, None)}")
+    return not grammar_error(f"start: {_multiples(step, None, None)}")
 
 
-def _bound(shape: Shape, is_upper: bool, is_integer: bool) -> Decimal | None:
+def _bound(variant: Variant, is_upper: bool, is_integer: bool) -> Decimal | None:
     keywords = ("maximum", "exclusiveMaximum") if is_upper else ("minimum", "exclusiveMinimum")
     bounds = [
         inclusive(value, is_upper=is_upper, is_exclusive=is_exclusive, is_integer=is_integer)
         for is_exclusive, keyword in zip((False, True), keywords, strict=True)
-        for value in shape.all(keyword)
+        for value in variant.all(keyword)
     ]
     return (min if is_upper else max)(bounds) if bounds else None
 

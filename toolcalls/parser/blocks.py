@@ -1,21 +1,22 @@
-"""Reads a block: a wrapper such as <tool_call>, or the place of one, and the calls inside."""
+"""Reads a block: a wrapper such as <tool_call>, which may be missing, and the calls inside it."""
 
 import re
+from collections.abc import Callable, Sequence
 
 from callwright.toolcalls.dialects import Dialect
-from callwright.toolcalls.events import Code
-from callwright.toolcalls.parser.cursor import Cursor, Reading
-from callwright.toolcalls.parser.preview import Preview
+from callwright.toolcalls.events import Call, Code
+from callwright.toolcalls.json_text import write_json
+from callwright.toolcalls.parser.cursor import Cursor, Mark, Resumable
+from callwright.toolcalls.parser.partial_calls import ArgumentStream
 from callwright.toolcalls.parser.raw_call import RawCall
-from callwright.toolcalls.parser.readers.custom_calls import read_custom_calls
 from callwright.toolcalls.parser.readers.json_calls import read_json_call
-from callwright.toolcalls.parser.readers.unreadable import Reached, skip_unreadable
-from callwright.toolcalls.parser.readers.xml_calls import XmlCallReader
-from callwright.toolcalls.parser.readers.xml_exact import read_exact_call
+from callwright.toolcalls.parser.readers.xml_exact import read_exact
+from callwright.toolcalls.parser.readers.xml_lenient import XmlCallReader
 from callwright.toolcalls.parser.tags import THINK_CLOSE, Tag, peek_tag
 from callwright.toolcalls.toolbox import Toolbox
 
 _NOT_SEPARATOR = re.compile(r"[^\s,]")
+_TAG_START = re.compile("<")
 _LISTS = ('[{"',)
 _FENCES = ("```json", "```xml", "```")
 
@@ -26,48 +27,60 @@ class BlockReader:
         cursor: Cursor,
         tools: Toolbox,
         dialect: Dialect,
-        *,
+        stream: ArgumentStream,
         in_reasoning: bool,
-        exact: bool,
-        preview: Preview,
+        is_constrained: bool,
     ) -> None:
-        """`exact` says that a grammar may have shaped the calls."""
-        self._tries_exact = exact and not in_reasoning and dialect.body == "xml"
+        self._tries_exact = is_constrained and not in_reasoning and dialect.body == "xml"
         self._cursor, self._tools, self._dialect = cursor, tools, dialect
-        self._in_reasoning, self._preview = in_reasoning, preview
-        self._drafts: list[RawCall] = []
-        self._repairs = RawCall()  # of the wrapper, which concern each call in it
+        self._in_reasoning, self._stream = in_reasoning, stream
+        self._calls: list[RawCall] = []
+        self._repairs = RawCall()  # repairs of the wrapper, which every call in it reports
         self._text_start = cursor.mark()
-        self._in_list = False
-        self._in_fence = False
+        self._in_list = self._in_fence = False
 
-    def read(self, opener: str) -> Reading[list[RawCall]]:
-        """Consume the block that comes next. The drafts' texts, joined, are all that was taken."""
+    def read(self, opener: str) -> Resumable[list[RawCall]]:
+        """Consume the next block. Every character of it ends up in one call's `text`."""
         cursor, dialect = self._cursor, self._dialect
-        cursor.take(len(opener))
+        yield from cursor.take_next(len(opener))
         if not opener:
             self._repairs.note(Code.MISSING_WRAPPER, f"{dialect.opener} was missing")
         elif opener != dialect.opener:
             self._repairs.note(Code.DRIFTED_TAG, f"read {opener!r} as {dialect.opener!r}")
 
         if callable(dialect.body) and opener == dialect.opener:
-            drafts, is_closed = yield from read_custom_calls(cursor, dialect.body, dialect.closer)
-            for draft in drafts:
-                self._add(draft)
+            is_closed = yield from self._read_custom_body(dialect.body)
         else:
             is_closed = yield from self._read_calls(is_wrapped=bool(opener))
-        if not self._drafts:
+        if not self._calls:
             self._add(RawCall())
-        last = self._drafts[-1]
+        last = self._calls[-1]
         last.text += cursor.since(self._text_start)
         if not is_closed:
-            yield from self._judge_unclosed(last, needs_closer=bool(opener and dialect.closer))
-        for draft in self._drafts:
-            draft.repairs = self._repairs.repairs | draft.repairs
-        return self._drafts
+            yield from self._handle_unclosed(last, needs_closer=bool(opener and dialect.closer))
+        for call in self._calls:
+            call.repairs = self._repairs.repairs | call.repairs
+        return self._calls
 
-    def _read_calls(self, *, is_wrapped: bool) -> Reading[bool]:
-        """Whether the block was closed."""
+    def _read_custom_body(self, read: Callable[[str], Sequence[Call]]) -> Resumable[bool]:
+        """For a dialect that has its own reader. Returns whether the block was closed."""
+        cursor, closer, start = self._cursor, self._dialect.closer, self._cursor.mark()
+        stop, closed = re.compile(re.escape(closer[:1]) or r"(?!)"), ""
+        while not closed and (yield from cursor.peek()):
+            yield from cursor.take_before(stop)
+            if not (closed := (yield from cursor.take_literal(closer))):
+                yield from cursor.take_next()
+        try:
+            calls = read(cursor.since(start).removesuffix(closed))
+            write_json([call.arguments for call in calls])
+        except Exception:  # whatever a dialect's reader raises, no text may make the parser raise
+            calls = []
+        for call in calls if closed or not cursor.is_cut_short else []:
+            self._add(RawCall(name=call.name, arguments=call.arguments, is_closed=True))
+        return bool(closed)
+
+    def _read_calls(self, *, is_wrapped: bool) -> Resumable[bool]:
+        """Returns whether the block was closed."""
         cursor = self._cursor
         while True:
             before_gap = cursor.mark()
@@ -76,15 +89,15 @@ class BlockReader:
             if is_wrapped and (yield from self._skip_fence()):
                 continue
             if first and first in "[],}":
-                if first == "[" and self._drafts and not (yield from cursor.peek_literal(_LISTS)):
+                if first == "[" and self._calls and not (yield from cursor.peek_literal(_LISTS)):
                     cursor.rewind(before_gap)
                     return False
                 self._take_punctuation(first)
                 if first == "]" and not self._dialect.closer and (yield from self._ends_here()):
                     return True
                 continue
-            if first == '"' and self._follows_call_and_comma:
-                self._drafts[-1].name = None  # it closed too soon, and lacks what follows
+            if first == '"' and self._calls and cursor.since(self._text_start).rstrip()[-1:] == ",":
+                self._calls[-1].name = None  # its brace closed early, so some arguments are lost
 
             tag = yield from peek_tag(cursor)
             if tag and tag.closes_wrapper:
@@ -93,39 +106,54 @@ class BlockReader:
                     self._repairs.note(Code.DRIFTED_TAG, f"the block ended with {tag.text!r}")
                 return True
             is_surplus = tag is not None and tag.text != THINK_CLOSE and tag.text.startswith("</")
-            if tag and (is_surplus or (tag.opens_wrapper and not self._drafts)):
+            if tag and (is_surplus or (tag.opens_wrapper and not self._calls)):
                 cursor.take(len(tag.text))
                 self._repairs.note(Code.STRAY_MARKER, f"skipped {tag.text!r}")
                 continue
 
-            draft = yield from self._read_call(first, tag)
-            if draft is None and (self._drafts or not first):
+            call = yield from self._read_call()
+            if call is None and (self._calls or not first):
                 cursor.rewind(before_gap)
                 return False
-            if draft is None or (draft.name is None and not draft.is_closed):
-                reached = yield from skip_unreadable(
-                    cursor, start, self._dialect, in_reasoning=self._in_reasoning
-                )
+            if call is None or (call.name is None and not call.is_closed):
+                is_closed = yield from self._skip_unreadable(start)
                 self._add(RawCall())
-                if reached is not Reached.NEXT_CALL:
-                    return reached is Reached.END_OF_BLOCK
+                if is_closed is not None:
+                    return is_closed
             else:
-                self._add(draft)
+                self._add(call)
 
-    @property
-    def _follows_call_and_comma(self) -> bool:
-        return bool(self._drafts) and self._cursor.since(self._text_start).rstrip().endswith(",")
+    def _skip_unreadable(self, start: Mark) -> Resumable[bool | None]:
+        """Skip a malformed call. None if a call follows, or else whether the block was closed."""
+        cursor, boundary = self._cursor, f"\n{self._dialect.closer or self._dialect.opener}"
+        was_cut = cursor.is_cut_at_end and boundary not in cursor.since(start)
+        if cursor.may_backtrack(start) and not was_cut:
+            cursor.rewind(start)  # an unclosed string may have swallowed the blocks after it
+        may_be_in_value = False
+        while (yield from cursor.take_before(_TAG_START)) or (yield from cursor.peek()):
+            tag = (yield from peek_tag(cursor)) or Tag.of("")
+            if tag.closes_wrapper:
+                cursor.take(len(tag.text))
+                return True
+            is_next = tag.opens_call and cursor.at_line_start and cursor.offset > start.offset
+            if (is_next and tag.is_wrapper) or (tag.text == THINK_CLOSE and self._in_reasoning):
+                return True
+            if is_next and not may_be_in_value:
+                return None
+            may_be_in_value |= tag.says_parameter
+            cursor.take(1)
+        return False
 
-    def _read_call(self, first: str, tag: Tag | None) -> Reading[RawCall | None]:
-        cursor = self._cursor
-        if self._tries_exact and (
-            exact := (yield from read_exact_call(cursor, self._tools, self._preview))
-        ):
+    def _read_call(self) -> Resumable[RawCall | None]:
+        cursor, tools = self._cursor, self._tools
+        if self._tries_exact and (exact := (yield from read_exact(cursor, tools, self._stream))):
             return exact
-        if first == "{" or (first == '"' and not self._drafts):
-            yield from self._preview.read_json(cursor, self._tools.resolve)
-            syntax, draft = "json", (yield from read_json_call(cursor))
-        elif tag is None or (self._drafts and not (first == "<" and tag.name)):
+        tag = yield from peek_tag(cursor)  # only now, as a rewind forgets what was peeked at
+        first = yield from cursor.peek()
+        if first == "{" or (first == '"' and not self._calls):
+            yield from self._stream.read_json(cursor, self._tools.resolve)
+            syntax, call = "json", (yield from read_json_call(cursor))
+        elif tag is None or (self._calls and not (first == "<" and tag.name)):
             return None
         else:
             if tag.text in ("<function>", "<function=", "<name>"):  # the name follows as text
@@ -137,10 +165,10 @@ class BlockReader:
             if tag is None or name is None:
                 return None
             reader = XmlCallReader(cursor, self._tools, name, self._in_reasoning)
-            syntax, draft = "xml", (yield from reader.read(tag))
+            syntax, call = "xml", (yield from reader.read(tag))
         if syntax != self._dialect.body:
-            draft.note(Code.FOREIGN_DIALECT, f"{syntax.upper()} is not {self._dialect.name}")
-        return draft
+            call.note(Code.FOREIGN_DIALECT, f"{syntax.upper()} is not {self._dialect.name}")
+        return call
 
     def _take_punctuation(self, mark: str) -> None:
         """A JSON list is read an item at a time, so that a bad item does not cost the others."""
@@ -152,17 +180,16 @@ class BlockReader:
         if mark in "[]":
             self._in_list = mark == "["
 
-    def _skip_fence(self) -> Reading[bool]:
-        if self._drafts and not self._in_fence:
+    def _skip_fence(self) -> Resumable[bool]:
+        if self._calls and not self._in_fence:
             return False
-        if fence := (yield from self._cursor.peek_literal(_FENCES)):
-            self._cursor.take(len(fence))
+        if fence := (yield from self._cursor.take_literal(*_FENCES)):
             self._in_fence = not self._in_fence
             self._repairs.note(Code.STRAY_MARKER, "skipped a code fence inside the block")
-        return fence is not None
+        return bool(fence)
 
-    def _ends_here(self) -> Reading[bool]:
-        """After a list that needs no closer: take one anyway, or see that another list follows."""
+    def _ends_here(self) -> Resumable[bool]:
+        """Whether a list without a closer ends the block. A surplus closer is consumed."""
         cursor, start = self._cursor, self._cursor.mark()
         yield from cursor.take_before(_NOT_SEPARATOR)
         following = yield from cursor.peek_literal(["</tool_call>", *_LISTS])
@@ -175,7 +202,8 @@ class BlockReader:
             cursor.rewind(start)
         return True
 
-    def _judge_unclosed(self, last: RawCall, *, needs_closer: bool) -> Reading[None]:
+    def _handle_unclosed(self, last: RawCall, *, needs_closer: bool) -> Resumable[None]:
+        """Decide whether the token limit cut the block off, or the model left out its closer."""
         cursor, start = self._cursor, self._cursor.mark()
         yield from cursor.skip_space()
         tag = yield from peek_tag(cursor)
@@ -185,7 +213,7 @@ class BlockReader:
             rest = cursor.since(start)
             if last.is_closed and (not needs_closer or self._in_list or rest.strip()[:2] == "<f"):
                 if rest.strip():
-                    self._drafts.append(RawCall(rest, is_cut_short=True))
+                    self._calls.append(RawCall(rest, is_cut_short=True))
                     return
             else:
                 last.text, last.is_cut_short = last.text + rest, True
@@ -195,7 +223,7 @@ class BlockReader:
             missing = "]" if self._in_list else self._dialect.closer
             last.note(Code.MISSING_CLOSER, f"{missing} was missing")
 
-    def _add(self, draft: RawCall) -> None:
-        draft.text = self._cursor.since(self._text_start)
+    def _add(self, call: RawCall) -> None:
+        call.text = self._cursor.since(self._text_start)
         self._text_start = self._cursor.mark()
-        self._drafts.append(draft)
+        self._calls.append(call)

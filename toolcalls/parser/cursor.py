@@ -1,7 +1,7 @@
-"""Reading text that has not all arrived.
+"""A backtracking cursor over text that is still arriving.
 
-A reader is a generator that yields when it needs more text. It therefore reads like a parser of
-whole strings, and cannot tell how the stream was split.
+Each reader is a generator that yields when it needs more text. It is written like a parser of
+whole strings, and its result cannot depend on how the stream was split.
 """
 
 import re
@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable
 from typing import NamedTuple, TypeVar
 
 _T = TypeVar("_T")
-Reading = Generator[None, None, _T]
+Resumable = Generator[None, None, _T]
 
 _WINDOW = 2048  # small, so that refilling and rewinding cost the same however long the text is
 _NOT_SPACE = re.compile(r"\S")
@@ -47,13 +47,13 @@ class Cursor:
     def close(self, *, cut_short: bool) -> None:
         self._is_closed, self.is_cut_short = True, cut_short
 
-    def peek(self, length: int = 1) -> Reading[str]:
+    def peek(self, length: int = 1) -> Resumable[str]:
         """The next characters; fewer only at the end of the text."""
         while len(self._window) - self._position < length and (yield from self._refill()):
             pass
         return self._window[self._position : self._position + length]
 
-    def peek_literal(self, literals: Iterable[str]) -> Reading[str | None]:
+    def peek_literal(self, literals: Iterable[str]) -> Resumable[str | None]:
         """The first literal that comes next. This waits only while one still might."""
         for literal in literals:
             while True:
@@ -64,8 +64,8 @@ class Cursor:
                     break
         return None
 
-    def peek_before(self, stop: re.Pattern[str], limit: int) -> Reading[str | None]:
-        """What precedes the next stop character after this one; None if past the limit."""
+    def peek_before(self, stop: re.Pattern[str], limit: int) -> Resumable[str | None]:
+        """The text up to the next `stop` after the first character, or None if too far off."""
         while True:
             start = self._position
             if found := stop.search(self._window, start + 1, start + limit):
@@ -85,20 +85,27 @@ class Cursor:
             self.at_line_start = visible.endswith("\n")
         return text
 
-    def take_available(self, stop: re.Pattern[str]) -> Reading[str]:
+    def take_next(self, length: int = 1) -> Resumable[str]:
+        return self.take(len((yield from self.peek(length))))
+
+    def take_literal(self, *literals: str) -> Resumable[str]:
+        """Consume the first of the literals that comes next, if any does."""
+        return self.take(len((yield from self.peek_literal(literals)) or ""))
+
+    def take_available(self, stop: re.Pattern[str]) -> Resumable[str]:
         """Consume what has arrived, up to a match. It is empty only at a match or at the end."""
         yield from self.peek()
         found = stop.search(self._window, self._position)
         return self.take((found.start() if found else len(self._window)) - self._position)
 
-    def take_before(self, stop: re.Pattern[str]) -> Reading[str]:
+    def take_before(self, stop: re.Pattern[str]) -> Resumable[str]:
         """Consume everything before the next stop character, or the end."""
         pieces = []
         while piece := (yield from self.take_available(stop)):
             pieces.append(piece)
         return "".join(pieces)
 
-    def skip_space(self) -> Reading[str]:
+    def skip_space(self) -> Resumable[str]:
         return (yield from self.take_before(_NOT_SPACE))
 
     def mark(self) -> Mark:
@@ -122,11 +129,11 @@ class Cursor:
         """Free what was taken. Earlier marks are no longer valid."""
         self._taken.clear()
 
-    def may_look_far(self, since: Mark) -> bool:
-        """False while so much has been re-read that more would make the time quadratic."""
+    def may_backtrack(self, since: Mark) -> bool:
+        """False once so much text has been re-read that more would make parsing quadratic."""
         return self._rewound <= 8 * since.offset + 100_000
 
-    def _refill(self) -> Reading[bool]:
+    def _refill(self) -> Resumable[bool]:
         while not self._queue:
             if self._is_closed:
                 return False

@@ -1,7 +1,7 @@
 """Tells a marker that begins a call from one that is only named in prose."""
 
 from callwright.toolcalls.dialects import Dialect
-from callwright.toolcalls.parser.cursor import Cursor, Reading
+from callwright.toolcalls.parser.cursor import Cursor, Resumable
 from callwright.toolcalls.parser.readers.json_calls import read_json_call
 from callwright.toolcalls.parser.tags import THINK_CLOSE, Tag, peek_tag
 from callwright.toolcalls.toolbox import Toolbox
@@ -11,17 +11,14 @@ _AT_LINE_START = ("<tool", "<func", "<=", "<:", "<fn", "<call")
 _JSON_STARTS = ('{"name"', '{"arguments"', '[{"name"', '[{"arguments"')
 
 
-class Openers:
+class OpenerDetector:
     def __init__(self, cursor: Cursor, tools: Toolbox, dialect: Dialect) -> None:
         self._cursor, self._tools, self._dialect = cursor, tools, dialect
         self._anywhere = (dialect.opener, *_ANYWHERE, *(f"<={name}" for name in tools.names))
         self._at_line_start = (*self._anywhere, *_AT_LINE_START, *(f"<{n}" for n in tools.names))
 
-    def peek(self, *, is_first: bool) -> Reading[str | None]:
-        """If a block comes next, its wrapper's opener, which is empty if it has none.
-
-        `is_first` says that the answer has no text yet.
-        """
+    def peek(self, *, starts_answer: bool) -> Resumable[str | None]:
+        """The opener of the block that comes next: "" if it has none, and None for prose."""
         cursor, start = self._cursor, self._cursor.mark()
         literals = self._at_line_start if start.at_line_start else self._anywhere
         literal = yield from cursor.peek_literal(literals)
@@ -31,11 +28,11 @@ class Openers:
         elif literal:
             opener = yield from self._read_tag(start.at_line_start)
         elif start.at_line_start:
-            opener = "" if (yield from self._is_bare_json(is_first)) else None
+            opener = "" if (yield from self._is_bare_json(starts_answer)) else None
         cursor.rewind(start)
         return opener
 
-    def _read_tag(self, at_line_start: bool) -> Reading[str | None]:
+    def _read_tag(self, at_line_start: bool) -> Resumable[str | None]:
         cursor = self._cursor
         tag = yield from peek_tag(cursor)
         if tag is None:
@@ -66,7 +63,7 @@ class Openers:
             return ""
         return "" if at_line_start and "\n" in gap and tag.text.startswith("<function=") else None
 
-    def _body_follows(self, is_set_off: bool) -> Reading[bool]:
+    def _body_follows(self, is_set_off: bool) -> Resumable[bool]:
         cursor = self._cursor
         if (first := (yield from cursor.peek())) in ("{", "["):
             cursor.take(1)
@@ -87,7 +84,7 @@ class Openers:
             return following.text == "</function>"
         return following.closes_function(name) or following.text == THINK_CLOSE
 
-    def _is_bare_json(self, is_first: bool) -> Reading[bool]:
+    def _is_bare_json(self, starts_answer: bool) -> Resumable[bool]:
         """With no marker, JSON is a call only as the whole answer, or before a closer."""
         cursor = self._cursor
         if not (yield from self._is_exact_json()):
@@ -101,15 +98,15 @@ class Openers:
             if separator == "," and not (yield from self._is_exact_json()):
                 return False
         has_closer = (yield from cursor.peek_literal(["</tool_call>"])) is not None
-        return has_closer or (is_first and not separator)
+        return has_closer or (starts_answer and not separator)
 
-    def _is_exact_json(self) -> Reading[bool]:
-        """Whether a faultless JSON call of a declared tool comes next. It may be consumed."""
+    def _is_exact_json(self) -> Resumable[bool]:
+        """Whether a well-formed JSON call of a declared tool comes next. It may be taken."""
         cursor = self._cursor
-        if not self._tools.names or not cursor.may_look_far(cursor.mark()):
+        if not self._tools.names or not cursor.may_backtrack(cursor.mark()):
             return False
         if not (yield from cursor.peek_literal(_JSON_STARTS)):
             return False
         cursor.take((yield from cursor.peek()) == "[")
-        draft = yield from read_json_call(cursor)
-        return not draft.repairs and self._tools.resolve(draft.name or "") is not None
+        call = yield from read_json_call(cursor)
+        return not call.repairs and self._tools.resolve(call.name or "") is not None

@@ -1,5 +1,6 @@
-"""A call as it was written, before it is checked against the declared tools."""
+"""A call as the model wrote it, before it is validated against its tool's schema."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,24 +18,34 @@ class RawCall:
     """Whether the model finished it. If not, it counts only when the model chose to stop."""
     is_cut_short: bool = False
     repairs: dict[Code, str] = field(default_factory=dict)
+    typed_arguments: Callable[[], dict[str, Any]] | None = None
+    """Replaces `arguments` when choosing their types needs validation, which can be slow."""
 
     def note(self, code: Code, message: str) -> None:
         self.repairs.setdefault(code, message)
 
-    def events(self, tools: Toolbox) -> list[Event]:
-        """Its call and diagnostics. Text that gives no call is returned too, unless it was cut."""
+    def rejection(self, tools: Toolbox) -> list[Event]:
+        """Empty if this is a call. Otherwise its text, unless that was cut off, and the reason."""
         if self.is_cut_short:
             message = "the output was cut off before the call was complete"
             return [Diagnostic(Code.TRUNCATED_CALL, message, self.text)]
         if self.name is None:
             message = "this looks like a call, but cannot be read as one"
             return [Content(self.text), Diagnostic(Code.MALFORMED_CALL, message, self.text)]
-        if (name := tools.resolve(self.name)) is None:
+        if tools.resolve(self.name) is None:
             message = f"{self.name[:200]!r} is not a tool that may be called"
             return [Content(self.text), Diagnostic(Code.UNKNOWN_TOOL, message, self.text)]
-        call, notes = Call(name, self.arguments), dict(self.repairs)
+        return []
+
+    def events(self, tools: Toolbox) -> list[Event]:
+        """The call and its diagnostics. It must have no `rejection`."""
+        name, notes = tools.resolve(self.name or "") or "", dict(self.repairs)
+        call = Call(name, self.typed_arguments() if self.typed_arguments else self.arguments)
         if name != self.name:
             notes[Code.PREFIXED_NAME] = f"read {self.name!r} as {name!r}"
         if breach := tools.breach(call):
             notes[Code.SCHEMA_BREACH] = f"the arguments do not fit the schema of {name}: {breach}"
         return [call, *(Diagnostic(code, message, self.text) for code, message in notes.items())]
+
+
+RawEvent = Event | RawCall

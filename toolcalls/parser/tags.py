@@ -1,10 +1,10 @@
-"""Tags, drifted ones too: `<function=f>`, `<=f>`, `<function name="f">`, `<f>`."""
+"""Reads tags, including misspelled ones: `<function=f>`, `<=f>`, `<function name="f">`, `<f>`."""
 
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from callwright.toolcalls.parser.cursor import Cursor, Reading
+from callwright.toolcalls.parser.cursor import Cursor, Resumable
 from callwright.toolcalls.toolbox import Toolbox
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
@@ -76,7 +76,7 @@ class Tag:
         return lost_slash or (self.is_closing and (self.says_parameter or self.inner in (name, "")))
 
     def function_name(self, tools: Toolbox) -> str | None:
-        """The name in a function's opener. The looser forms count only for a declared tool."""
+        """The name in a function's opener. Misspelled forms count only for a declared tool."""
         if self.is_closing or self.is_wrapper or (self.says_parameter and self.name):
             return None
         if self.name and (self.says_function or (not self.keyword and " " not in self.name)):
@@ -85,7 +85,7 @@ class Tag:
         return next((n for n in (self.inner, self.name, glued) if n and tools.resolve(n)), None)
 
     def parameter_name(self, declared: Collection[str]) -> str | None:
-        """The name in a parameter's opener. The looser forms count only for a declared one."""
+        """The name in a parameter's opener. Misspelled forms count only for a declared one."""
         if self.is_closing or (self.says_function and self.name):
             return None
         if self.name and self.says_parameter:
@@ -96,8 +96,8 @@ class Tag:
         return next((n for n in (self.inner, self.name, glued) if n in declared), None)
 
 
-def peek_tag(cursor: Cursor) -> Reading[Tag | None]:
-    """The tag that comes next. Either bracket may be missing, so any short phrase reads as one."""
+def peek_tag(cursor: Cursor) -> Resumable[Tag | None]:
+    """The next tag. Models drop either bracket, so any short phrase is returned as a tag."""
     first = yield from cursor.peek()
     if not first or first in "{[":
         return None

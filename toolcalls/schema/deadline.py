@@ -1,4 +1,4 @@
-"""Time limits for work on a client's schema, where a few lines can ask for years of it."""
+"""Time limits for work on a client's schema, since a short one can take exponential time."""
 
 import contextlib
 import contextvars
@@ -12,7 +12,7 @@ _deadline = contextvars.ContextVar("deadline", default=math.inf)
 
 @contextlib.contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """It binds only code that calls `seconds_left`, and must not span a generator's yield."""
+    """Cooperative: only `seconds_left` enforces it. It must not span a generator's yield."""
     token = _deadline.set(min(_deadline.get(), time.thread_time() + seconds))
     try:
         yield

@@ -1,4 +1,4 @@
-"""Reading JSON Schema: whether a value fits, and the type of one that was written as plain text."""
+"""A tool's JSON Schema: it validates values, and converts XML parameters from text to types."""
 
 import contextlib
 import decimal
@@ -36,13 +36,13 @@ _ALIASES = {
 _NUMBER = re.compile(r"[+-]?(?:\d++\.?\d*+|\.\d++)(?:[eE][+-]?\d{1,4})?", re.ASCII)
 _Types = frozenset[str] | None  # None allows any
 _SeenTypes = dict[tuple[int, int], _Types]  # by part and depth, since references can fan out
-_MOST_FAULTS = 10
-_BRIEF_SECONDS = 1.0
-_HOLD_ONE = (
+_MOST_ERRORS = 10
+_LIMIT_SECONDS = 1.0
+_SUBSCHEMA = (
     *("additionalItems", "additionalProperties", "contains", "if", "items", "not"),
     *("propertyNames", "unevaluatedItems", "unevaluatedProperties"),
 )
-_HOLD_BY_NAME = ("dependencies", "dependentSchemas", "patternProperties", "properties")
+_SUBSCHEMA_MAPS = ("dependencies", "dependentSchemas", "patternProperties", "properties")
 
 
 class DanglingReferenceError(ValueError):
@@ -55,13 +55,13 @@ class Schema:
     def __init__(self, root: Any) -> None:
         self.root = root
         self.is_too_slow = False
-        self._parts = list(self._reachable(root, _alongside))
+        self._parts = list(self._reachable(root, _in_place))
         self.properties = {name for part in self._parts for name in _mapping(part, "properties")}
 
     def typed(self, name: str, text: str) -> Any:
         """The value that the text stands for. Unless the schema allows another type, a string."""
         schema, types = {"anyOf": self._schemas_of(name)}, self.types_of(name)
-        parts = self._reachable(schema, _alongside)
+        parts = self._reachable(schema, _in_place)
         if types == {"string"} or any(text in _choices(part) for part in parts):
             return text
         try:
@@ -86,24 +86,24 @@ class Schema:
 
     def fits(self, value: Any, schemas: Iterable[Any]) -> bool:
         """Whether the value fits all these parts of the schema."""
-        return not any(self.faults(value, one) for one in schemas if one is not None)
+        return not any(self.errors(value, one) for one in schemas if one is not None)
 
-    def faults(self, value: Any, part: Any) -> list[str]:
+    def errors(self, value: Any, part: Any) -> list[str]:
         try:
-            with self.briefly():
+            with self.time_limited():
                 errors = self._validator.evolve(schema=part).iter_errors(value)
-                first = itertools.islice(errors, _MOST_FAULTS)
+                first = itertools.islice(errors, _MOST_ERRORS)
                 return [f"{error.json_path}: {error.message[:200]}" for error in first]
-        except Exception:  # a faulty schema fails in many ways, and is no fault of the value
+        except Exception:  # an invalid or slow schema says nothing about the value
             return []
 
     @contextlib.contextmanager
-    def briefly(self) -> Iterator[None]:
-        """Raises TimeoutError if the work inside takes long, and at once ever after."""
+    def time_limited(self) -> Iterator[None]:
+        """Raises TimeoutError if the block is slow. After one timeout, it always raises at once."""
         if self.is_too_slow:
             raise TimeoutError
         try:
-            with time_limit(_BRIEF_SECONDS):
+            with time_limit(_LIMIT_SECONDS):
                 yield
         except TimeoutError:
             self.is_too_slow = True
@@ -134,7 +134,7 @@ class Schema:
 
     def _patterned(self, name: str) -> list[Any]:
         pairs = (one for p in self._parts for one in _mapping(p, "patternProperties").items())
-        with contextlib.suppress(TimeoutError), self.briefly():
+        with contextlib.suppress(TimeoutError), self.time_limited():
             return [schema for pattern, schema in pairs if matches(pattern, name)]
         return []
 
@@ -158,7 +158,7 @@ class Schema:
     def _reachable(
         self, schema: Any, step: Callable[[dict[str, Any]], list[Any]]
     ) -> Iterator[dict[str, Any]]:
-        """The schema, and all that references and these steps lead to."""
+        """The schema, and every subschema that `$ref` or `step` leads to, once each."""
         pending, seen = [schema], set()
         while pending:
             if isinstance(part := pending.pop(), dict) and id(part) not in seen:
@@ -193,16 +193,16 @@ def _is_pointer(reference: Any) -> bool:
     return isinstance(reference, str) and reference[:2] in ("#", "#/")
 
 
-def _alongside(schema: dict[str, Any]) -> list[Any]:
-    """The schemas within that apply to the same value."""
+def _in_place(schema: dict[str, Any]) -> list[Any]:
+    """The subschemas that apply to the same value as the schema itself."""
     combined = (one for key in ("allOf", "anyOf", "oneOf") for one in _items(schema, key))
     return [schema.get("then"), schema.get("else"), *combined]
 
 
 def _subschemas(schema: dict[str, Any]) -> list[Any]:
-    named = (one for key in _HOLD_BY_NAME for one in _mapping(schema, key).values())
+    named = (one for key in _SUBSCHEMA_MAPS for one in _mapping(schema, key).values())
     placed = [*_items(schema, "prefixItems"), *_items(schema, "items")]
-    return [*_alongside(schema), *map(schema.get, _HOLD_ONE), *named, *placed]
+    return [*_in_place(schema), *map(schema.get, _SUBSCHEMA), *named, *placed]
 
 
 def _read_value(text: str, *, prefer_integer: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Matches a schema's patterns. `re` can backtrack for ever, and stops every thread meanwhile."""
+"""Matches schema patterns. It uses `regex`, which unlike `re` has a timeout and frees the GIL."""
 
 import functools
 import re
@@ -31,7 +31,7 @@ def _compile(pattern: str) -> "regex.Pattern[str] | None":
 
 
 def _unrolled_length(pattern: str) -> int:
-    """`regex` writes out the least count of each repeat, so `(a{9999}){9999}` takes gigabytes."""
+    """`regex` unrolls each repeat to its minimum count, so `(a{9999}){9999}` takes gigabytes."""
     groups, last = [0], 0
     for piece in _PIECE.finditer(pattern):
         if piece[0] == "(":

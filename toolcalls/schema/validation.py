@@ -1,4 +1,4 @@
-"""jsonschema's validators, made to stop in time and never to fetch."""
+"""jsonschema's validators, with a time limit and without fetching remote references."""
 
 import functools
 import json
@@ -43,7 +43,7 @@ def _extended(draft: Any, has_key_patterns: bool) -> Any:
 
 
 def _enter(validator: Any, evolve: Any, *, schema: Any, **changes: Any) -> Any:
-    """Runs for each part. One with a `$schema` would get that draft's unextended validator."""
+    """Runs for each subschema. `$schema` is dropped, as it would select a stock validator."""
     seconds_left()
     if isinstance(schema, dict) and "$schema" in schema:
         schema = {key: value for key, value in schema.items() if key != "$schema"}
@@ -58,13 +58,13 @@ def _unless_nullable(
 
 
 def _enum(check: Any, validator: Any, choices: Any, value: Any, schema: Any) -> Iterator[Any]:
-    """A grammar asks about each of thousands of choices, which jsonschema compares slowly."""
+    """A fast path for strings. Building a grammar validates every choice of a large enum."""
     if not (isinstance(value, str) and value in choices):
         yield from check(validator, choices, value, schema)
 
 
 def _multiple_of(validator: Any, step: Any, value: Any, _schema: Any) -> Iterator[Any]:
-    """Takes 19.99 for a multiple of 0.01."""
+    """Uses exact fractions, so that 19.99 is a multiple of 0.01."""
     if validator.is_type(value, "number") and Fraction(repr(value)) % Fraction(repr(step)):
         yield jsonschema.ValidationError(f"{value!r} is not a multiple of {step}")
 

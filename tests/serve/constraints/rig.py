@@ -1,4 +1,4 @@
-"""The real prompts, guide, sampler and parser, with logits from a function in place of a model."""
+"""The real prompts, matcher, sampler and parser, with a function for a model."""
 
 import dataclasses
 from typing import NamedTuple
@@ -9,11 +9,10 @@ from jax.sharding import Mesh
 
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.sampling import SamplingParams
-from callwright.serve.engine import Request
 from callwright.serve.engine.defaults import end_tokens
-from callwright.serve.engine.sequence import SequenceState
 from callwright.serve.engine.sampler.programs import SamplerPrograms
 from callwright.serve.engine.sampler.slot_sampler import SampleRow, SlotSampler
+from callwright.serve.engine.sequence import SequenceState
 from callwright.serve.prompts import Conversation, Message, PromptBuilder
 from callwright.serve.tokenizer import tokenizer_of
 from callwright.toolcalls.events import Parsed
@@ -65,14 +64,11 @@ class Rig:
         params = SamplingParams(seed=0, spans=spans, processors=wanting(self.tokenizer, text))
         return self.run(lambda: np.zeros(self.tokenizer.size), params, *arguments, **fields)
 
-    def run(self, logits, params, *arguments, max_tokens=1000, **fields):
+    def run(self, logits, params, *arguments, max_tokens=1000, stop=(), **fields):
         prompt = self.build(*arguments, **fields)
-        request = Request(
-            prompt.tokens,
-            sampling=params,
-            max_tokens=max_tokens,
-            constraint=prompt.constraint,
-            logprobs=False,
+        parser = prompt.new_parser()
+        request = prompt.request(
+            parser=parser, sampling=params, max_tokens=max_tokens, stop=stop, logprobs=False
         )
         seq = SequenceState(0, request, 10**6, self.tokenizer, self._end_tokens)
         seq.start(params.spans)
@@ -86,9 +82,8 @@ class Rig:
             _, fetch = self._sampler.sample(np.float32([logits()]), orders, 0)
             seq.append_sampled(*fetch()[0])
             steps += 1
-        output, parser = seq.report(), prompt.new_parser()
-        stopped = "length" if output.finish_reason == "length" else "eos"
-        events = [*prompt.diagnostics, *parser.feed(output.text), *parser.finish(stopped)]
+        output = seq.report()
+        events = [*prompt.diagnostics, *parser.validate(output.events)]
         return Reply(output.text, output.finish_reason, Parsed.of(events), output.tokens, steps)
 
 

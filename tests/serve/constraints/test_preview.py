@@ -1,4 +1,4 @@
-"""A mask that a guide gives ahead, for a draft token, must be the one that it gives in turn."""
+"""A mask that a matcher gives ahead, for a draft token, must be the one that it gives in turn."""
 
 import numpy as np
 import pytest
@@ -30,13 +30,16 @@ def test_previews_agree_with_the_reply_as_it_is_written(rig, fields):
     reply = rig.say(thought + prose + rig.dialect.write([CALL]), TOOLS, **fields)
     assert reply.parsed.calls == [CALL]
 
-    tokens, guide = [one.token for one in reply.tokens], rig.build(TOOLS, **fields).constraint(1000)
+    tokens, matcher = (
+        [one.token for one in reply.tokens],
+        rig.build(TOOLS, **fields).constraint(1000),
+    )
     actual, previews = [], []
     for place, token in enumerate(tokens):
-        is_fixed = bool(guide.fixed_tokens())
-        actual.append(None if is_fixed else guide.allowed())
-        previews.append([] if is_fixed else guide.preview(tokens[place:-1][:6]))
-        guide.advance(token)
+        is_fixed = bool(matcher.fixed_tokens())
+        actual.append(None if is_fixed else matcher.allowed())
+        previews.append([] if is_fixed else matcher.preview(tokens[place:-1][:6]))
+        matcher.advance(token)
     assert sum(len(own) == 6 for own in previews) > 3
     for place, own in enumerate(previews):
         for early, later in zip(own, actual[place + 1 :], strict=False):
@@ -45,7 +48,7 @@ def test_previews_agree_with_the_reply_as_it_is_written(rig, fields):
 
 
 def test_a_preview_stops_at_a_token_that_the_grammar_forbids(rig):
-    guide = rig.build(TOOLS, tool_choice="required").constraint(1000)
-    while fixed := guide.fixed_tokens():
-        guide.advance(fixed[0])
-    assert guide.preview(rig.tokenizer.encode("~ and more")) == []
+    matcher = rig.build(TOOLS, tool_choice="required").constraint(1000)
+    while fixed := matcher.fixed_tokens():
+        matcher.advance(fixed[0])
+    assert matcher.preview(rig.tokenizer.encode("~ and more")) == []

@@ -23,11 +23,11 @@ def tagged(tag, **properties):
 
 def admits(rig, parameters, arguments):
     prompt = rig.build([function("f", parameters, strict=True)], tool_choice="required")
-    guide, text = prompt.constraint(9999), rig.dialect.write([Call("f", arguments)])
+    matcher, text = prompt.constraint(9999), rig.dialect.write([Call("f", arguments)])
     for token in rig.tokenizer.encode(text + "<|im_end|>"):
-        if not guide.allows([token]):
+        if not matcher.allows([token]):
             return False
-        guide.advance(token)
+        matcher.advance(token)
     parser = prompt.new_parser()
     return [*parser.feed(text), *parser.finish("eos")] == [Call("f", arguments)]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from callwright.toolcalls.events import Code
 from callwright.toolcalls.json_text import read_json
-from callwright.toolcalls.parser.cursor import Cursor, Reading
+from callwright.toolcalls.parser.cursor import Cursor, Resumable
 from callwright.toolcalls.parser.raw_call import RawCall
 
 _STRUCTURE = re.compile(r"""[][{}"'<`]""")
@@ -15,7 +15,7 @@ _ENVELOPE_KEYS = ("id", "type", "index")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params")
 
 
-def read_object(cursor: Cursor, draft: RawCall) -> Reading[dict[str, Any] | None]:
+def read_object(cursor: Cursor, call: RawCall) -> Resumable[dict[str, Any] | None]:
     """Consume an object, up to its closing brace or, failing that, a tag or the end."""
     lacks_brace = (yield from cursor.peek()) != "{"
     start, depth = cursor.mark(), int(lacks_brace)
@@ -28,31 +28,31 @@ def read_object(cursor: Cursor, draft: RawCall) -> Reading[dict[str, Any] | None
         if mark in _STRING_STOPS:
             yield from _skip_string(cursor, mark)
         elif (depth := depth + (1 if mark in "{[" else -1)) == 0:
-            draft.is_closed = True
+            call.is_closed = True
             break
     try:
         value, repaired = read_json("{" * lacks_brace + cursor.since(start))
     except ValueError:
         return None
     if repaired or lacks_brace:
-        draft.note(Code.REPAIRED_JSON, "the JSON was not valid")
+        call.note(Code.REPAIRED_JSON, "the JSON was not valid")
     return dict(value)
 
 
-def read_json_call(cursor: Cursor) -> Reading[RawCall]:
-    draft = RawCall()
-    fields = yield from read_object(cursor, draft)
+def read_json_call(cursor: Cursor) -> Resumable[RawCall]:
+    call = RawCall()
+    fields = yield from read_object(cursor, call)
     if fields is None:
-        return draft
+        return call
     is_standard = fields.keys() == {"name", "arguments"} and isinstance(fields["arguments"], dict)
     if isinstance(fields.get("function"), dict):
         fields = fields["function"]
     name_key = next((key for key in _NAME_KEYS if isinstance(fields.get(key), str)), None)
     if name_key is None:
-        return draft
+        return call
     name = fields.pop(name_key)
     beside = {key: value for key, value in fields.items() if key not in _ENVELOPE_KEYS}
-    # Beside other keys, `args` or `input` is more likely an argument's own name.
+    # When there are other keys too, `args` or `input` is probably the name of one argument.
     keys = _ARGUMENT_KEYS if len(beside) == 1 else ("arguments",)
     arguments_key = next((key for key in keys if key in beside), None)
     arguments = beside.pop(arguments_key) if arguments_key else None
@@ -61,17 +61,17 @@ def read_json_call(cursor: Cursor) -> Reading[RawCall]:
         try:
             arguments, _ = read_json(arguments.strip() or "{}")
         except ValueError:
-            return draft
+            return call
     if arguments in (None, []) or isinstance(arguments, dict):
-        draft.name, draft.arguments = name, beside | (arguments or {})
+        call.name, call.arguments = name, beside | (arguments or {})
         if not is_standard:
-            draft.note(Code.REPAIRED_JSON, 'the call was not {"name": ..., "arguments": {...}}')
-    return draft
+            call.note(Code.REPAIRED_JSON, 'the call was not {"name": ..., "arguments": {...}}')
+    return call
 
 
-def _skip_string(cursor: Cursor, quote: str) -> Reading[None]:
+def _skip_string(cursor: Cursor, quote: str) -> Resumable[None]:
     while True:
         yield from cursor.take_before(_STRING_STOPS[quote])
-        if cursor.take(len((yield from cursor.peek()))) != "\\":
+        if (yield from cursor.take_next()) != "\\":
             return
-        cursor.take(len((yield from cursor.peek())))
+        yield from cursor.take_next()

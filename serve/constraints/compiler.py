@@ -1,4 +1,4 @@
-"""Compiles grammars on the caller's thread, and keeps them for the requests that follow."""
+"""Compiles grammars on the caller's thread, and caches them for later requests."""
 
 import functools
 import json
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from callwright.sampling.grammar import GrammarError, Matcher, Vocabulary
 from callwright.serve.chat.conversation import Grammar, JsonAnswer
-from callwright.serve.constraints.rehearsal import rehearse
+from callwright.serve.constraints.isolated_compile import compile_in_subprocess
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import LIMITS, check_limit, over_limit
 from callwright.serve.tokenizer import Tokenizer
@@ -15,7 +15,7 @@ from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Code, Diagnostic
 from callwright.toolcalls.grammar.calls import (
     REASONING,
-    Layout,
+    CallSyntax,
     UnenforceableError,
     answer_grammar,
     arguments_grammar,
@@ -23,26 +23,26 @@ from callwright.toolcalls.grammar.calls import (
 from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.schema.document import DanglingReferenceError, Schema
 
-_KEPT = LIMITS.tools  # several agents' worth
+_CACHE_SIZE = LIMITS.tools  # enough for the tools of several agents
 
 
-class Enforced(NamedTuple):
+class CompiledSchema(NamedTuple):
     matcher: Matcher
     diagnostics: list[Diagnostic]
 
 
-class Grammars:
+class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int], dialect: Dialect) -> None:
-        self.layout = Layout.of(dialect)
+        self.syntax = CallSyntax.of(dialect)
         self.end_tokens = end_tokens
-        self.compile = functools.lru_cache(_KEPT)(lambda text: self.vocabulary.compile(text))
-        self._for_schema = functools.lru_cache(_KEPT)(self._compile_schema)
-        self._rehearse = functools.lru_cache(_KEPT)(rehearse)
+        self.compile = functools.lru_cache(_CACHE_SIZE)(lambda text: self.vocabulary.compile(text))
+        self._for_schema = functools.lru_cache(_CACHE_SIZE)(self._compile_schema)
+        self._try_compile = functools.lru_cache(_CACHE_SIZE)(compile_in_subprocess)
         self._tokenizer = tokenizer
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
-        tokenizer, dialect = self._tokenizer, self.layout.dialect
+        tokenizer, dialect = self._tokenizer, self.syntax.dialect
         if not self.end_tokens:
             raise RequestError("this checkpoint names no end token, so no grammar could end")
         markers = (dialect.opener, dialect.closer, THINK_OPEN, THINK_CLOSE)
@@ -54,42 +54,42 @@ class Grammars:
     def reasoning(self) -> Matcher:
         return self.vocabulary.compile(REASONING)
 
-    def arguments(self, name: str, schema: Any, *, strict: bool, may_link: bool) -> Enforced:
-        return self._enforce(f"the tool {name!r}", "tools", schema, strict, may_link)
+    def arguments(self, name: str, schema: Any, *, strict: bool, may_link: bool) -> CompiledSchema:
+        return self._schema(f"the tool {name!r}", "tools", schema, strict, may_link)
 
-    def answer(self, form: JsonAnswer | Grammar) -> Enforced:
+    def answer(self, form: JsonAnswer | Grammar) -> CompiledSchema:
         if isinstance(form, JsonAnswer):
-            return self._enforce("the answer's schema", form.field, form.schema, form.strict, None)
-        return Enforced(self.custom(form, "grammar", "grammar"), [])
+            return self._schema("the answer's schema", form.field, form.schema, form.strict, None)
+        return CompiledSchema(self.custom(form, "grammar", "grammar"), [])
 
     def custom(self, grammar: Grammar, subject: str, param: str) -> Matcher:
         check_limit("grammar_characters", len(grammar.definition), subject, param)
         try:
-            text = self._rehearse(grammar.syntax, grammar.definition, LIMITS.grammar_seconds)
+            text = self._try_compile(grammar.syntax, grammar.definition, LIMITS.grammar_seconds)
             return self.compile(text)
         except TimeoutError as error:
             raise over_limit("grammar_seconds", f"compiling {subject}", param) from error
         except ValueError as error:
             raise RequestError(f"{subject} cannot be compiled: {error}", param=param) from error
 
-    def _enforce(
+    def _schema(
         self, subject: str, param: str, schema: Any, strict: bool, may_link: bool | None
-    ) -> Enforced:
+    ) -> CompiledSchema:
         check_schema(schema, subject, param)
-        matcher, faults = self._for_schema(json.dumps(schema), may_link)
-        if faults and strict:
-            raise RequestError(f"{param}: {subject} is strict, but {faults[0]}", param=param)
-        notes = [Diagnostic(Code.RELAXED_SCHEMA, f"in {subject}, {fault}", "") for fault in faults]
-        return Enforced(matcher, notes)
+        matcher, relaxed = self._for_schema(json.dumps(schema), may_link)
+        if relaxed and strict:
+            raise RequestError(f"{param}: {subject} is strict, but {relaxed[0]}", param=param)
+        notes = [Diagnostic(Code.RELAXED_SCHEMA, f"in {subject}, {why}", "") for why in relaxed]
+        return CompiledSchema(matcher, notes)
 
     def _compile_schema(self, schema: str, may_link: bool | None) -> tuple[Matcher, list[str]]:
-        """`may_link` is None for an answer. Also returns what had to be relaxed."""
+        """The matcher, and what it leaves unenforced. `may_link` is None for an answer."""
 
         def attempt(schema: Any) -> tuple[Matcher, list[str]]:
             if may_link is None:
                 text, relaxed = answer_grammar(schema)
             else:
-                text, relaxed = arguments_grammar(self.layout, schema, may_link=may_link)
+                text, relaxed = arguments_grammar(self.syntax, schema, may_link=may_link)
             return self.vocabulary.compile(text), list(map(str, relaxed))
 
         try:
@@ -100,7 +100,7 @@ class Grammars:
 
 
 def check_schema(schema: Any, subject: str, param: str) -> None:
-    """What is refused whether or not the schema is to be enforced."""
+    """Refuse a schema that is too large or has a dangling `$ref`, even if it is not enforced."""
     size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
     check_limit("schema_characters", size, f"{param}: the size of {subject}", param)
     try:

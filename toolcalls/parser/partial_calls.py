@@ -1,20 +1,19 @@
-"""Shows a call's arguments as JSON text while they are still being written."""
+"""Streams a call's arguments as JSON text while they are still being written."""
 
 import re
 from collections.abc import Callable, Collection
 
 from callwright.toolcalls.events import PartialCall
 from callwright.toolcalls.json_text import write_json
-from callwright.toolcalls.parser.cursor import Cursor, Reading
+from callwright.toolcalls.parser.cursor import Cursor, Resumable
 
-_JSON_HEAD = ('{"name": "', '", "arguments": {')
 _MARKER = re.compile(r"</(param|func|tool_call)|<parameter=")
 _NAME_END = re.compile(r'["\\\n]')
 _STRUCTURE, _STRING_END = re.compile(r'[{}"<]'), re.compile(r'["\\]')
 
 
-class Preview:
-    """For one block, of which only the first call is shown: the others must wait their turn."""
+class ArgumentStream:
+    """Streams only a block's first call, since no `Call` is emitted until the block ends."""
 
     def __init__(self, names: Collection[str], emit: Callable[[PartialCall], None]) -> None:
         self._names, self._emit = names, emit
@@ -22,6 +21,10 @@ class Preview:
         self._is_used = self._is_holding = False
         self._shown = 0  # characters of the current value's JSON
         self._separator = ""
+
+    @property
+    def is_active(self) -> bool:
+        return self._name is not None
 
     def begin(self, name: str | None) -> None:
         self._name = name if name in self._names and not self._is_used else None
@@ -33,7 +36,7 @@ class Preview:
         self._separator = ", "
 
     def text(self, text: str) -> None:
-        """A piece of a string. From a marker on it waits, since the string may have ended."""
+        """Stream part of a string. Text from a tag onward is held, as the tag may end the value."""
         self._is_holding |= _MARKER.search(text) is not None
         if not self._is_holding:
             self._show(write_json(text)[self._shown > 0 : -1])
@@ -43,20 +46,18 @@ class Preview:
         self._show(write_json(value)[self._shown :])
         self._shown, self._is_holding = 0, False
 
-    def read_json(self, cursor: Cursor, resolve: Callable[[str], str | None]) -> Reading[None]:
-        """Show the arguments of the JSON call that comes next, and consume nothing."""
+    def read_json(self, cursor: Cursor, resolve: Callable[[str], str | None]) -> Resumable[None]:
+        """Stream the arguments of the JSON call that comes next, and consume nothing."""
         start = cursor.mark()
-        if self._names and not self._is_used and (yield from cursor.peek_literal(_JSON_HEAD[:1])):
-            cursor.take(len(_JSON_HEAD[0]))
+        if self._names and not self._is_used and (yield from cursor.take_literal('{"name": "')):
             written = yield from cursor.take_before(_NAME_END)
-            if (yield from cursor.peek_literal(_JSON_HEAD[1:])):
-                cursor.take(len(_JSON_HEAD[1]))
+            if (yield from cursor.take_literal('", "arguments": {')):
                 self.begin(resolve(written))
                 yield from self._copy_object(cursor)
         self._is_used = True
         cursor.rewind(start)
 
-    def _copy_object(self, cursor: Cursor) -> Reading[None]:
+    def _copy_object(self, cursor: Cursor) -> Resumable[None]:
         depth, in_string = 1, False
         while depth and self._name and (yield from cursor.peek()):
             if text := (yield from cursor.take_available(_STRING_END if in_string else _STRUCTURE)):
@@ -65,7 +66,7 @@ class Preview:
             mark = yield from cursor.peek()
             if mark == "<":
                 return
-            self._show(cursor.take(len((yield from cursor.peek(2 if mark == "\\" else 1)))))
+            self._show((yield from cursor.take_next(2 if mark == "\\" else 1)))
             in_string ^= mark == '"'
             depth += (mark == "{") - (mark == "}")
 

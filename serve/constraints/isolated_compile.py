@@ -1,6 +1,6 @@
-"""Tries a client's own grammar in another process, which runs this file.
+"""Compiles a client's grammar in a child process, which runs this file, before the server does.
 
-llguidance overflows its stack on a long chain of rules, and cannot be interrupted.
+A long chain of rules overflows llguidance's stack, and a slow compilation cannot be interrupted.
 """
 
 import json
@@ -14,7 +14,7 @@ import llguidance
 _STACK_BYTES = 2 << 20  # no more than any of the server's threads has
 
 
-def rehearse(syntax: str, definition: str, seconds: float) -> str:
+def compile_in_subprocess(syntax: str, definition: str, seconds: float) -> str:
     """The grammar in the form that llguidance compiles. Raises ValueError or TimeoutError."""
     command, given = [sys.executable, "-P", __file__], json.dumps([syntax, definition])
     try:
@@ -39,7 +39,7 @@ def _try(syntax: Any, definition: str) -> None:
     except ValueError as error:
         print(json.dumps({"error": str(error)[:500]}))
         return
-    # A fault that it survives is reported when the server compiles for the real vocabulary.
+    # Only a crash or a timeout matters here. The server's own compilation reports other errors.
     matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0)
     matcher.compute_ff_tokens()
     matcher.compute_bitmask()

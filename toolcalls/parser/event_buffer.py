@@ -1,16 +1,17 @@
 """Collects the parser's events, and decides what the whitespace around markers belongs to."""
 
-from callwright.toolcalls.events import Call, Content, Event, Reasoning
+from callwright.toolcalls.events import Content, Reasoning
+from callwright.toolcalls.parser.raw_call import RawCall, RawEvent
 
 
-class Transcript:
+class EventBuffer:
     """Whitespace next to a marker is markup. All other text is kept exactly."""
 
     def __init__(self) -> None:
         self.has_answer = False
         """Whether there has been content or a call."""
-        self.follows_call = False
-        self._events: list[Event] = []
+        self.has_call = self.follows_call = False
+        self._events: list[RawEvent] = []
         self._space: list[str] = []
         self._at_section_start = False
         self._to_skip = 0
@@ -28,14 +29,14 @@ class Transcript:
             self.has_answer |= kind is Content
         self._space.append(text[len(visible) :])
 
-    def add(self, event: Event) -> None:
+    def add(self, event: RawEvent) -> None:
         if isinstance(event, Content):
             self.write(Content, event.text)
             return
         self._events.append(event)
-        if isinstance(event, Call):
+        if isinstance(event, RawCall):
             self._at_section_start |= not self.has_answer
-            self.has_answer = self.follows_call = True
+            self.has_answer = self.has_call = self.follows_call = True
             self._to_skip = 0
 
     def begin_section(self, *, keeps_space: bool = False) -> None:
@@ -47,14 +48,12 @@ class Transcript:
         if space and not self.follows_call and not self._at_section_start:
             self._events.append(kind(space))
 
-    def drain(self) -> list[Event]:
+    def drain(self) -> list[RawEvent]:
         events, self._events = self._events, []
         return events
 
     def discard_text(self, still_held: int) -> None:
-        """Drop the text so far, and as many more characters if they turn out to be text."""
+        """Drop a prefill's text, including the `still_held` characters that are not read yet."""
         self._to_skip = still_held
         self._space.clear()
-        self._events = [
-            event for event in self._events if not isinstance(event, Content | Reasoning)
-        ]
+        self._events = [one for one in self._events if not isinstance(one, Content | Reasoning)]

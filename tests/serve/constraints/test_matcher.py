@@ -10,7 +10,7 @@ from callwright.sampling import AtStart, SamplingParams, Span
 from callwright.serve.cli.plugins import load_dialect
 from callwright.serve.errors import RequestError
 from callwright.serve.prompts import Grammar, JsonAnswer, NamedTool
-from callwright.toolcalls import Call
+from callwright.toolcalls import Call, Parser
 from tests.serve.constraints.rig import function, required
 
 TEXT = {"type": "string"}
@@ -76,6 +76,14 @@ def test_a_missing_parameter_is_asked_for_and_the_one_before_it_stays_clean(rig)
         True,
         [],
     )
+
+
+@pytest.mark.parametrize("tool_choice", ["auto", "required"])
+def test_a_reply_is_parsed_once(xml, monkeypatch, tool_choice):
+    scanned, scan = [], Parser.scan
+    monkeypatch.setattr(Parser, "scan", lambda self, text: scanned.append(text) or scan(self, text))
+    reply = xml.say(xml.dialect.write([SAVING]), TOOLS, tool_choice=tool_choice)
+    assert (reply.calls, "".join(scanned)) == (SAVED, reply.text)
 
 
 def test_an_early_stop_becomes_the_closers(rig):

@@ -1,4 +1,4 @@
-"""JSON Schema with its references and combinators multiplied out."""
+"""Expands `$ref`, `allOf`, `anyOf` and `oneOf` into variants: a disjunctive normal form."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ from callwright.toolcalls.schema.patterns import matches
 ALL_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "nullable")
 _NULL = {"type": "null"}
-_MOST_SHAPES = 256
+_MOST_VARIANTS = 256
 _BEYOND_ANY_CONTEXT = 10**7
 _NUMBER = (int, float)
 _SCHEMA = (dict, bool)
@@ -43,8 +43,8 @@ class Relaxation:
 
 
 @dataclass(frozen=True, eq=False)
-class Shape:
-    """One way to satisfy a schema: by all these parts, whose combinators are dealt with."""
+class Variant:
+    """One way to satisfy a schema: a value must fit all the parts, ignoring their combinators."""
 
     parts: tuple[dict[str, Any], ...]
 
@@ -59,7 +59,7 @@ class Shape:
 
     @property
     def choices(self) -> list[Any] | None:
-        """The values that an `enum` or `const` lists, before other keywords thin them."""
+        """The values that an `enum` or `const` lists, before other keywords filter them."""
         constants = [[part["const"]] for part in self.parts if "const" in part]
         return next(iter(constants + self.all("enum")), None)
 
@@ -95,35 +95,35 @@ class Shape:
         return schemas
 
 
-class Shapes:
-    """The shapes of the schemas within one root, and what has been given up on among them."""
+class Variants:
+    """Expands the subschemas of one schema. `relaxed` records the keywords left unenforced."""
 
-    def __init__(self, schema: Schema, *, judges_overlap: bool = True) -> None:
-        """Judging whether a oneOf's branches overlap is slow, and changes only `relaxed`."""
-        self.schema, self._judges_overlap = schema, judges_overlap
+    def __init__(self, schema: Schema, *, checks_overlap: bool = True) -> None:
+        """Checking whether a oneOf's branches overlap is slow, and changes only `relaxed`."""
+        self.schema, self._checks_overlap = schema, checks_overlap
         self.relaxed: dict[tuple[int, str], Relaxation] = {}
 
-    def of(self, schemas: Sequence[Any], path: tuple[int, ...] = ()) -> list[Shape]:
-        """The ways to satisfy all the schemas at once. Any JSON but `false` is taken as one."""
+    def of(self, schemas: Sequence[Any], path: tuple[int, ...] = ()) -> list[Variant]:
+        """The ways to satisfy all the schemas at once. A non-schema allows any value."""
         seconds_left()
         if any(schema is False for schema in schemas):
             return []
-        shapes = [Shape(())]
+        variants = [Variant(())]
         for part in schemas:
             if not isinstance(part, dict) or id(part) in path:
                 continue
-            own = [Shape(())]
+            own = [Variant(())]
             for keyword, options in self._options(part, (*path, id(part))):
                 own = self._product(own, options, part, keyword)
-            own += [Shape((_NULL,))] * (part.get("nullable") is True)
-            shapes = self._product(shapes, own, part, "anyOf")
-        return shapes
+            own += [Variant((_NULL,))] * (part.get("nullable") is True)
+            variants = self._product(variants, own, part, "anyOf")
+        return variants
 
-    def choices(self, shape: Shape) -> list[Any] | None:
-        """The values of a shape that lists them, and so is enforced whatever its keywords."""
-        if shape.choices is None:
+    def choices(self, variant: Variant) -> list[Any] | None:
+        """The `enum` or `const` values that fit the other keywords too, or None if it has none."""
+        if variant.choices is None:
             return None
-        return [value for value in shape.choices if self.schema.fits(value, shape.own_rules)]
+        return [value for value in variant.choices if self.schema.fits(value, variant.own_rules)]
 
     def relax(self, part: dict[str, Any], keyword: str, reason: str) -> None:
         if (id(part), keyword) not in self.relaxed:
@@ -133,8 +133,8 @@ class Shapes:
 
     def _options(
         self, part: dict[str, Any], path: tuple[int, ...]
-    ) -> Iterator[tuple[str, list[Shape]]]:
-        yield "type", [Shape((part,))]
+    ) -> Iterator[tuple[str, list[Variant]]]:
+        yield "type", [Variant((part,))]
         for keyword in part.keys() & _KINDS.keys():
             if part[keyword] is not None and not _is_well_formed(part, keyword):
                 self.relax(part, keyword, "its value is of the wrong kind")
@@ -148,31 +148,28 @@ class Shapes:
             yield "allOf", self.of(parts, path)
         for keyword in ("anyOf", "oneOf"):
             if branches := [self.of([one], path) for one in read(part, keyword) or []]:
-                if (
-                    keyword == "oneOf"
-                    and self._judges_overlap
-                    and not self._are_exclusive(Shape((part,)), branches)
-                ):
+                is_checked = keyword == "oneOf" and self._checks_overlap
+                if is_checked and not self._are_exclusive(Variant((part,)), branches):
                     self.relax(part, keyword, "its branches may overlap, so it is read as anyOf")
-                yield keyword, [shape for branch in branches for shape in branch]
+                yield keyword, [variant for branch in branches for variant in branch]
 
     def _product(
-        self, shapes: list[Shape], options: list[Shape], part: dict[str, Any], keyword: str
-    ) -> list[Shape]:
-        if len(shapes) * len(options) > _MOST_SHAPES and min(len(shapes), len(options)) > 1:
+        self, variants: list[Variant], options: list[Variant], part: dict[str, Any], keyword: str
+    ) -> list[Variant]:
+        if len(variants) * len(options) > _MOST_VARIANTS and min(len(variants), len(options)) > 1:
             self.relax(part, keyword, "it has too many alternatives")
-            return shapes
+            return variants
         seconds_left()
-        joined = (_join(*pair) for pair in itertools.product(shapes, options))
-        return [shape for shape in joined if shape.types]
+        joined = (_join(*pair) for pair in itertools.product(variants, options))
+        return [variant for variant in joined if variant.types]
 
-    def _are_exclusive(self, outer: Shape, branches: list[list[Shape]]) -> bool:
-        """False where it is not plain. Objects are told apart only by their own members."""
-        plain = Shapes(self.schema, judges_overlap=False)
-        listed = functools.cache(lambda shape: _as_set(plain.choices(shape)))
-        members = functools.cache(lambda shape, name: plain.of(shape.member(name)))
+    def _are_exclusive(self, outer: Variant, branches: list[list[Variant]]) -> bool:
+        """Whether the branches provably share no value. It looks one level deep into objects."""
+        plain = Variants(self.schema, checks_overlap=False)
+        listed = functools.cache(lambda variant: _as_set(plain.choices(variant)))
+        members = functools.cache(lambda variant, name: plain.of(variant.member(name)))
 
-        def are_disjoint(one: Shape, other: Shape, depth: int) -> bool:
+        def are_disjoint(one: Variant, other: Variant, depth: int) -> bool:
             seconds_left()
             if listed(one) is not None and listed(other) is not None:
                 return not listed(one) & listed(other)
@@ -211,17 +208,15 @@ def _as_set(values: list[Any] | None) -> Any:
     def key(value: Any) -> Any:
         if isinstance(value, dict):
             return frozenset((name, key(member)) for name, member in value.items())
-        return (
-            tuple(map(key, value))
-            if isinstance(value, list)
-            else (value is True, value is False, value)
-        )
+        if isinstance(value, list):
+            return tuple(map(key, value))
+        return value is True, value is False, value
 
     return None if values is None else set(map(key, values))
 
 
-def _join(one: Shape, other: Shape) -> Shape:
-    return Shape(tuple({id(part): part for part in (*one.parts, *other.parts)}.values()))
+def _join(one: Variant, other: Variant) -> Variant:
+    return Variant(tuple({id(part): part for part in (*one.parts, *other.parts)}.values()))
 
 
 def _places(node: Any, wanted: Any, place: str) -> Iterator[str]:
