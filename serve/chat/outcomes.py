@@ -7,8 +7,8 @@ from callwright.toolcalls.events import Call, Code, Diagnostic, Event
 
 Outcome = Literal["clean", "forced", "repaired", "failed"]
 
-_LOST = {Code.UNKNOWN_TOOL, Code.MALFORMED_CALL, Code.TRUNCATED_CALL, Code.UNCLOSED_FENCE}
-_REPAIRS = {
+LOST = {Code.UNKNOWN_TOOL, Code.MALFORMED_CALL, Code.TRUNCATED_CALL, Code.UNCLOSED_FENCE}
+REPAIRS = {
     Code.DRIFTED_TAG,
     Code.MISSING_WRAPPER,
     Code.MISSING_CLOSER,
@@ -29,12 +29,12 @@ def call_outcomes(events: Iterable[Event], *, is_forced: bool) -> list[Outcome]:
         if isinstance(event, Call):
             outcomes.append("forced" if is_forced else "clean")
             follows_call = True
-        elif code in _REPAIRS and follows_call:
+        elif code in REPAIRS and follows_call:
             outcomes[-1] = "repaired"
         else:
             if code == Code.SCHEMA_BREACH and follows_call:
                 outcomes[-1] = "failed"
-            elif code in _LOST:
+            elif code in LOST:
                 outcomes.append("failed")
             follows_call = False
     return outcomes
