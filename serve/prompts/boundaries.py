@@ -28,6 +28,3 @@ def message_boundaries(tokens: Sequence[int], end_token: int, stable_messages: i
     if not (ends := [index + 1 for index, token in enumerate(tokens) if token == end_token]):
         return []
     return sorted({ends[0], ends[: max(stable_messages, 1)][-1], ends[-1]})
-
-
-lasting_text = stable_prefix

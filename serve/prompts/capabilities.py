@@ -34,10 +34,6 @@ class TemplateCapabilities:
     thinks_by_default: bool  # the model reasons unless the template closes <think> for it
     efforts: tuple[Effort, ...]  # the values of `reasoning_effort` that it accepts, lowest first
 
-    @property
-    def thinks_unasked(self) -> bool:
-        return self.thinks_by_default
-
     def thinking_arguments(self, conversation: Conversation) -> dict[str, Any]:
         """The template variables that give the thinking budget and effort that were asked for."""
         effort, budget = conversation.effort, conversation.thinking_budget

@@ -48,6 +48,3 @@ def repair_calls(
             note = f"messages[{index}] held a malformed call, and the model was shown it corrected"
             diagnostics.append(Diagnostic(Code.HISTORY_REPAIRED, note, parsed.diagnostics[0].text))
     return repaired, diagnostics
-
-
-heal = repair_calls

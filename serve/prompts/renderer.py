@@ -20,7 +20,6 @@ _Json = dict[str, Any]
 class Renderer:
     def __init__(self, template: ChatTemplate, can: TemplateCapabilities, escaper: Escaper) -> None:
         self._template, self.capabilities, self._escaper = template, can, escaper
-        self.abilities = can
         # A late system message is rendered as a user message with this text, and then put back. It
         # looks like a tool's response, since Qwen's templates drop reasoning before any other.
         self._placeholder = f"<tool_response>{random_marker()}</tool_response>"

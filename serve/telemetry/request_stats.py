@@ -4,10 +4,9 @@ import logging
 import time
 import uuid
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from callwright.serve.chat.outcomes import Outcome
-from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.request import Output, Request
 from callwright.serve.telemetry.metrics import Metrics
 from callwright.toolcalls.events import Diagnostic
@@ -32,11 +31,6 @@ class RequestStats:
         self.unfinished_choices = len(requests)
         self._uncounted_prompts = {i: len(requests[i].prompt) for i in range(0, len(requests), n)}
         return self._add_output
-
-    def generate(
-        self, engine: AsyncEngine, requests: Sequence[Request], n: int
-    ) -> AsyncGenerator[tuple[int, Output]]:
-        return engine.generate(requests, self.observer(requests, n))
 
     def _add_output(self, index: int, output: Output) -> None:
         metrics, now = self._metrics, time.monotonic()

@@ -1,3 +1,0 @@
-from callwright.serve.prompts.capabilities import probe_template
-
-probe = probe_template

@@ -1,3 +1,0 @@
-from callwright.serve.telemetry.request_stats import RequestStats
-
-Record = RequestStats
