@@ -6,7 +6,6 @@ import random
 
 import jsonschema
 import numpy as np
-import pytest
 
 from callwright.sampling import SamplingParams
 from callwright.serve.prompts import JsonAnswer, NamedTool
