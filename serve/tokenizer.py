@@ -6,13 +6,18 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-import llguidance
 import numpy as np
 import tokenizers
 
 from callwright.model.checkpoint.files import Checkpoint, read_text
 from callwright.model.errors import CheckpointError
 
+# `tokenizers` decodes only to text, which loses a token that splits a character, and the engine
+# must run without llguidance. In the byte-level alphabet, a printable byte is its own letter, and
+# the other bytes follow in order.
+_ALPHABET = "".join(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()))
+_BYTES = sorted(range(256), key=lambda byte: chr(byte) not in _ALPHABET)
+_BYTE_OF_LETTER = dict(zip(_ALPHABET, _BYTES, strict=True))
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -64,7 +69,8 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         text: str = self._backend.decode([token])
         if self._is_byte_level:
-            return _byte_level_bytes(piece) if "\ufffd" in text else text.encode()
+            is_split = "\ufffd" in text and _BYTE_OF_LETTER.keys() >= set(piece)
+            return bytes(map(_BYTE_OF_LETTER.__getitem__, piece)) if is_split else text.encode()
         # SentencePiece decoders strip a leading space, so decode the token in second position.
         return str(self._backend.decode([token, token])[len(text) :]).encode()
 
@@ -94,17 +100,6 @@ def tokenizer_of(checkpoint: Checkpoint) -> Tokenizer:
 def without_surrogates(text: str) -> str:
     """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-
-
-def _byte_level_bytes(piece: str) -> bytes:
-    """`tokenizers` decodes only to text, so llguidance decodes a token that splits a character.
-
-    It gets a vocabulary of this one token, since it takes seconds to index a real one.
-    """
-    padded = f"a{piece}"  # llguidance takes a leading 0xFF for the mark of a special token
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({padded: 0}, unk_token=padded))
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return llguidance.LLTokenizer(backend.to_str(), slices=[]).decode_bytes([0])[1:]
 
 
 def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

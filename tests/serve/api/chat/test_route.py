@@ -103,12 +103,17 @@ def test_a_forced_call_is_made_whatever_the_stop_strings(chat, script, tool_choi
     assert (calls_of(choice), codes) == ([("get_weather", {"city": "Porto"})], [])
 
 
+@pytest.mark.parametrize("prompts", [3, pytest.param(16, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["Qwen3.6", "Qwen3"])
-def test_every_forced_call_of_the_shared_check_is_valid(shared, serve, templates, name):
+def test_every_forced_call_of_the_shared_check_is_valid(shared, serve, templates, name, prompts):
     check = [sys.executable, shared / "checks" / "forced_calls.py", "--temperature=1"]
     url = serve(chat_template=templates(name))
-    result = subprocess.run([*check, f"{url}/v1"], capture_output=True, text=True)
-    assert result.stdout.strip() == "named 48/48, required 16/16"
+    result = subprocess.run(
+        [*check, f"--prompts={prompts}", f"{url}/v1"], capture_output=True, text=True
+    )
+    assert (
+        result.stdout.strip() == f"named {3 * prompts}/{3 * prompts}, required {prompts}/{prompts}"
+    )
 
 
 def test_a_thinking_budget_is_counted_and_its_span_is_marked(client, script):
