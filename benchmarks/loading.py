@@ -23,7 +23,7 @@ def measure(model_name: str, quantize: str, output: str | None) -> dict[str, flo
 
     from callwright.model.checkpoint.files import Checkpoint
     from callwright.model.checkpoint.formats.orbax.save import convert
-    from callwright.model.checkpoint.load import load_weights
+    from callwright.model.checkpoint.load import load_model
     from callwright.model.checkpoint.storage import Store
     from callwright.model.sharding.parameters import bytes_per_device
     from callwright.serve.engine.runner.deployment import abstract_model
@@ -39,7 +39,7 @@ def measure(model_name: str, quantize: str, output: str | None) -> dict[str, flo
     if output:
         convert(checkpoint, model, Store(output))
     else:
-        load_weights(checkpoint, model, model.partition.mesh(jax.devices()))
+        model = load_model(checkpoint, model, model.partition.mesh(jax.devices()))
     kept = bytes_per_device(model) if jax.default_backend() == "cpu" else 0
     return {"seconds": time.perf_counter() - start, "kept": kept, "above": peak() - before - kept}
 

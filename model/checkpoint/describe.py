@@ -1,8 +1,10 @@
 """A model's shapes and formats, from a checkpoint's small files alone."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from callwright.kernels_pallas.common.weight import WeightFormat
+from callwright.model.checkpoint.formats.orbax.keys import format_1_key
 from callwright.model.checkpoint.formats.orbax.manifest import MANIFEST, Manifest
 from callwright.model.checkpoint.formats.quantized import method_of
 from callwright.model.checkpoint.formats.quantized.method import Method
@@ -13,6 +15,7 @@ from callwright.model.errors import CheckpointError
 from callwright.model.families import FAMILIES
 from callwright.model.layers.linear import Linear, linears_of
 from callwright.model.layers.mtp import without_drafter
+from callwright.model.sharding.parameters import replace_nodes
 from callwright.model.sharding.partition import ONE_DEVICE, Partition
 from callwright.model.transformer import Transformer
 
@@ -28,12 +31,15 @@ def describe_model(
     """`values` is config.json. A checkpoint that is quantized or converted keeps its formats."""
     model = Transformer(config, precision, partition)
     if manifest:
+        pairs = []
         for path, linear in without_drafter(linears_of(model)).items():
-            if len(formats := manifest.formats.get(path, [])) != linear.layer_count:
-                raise CheckpointError(f"{MANIFEST} and config.json disagree about {path}")
-            linear.store_as(formats)
+            formats = manifest.formats.get(key := format_1_key(path), [])
+            if len(formats) != linear.layer_count:
+                raise CheckpointError(f"{MANIFEST} and config.json disagree about {key}")
+            pairs.append((linear, linear.with_formats(formats)))
+        model = replace_nodes(model, pairs)
     elif method := method_of(values):
-        _expect_formats(model, method)
+        model = replace_nodes(model, _expect_formats(model, method))
     else:
         return model
     asked, own = precision.mlp_format.encoding, quantization_of(model)
@@ -54,7 +60,7 @@ def quantization_of(model: Transformer) -> str:
     return largest.format.encoding if largest else "none"
 
 
-def _expect_formats(model: Transformer, method: Method) -> None:
+def _expect_formats(model: Transformer, method: Method) -> Iterator[tuple[Linear, Linear]]:
     formats: dict[Linear, dict[int, WeightFormat]] = {}
     renames = FAMILIES[model.config.family].renames.items()
     for name, target in weight_mappings(model, fused_experts=True):
@@ -67,4 +73,4 @@ def _expect_formats(model: Transformer, method: Method) -> None:
             stored = scheme.stored_format() if scheme else WeightFormat()
             formats.setdefault(linear, {})[target.index[0]] = stored
     for linear, by_layer in formats.items():
-        linear.store_as([by_layer[layer] for layer in range(linear.layer_count)])
+        yield linear, linear.with_formats([by_layer[layer] for layer in range(linear.layer_count)])

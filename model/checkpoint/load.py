@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,25 +25,30 @@ from callwright.model.checkpoint.weight_mapping import WeightMapping
 from callwright.model.errors import CheckpointError
 from callwright.model.layers.linear import Linear
 from callwright.model.layers.mtp import MTPHead, without_drafter
-from callwright.model.sharding.parameters import Parameter, parameters_of, whole_shape
+from callwright.model.sharding.parameters import (
+    Parameter,
+    parameters_of,
+    replace_nodes,
+    whole_shape,
+)
 from callwright.model.transformer import Transformer
 
 _PIECE_ROWS = 8192  # so that rounding an embedding table needs little spare memory
 
+_Model = TypeVar("_Model", Transformer, MTPHead)
 _Source = Tensor | QuantizedTensor
 
 
-def load_weights(checkpoint: Checkpoint, model: Transformer, mesh: Mesh) -> None:
-    """Fill a model from `describe_model`. Published tensors have the last word on its formats."""
-    if model.drafter is not None:
-        _load_tensors(checkpoint, model.drafter, mesh)  # first, since a checkpoint may lack it
+def load_model(checkpoint: Checkpoint, model: Transformer, mesh: Mesh) -> Transformer:
+    """A copy of `model`, which comes from `describe_model`, with the checkpoint's weights."""
+    if (head := model.drafter) is not None:  # first, since a checkpoint may lack it
+        model = replace_nodes(model, [(head, _load_tensors(checkpoint, head, mesh))])
     if checkpoint.manifest:
-        restore(checkpoint.converted_weights(), model, mesh)
-    else:
-        _load_tensors(checkpoint, model, mesh)
+        return restore(checkpoint.converted_weights(), model, mesh)
+    return _load_tensors(checkpoint, model, mesh)
 
 
-def _load_tensors(checkpoint: Checkpoint, model: Transformer | MTPHead, mesh: Mesh) -> None:
+def _load_tensors(checkpoint: Checkpoint, model: _Model, mesh: Mesh) -> _Model:
     tensors = {name: one for name, one in checkpoint.tensors.items() if not is_unused(model, name)}
     sources: Mapping[str, _Source] = tensors
     optional: set[str] = set()
@@ -52,9 +57,11 @@ def _load_tensors(checkpoint: Checkpoint, model: Transformer | MTPHead, mesh: Me
     for source in sources.values():
         if isinstance(source, Tensor):
             source.require(*FLOAT_TYPES)
-    targets = map_tensors(model, {name: one.shape for name, one in sources.items()}, optional)
+    shapes = {name: one.shape for name, one in sources.items()}
+    targets = map_tensors(model, shapes, optional)
     if method:
-        _adopt_formats(sources, targets)
+        model = replace_nodes(model, _adopt_formats(sources, targets))
+        targets = map_tensors(model, shapes, optional)
 
     filling = WeightLoader(without_drafter(parameters_of(model)).values(), mesh)
     total = sum(math.prod(target.shape) for target in targets.values())
@@ -66,10 +73,12 @@ def _load_tensors(checkpoint: Checkpoint, model: Transformer | MTPHead, mesh: Me
             else:
                 _fill_entry(filling, target.owner, target, source)
             progress.update(math.prod(target.shape))
-    filling.finish()
+    return filling.finish(model)
 
 
-def _adopt_formats(sources: Mapping[str, _Source], targets: Mapping[str, WeightMapping]) -> None:
+def _adopt_formats(
+    sources: Mapping[str, _Source], targets: Mapping[str, WeightMapping]
+) -> Iterator[tuple[Linear, Linear]]:
     found: dict[Linear, dict[int, tuple[WeightFormat, str]]] = {}
     for name, target in targets.items():
         if isinstance(linear := target.owner, Linear):
@@ -84,7 +93,10 @@ def _adopt_formats(sources: Mapping[str, _Source], targets: Mapping[str, WeightM
                     f"{first} and {name} are multiplied together, and must be quantized alike"
                 )
     for linear, by_layer in found.items():
-        linear.store_as([by_layer[layer][0] for layer in range(linear.layer_count)])
+        yield (
+            linear,
+            linear.with_formats([by_layer[layer][0] for layer in range(linear.layer_count)]),
+        )
 
 
 def _fill_entry(

@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
@@ -12,7 +11,13 @@ from jax.typing import DTypeLike
 from callwright.kernels_pallas.common.weight import Encoding
 from callwright.model.layers.linear import linears_of
 from callwright.model.layers.rms_norm import RMSNorm
-from callwright.model.sharding.parameters import parameters_of, partition_spec, parts_together
+from callwright.model.sharding.parameters import (
+    find_nodes,
+    parameters_of,
+    partition_spec,
+    parts_together,
+    replace_nodes,
+)
 from callwright.model.transformer import Transformer
 
 _SPREADS: dict[Encoding, float] = {"int8": 74, "int4": 4.6, "fp8": 100}  # of random bytes, decoded
@@ -21,7 +26,7 @@ _SPREADS: dict[Encoding, float] = {"int8": 74, "int4": 4.6, "fp8": 100}  # of ra
 _GAIN = 0.3
 
 
-def fill_randomly(model: Transformer, mesh: Mesh) -> None:
+def with_random_weights(model: Transformer, mesh: Mesh) -> Transformer:
     """Each array is a constant plus noise, or else random bytes."""
     recipes: dict[int, tuple[float, float]] = {}
     for linear in linears_of(model).values():
@@ -32,16 +37,18 @@ def fill_randomly(model: Transformer, mesh: Mesh) -> None:
                 recipes[id(stack.scales)] = spread / _SPREADS[stack.format.encoding], 0
             if stack.zero_points is not None:
                 recipes[id(stack.zero_points)] = -0.5, 0  # the mean of the levels
-    for _, module in nnx.iter_graph(model):
-        if isinstance(module, RMSNorm):
-            recipes[id(module.scale)] = 1 - module.offset, 0
+    for norm in find_nodes(model, RMSNorm).values():
+        recipes[id(norm.scale)] = 1 - norm.offset, 0
+    pairs = []
     for seed, parameter in enumerate(parameters_of(model).values()):
         shape, dtype = parts_together(parameter), parameter.get_value().dtype
         make = jax.jit(
             functools.partial(_noise, shape, dtype),
             out_shardings=NamedSharding(mesh, partition_spec(parameter)),
         )
-        parameter.set_value(make(seed, *recipes.get(id(parameter), (0, shape[-1] ** -0.5))))
+        array = make(seed, *recipes.get(id(parameter), (0, shape[-1] ** -0.5)))
+        pairs.append((parameter, parameter.replace(array)))
+    return replace_nodes(model, pairs)
 
 
 def _noise(

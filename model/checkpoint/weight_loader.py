@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,13 @@ from callwright.model.sharding.parameters import (
     local_part,
     partition_spec,
     parts_together,
+    replace_nodes,
     splits_of,
 )
 from callwright.model.sharding.partition import Split
 
 _HOST_ALIGNMENT = 64
+_Module = TypeVar("_Module")
 
 
 class WeightLoader:
@@ -60,13 +62,15 @@ class WeightLoader:
             part = piece if is_whole else piece[slices[lacking:]]
             self._parts[device, id(parameter)].write(part, place)
 
-    def finish(self) -> None:
-        for one in self._parameters:
+    def finish(self, module: _Module) -> _Module:
+        """A copy of the module, with the arrays that were written in place of its parameters."""
+
+        def loaded(one: Parameter) -> Parameter:
             parts = [self._parts[device, id(one)].finished() for device in self._coordinates]
-            sharding = NamedSharding(self._mesh, partition_spec(one))
-            one.set_value(
-                jax.make_array_from_single_device_arrays(parts_together(one), sharding, parts)
-            )
+            placement = parts_together(one), NamedSharding(self._mesh, partition_spec(one))
+            return one.replace(jax.make_array_from_single_device_arrays(*placement, parts))
+
+        return replace_nodes(module, ((one, loaded(one)) for one in self._parameters))
 
     def _overlaps(
         self, splits: Sequence[Split], corner: Sequence[int], shape: Sequence[int]

@@ -15,7 +15,7 @@ from callwright.kernels_pallas.common.operands import Matrices, TokenCount
 from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, WeightFormat, dequantize_rows
 from callwright.kernels_pallas.registry import Operations
 from callwright.model.batch import Step
-from callwright.model.sharding.parameters import Parameter, local_part, parameter
+from callwright.model.sharding.parameters import Parameter, find_nodes, local_part, parameter
 from callwright.model.sharding.partition import Split
 
 _Result = TypeVar("_Result")
@@ -70,7 +70,7 @@ class Linear(nnx.Module):
         layers: int,
         outputs: int | Split,
         inputs: int | Split,
-        weight_format: WeightFormat,
+        weight_format: WeightFormat | Sequence[WeightFormat],
         dtype: DTypeLike,
         *,
         experts: Split | None = None,
@@ -79,20 +79,24 @@ class Linear(nnx.Module):
         self.outputs, self.inputs = Split.of(outputs), Split.of(inputs)
         self.layer_count, self.experts, self.dtype = layers, experts, dtype
         self.bias = parameter(layers, outputs) if bias else None
-        self.store_as([weight_format] * layers)
-
-    def store_as(self, formats: Sequence[WeightFormat]) -> None:
-        """Before loading, give each layer's format. Checkpoints may leave some unquantized."""
+        formats = (
+            [weight_format] * layers if isinstance(weight_format, WeightFormat) else weight_format
+        )
         self.formats = tuple(formats)
-        experts = [self.experts] if self.experts else []
+        axes = [experts] if experts else []
         bands = self.outputs.bands, self.inputs.bands
         layers_of = {
             kind: tuple(layer for layer, own in enumerate(formats) if own == kind)
             for kind in dict.fromkeys(formats)
         }
         self.stacks = nnx.List(
-            [Stack(layers, experts, bands, kind, self.dtype) for kind, layers in layers_of.items()]
+            [Stack(own, axes, bands, kind, dtype) for kind, own in layers_of.items()]
         )
+
+    def with_formats(self, formats: Sequence[WeightFormat]) -> "Linear":
+        """An abstract copy with a format for each layer. Checkpoints may leave some unquantized."""
+        shape, bias = (self.layer_count, self.outputs, self.inputs), self.bias is not None
+        return Linear(*shape, formats, self.dtype, experts=self.experts, bias=bias)
 
     def place_of(self, layer: int) -> tuple[int, int]:
         """Which stack holds the layer, and where."""
@@ -178,5 +182,4 @@ def _project(
 
 
 def linears_of(model: nnx.Module) -> dict[str, Linear]:
-    modules = ((".".join(map(str, path)), module) for path, module in nnx.iter_graph(model))
-    return {path: module for path, module in modules if isinstance(module, Linear)}
+    return find_nodes(model, Linear)

@@ -1,7 +1,9 @@
 """A model's arrays. Each is described, with a `Split` for every axis, before it is allocated."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from jax.typing import DTypeLike
 from callwright.model.sharding.partition import Split
 
 Parameter = nnx.Param[Any]
+_Node = TypeVar("_Node")
 
 
 def parameter(*axes: int | Split, dtype: DTypeLike = jnp.float32) -> Parameter:
@@ -46,8 +49,26 @@ def parts_together(parameter: Parameter) -> tuple[int, ...]:
 
 def parameters_of(module: nnx.Module) -> dict[str, Parameter]:
     """By path, in the order of `jax.tree.leaves`."""
-    leaves, _ = jax.tree.flatten_with_path(module, lambda node: isinstance(node, nnx.Param))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): one for path, one in leaves}
+    return find_nodes(module, nnx.Param)
+
+
+def find_nodes(module: nnx.Module, kind: type[_Node]) -> dict[str, _Node]:
+    """The submodules or parameters of one class, by attribute path."""
+    nodes, _ = jax.tree.flatten_with_path(module, lambda node: isinstance(node, kind))
+    path_of = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
+    return {path_of(path): node for path, node in nodes if isinstance(node, kind)}
+
+
+def replace_nodes(module: _Node, pairs: Iterable[tuple[Any, Any]]) -> _Node:
+    """A copy of the module in which each (old, new) submodule or parameter is replaced.
+
+    A model is never changed in place. The copy shares every array that was not replaced.
+    """
+    new = {id(old): one for old, one in pairs}
+    copy: _Node = jax.tree.map(
+        lambda node: new.get(id(node), node), module, is_leaf=lambda node: id(node) in new
+    )
+    return copy
 
 
 def bytes_per_device(module: nnx.Module) -> int:

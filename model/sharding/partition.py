@@ -43,6 +43,17 @@ class Split:
     held: np.ndarray  # [parts, entries in a part]
     mesh_axes: tuple[str, ...] = ()
 
+    # Compared by value, so that jit sees two models of the same shapes as one tree structure.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Split) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @functools.cached_property
+    def _key(self) -> tuple[Any, ...]:
+        return self.size, self.mesh_axes, self.held.shape, self.held.tobytes()
+
     @classmethod
     def of(cls, axis: "int | Split") -> "Split":
         return axis if isinstance(axis, Split) else cls(axis, np.arange(axis)[None])

@@ -1,5 +1,7 @@
 """Drives a model by hand, with no engine."""
 
+import dataclasses
+
 import jax
 import numpy as np
 
@@ -10,20 +12,20 @@ from callwright.model.batch import Batch
 from callwright.model.cache.layout import empty_cache
 from callwright.model.checkpoint.describe import describe_model
 from callwright.model.checkpoint.files import Checkpoint
-from callwright.model.checkpoint.load import load_weights
+from callwright.model.checkpoint.load import load_model
 from callwright.model.checkpoint.quantize import Precision
 from callwright.model.families import read_config
 from callwright.model.sharding.partition import ONE_DEVICE
 
 
-def load(folder, dtype="float32", quantize="none", cache="auto", partition=ONE_DEVICE):
+def load(folder, dtype="float32", quantize="none", cache="auto", partition=ONE_DEVICE, **changes):
     checkpoint = Checkpoint(folder)
     values, precision = checkpoint.read_json("config.json"), Precision.named(dtype, quantize, cache)
+    config = dataclasses.replace(read_config(values), **changes)
     model = describe_model(
-        read_config(values), precision, partition, values=values, manifest=checkpoint.manifest
+        config, precision, partition, values=values, manifest=checkpoint.manifest
     )
-    load_weights(checkpoint, model, partition.mesh(jax.devices()))
-    return model
+    return load_model(checkpoint, model, partition.mesh(jax.devices()))
 
 
 def stepped_logprobs(model, kernels, sequences, chunk, decoded=0, tables=()):

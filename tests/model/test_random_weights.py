@@ -8,7 +8,7 @@ from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.moe import reference as moe_reference
 from callwright.kernels_pallas.registry import kernels_for
 from callwright.model.checkpoint.quantize import Precision
-from callwright.model.checkpoint.random_weights import fill_randomly
+from callwright.model.checkpoint.random_weights import with_random_weights
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer
 from tests.model.stepping import stepped_logprobs
@@ -39,7 +39,7 @@ def test_routing_spreads_over_the_experts_in_every_layer(shared, monkeypatch, na
     values = json.loads((shared / "qwen" / "configs" / f"{name}.json").read_text())
     config = read_config(values.get("text_config", values) | NARROW)
     model = Transformer(config, Precision.named("bfloat16", quantize))
-    fill_randomly(model, model.partition.mesh(jax.devices()))
+    model = with_random_weights(model, model.partition.mesh(jax.devices()))
     kernels = kernels_for("xla", jax.default_backend())
     (logprobs,) = stepped_logprobs(model, kernels, [list(range(32))], chunk=32)
 

@@ -12,9 +12,9 @@ from callwright.kernels_pallas.selection import check_choice, select_kernels
 from callwright.model.checkpoint.describe import describe_model
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.formats.orbax.manifest import Manifest
-from callwright.model.checkpoint.load import load_weights
+from callwright.model.checkpoint.load import load_model
 from callwright.model.checkpoint.quantize import Precision
-from callwright.model.checkpoint.random_weights import fill_randomly
+from callwright.model.checkpoint.random_weights import with_random_weights
 from callwright.model.families import read_config
 from callwright.model.sharding.mesh import choose_partition
 from callwright.model.sharding.parameters import bytes_per_device
@@ -108,9 +108,9 @@ def deploy(
     )
     if options.random_weights:
         logger.warning("The weights are random, so replies mean nothing")
-        fill_randomly(model, mesh)
+        model = with_random_weights(model, mesh)
     else:
-        load_weights(checkpoint, model, mesh)
+        model = load_model(checkpoint, model, mesh)
     kernels = select_kernels(
         options.kernels, workload_of(model), quantize_activations=options.quantize_activations
     )

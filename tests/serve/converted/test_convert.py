@@ -133,7 +133,8 @@ def test_a_failed_convert_clears_up(original, tmp_path, monkeypatch, last_file):
 
 def test_a_killed_convert_does_not_look_whole_and_can_be_run_again(original, converted, tmp_path):
     killed_at_the_last_moment = (
-        "import os, callwright.model.manifest as manifest, callwright.serve.cli as cli;"
+        "import os, callwright.serve.cli as cli;"
+        "from callwright.model.checkpoint.formats.orbax import manifest;"
         "manifest.Manifest.encode = lambda _: os.kill(os.getpid(), 9); cli.main()"
     )
     command = [sys.executable, "-c", killed_at_the_last_moment, "convert", original, tmp_path]

@@ -11,6 +11,7 @@ import tensorstore
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from callwright.model.checkpoint.formats.orbax.keys import format_1_key
 from callwright.model.checkpoint.formats.orbax.manifest import WEIGHTS
 from callwright.model.checkpoint.storage import Store
 from callwright.model.checkpoint.weight_loader import WeightLoader
@@ -20,7 +21,7 @@ from callwright.model.sharding.parameters import parameters_of, whole_shape
 from callwright.model.transformer import Transformer
 
 
-def restore(store: Store, model: Transformer, mesh: Mesh) -> None:
+def restore(store: Store, model: Transformer, mesh: Mesh) -> Transformer:
     parameters, context = without_drafter(parameters_of(model)), tensorstore.Context()
     database = {"driver": "ocdbt", "base": store.address(WEIGHTS)}
 
@@ -32,7 +33,8 @@ def restore(store: Store, model: Transformer, mesh: Mesh) -> None:
     total = sum(math.prod(whole_shape(one)) for one in parameters.values())
     progress = tqdm(total=total, desc="Restoring weights", unit="", unit_scale=True)
     with progress, store.reporting("restore the weights in"):
-        for name, parameter in parameters.items():
+        for path, parameter in parameters.items():
+            name = format_1_key(path)
             (layers, *rest), first = whole_shape(parameter), 0
             for number in itertools.count():
                 length, *own = (piece := opened(f"{name}.{number}")).shape
@@ -45,4 +47,4 @@ def restore(store: Store, model: Transformer, mesh: Mesh) -> None:
                 progress.update(piece.size)
                 if (first := first + length) == layers:
                     break
-    filling.finish()
+    return filling.finish(model)

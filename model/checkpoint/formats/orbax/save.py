@@ -14,6 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from callwright.model.checkpoint.files import INDEX, SMALL_FILES, Checkpoint
+from callwright.model.checkpoint.formats.orbax.keys import format_1_key
 from callwright.model.checkpoint.formats.orbax.manifest import (
     MANIFEST,
     UNFINISHED,
@@ -21,7 +22,7 @@ from callwright.model.checkpoint.formats.orbax.manifest import (
     Manifest,
 )
 from callwright.model.checkpoint.formats.safetensors import Tensor, copy_tensors
-from callwright.model.checkpoint.load import load_weights
+from callwright.model.checkpoint.load import load_model
 from callwright.model.checkpoint.matching import stays_on_host
 from callwright.model.checkpoint.ngram_table import ngram_tables
 from callwright.model.checkpoint.storage import Store
@@ -40,7 +41,7 @@ def convert(source: Checkpoint, model: Transformer, store: Store) -> None:
     """Load a model from `describe_model` onto one device, and save it. Nothing is overwritten."""
     files = _small_files(source, keeps_tower=model.vision is not None)
     with _Claim(store, list(files)) as claim:
-        load_weights(source, model, model.partition.mesh(jax.devices()))
+        model = load_model(source, model, model.partition.mesh(jax.devices()))
         ngram_tables(source, model.config.ngrams)  # a fault in them should show now
         groups = _file_sized([one for name, one in source.tensors.items() if stays_on_host(name)])
         tensor_files = [f"{_TENSOR_FILES}{number:05}.safetensors" for number in range(len(groups))]
@@ -52,7 +53,7 @@ def convert(source: Checkpoint, model: Transformer, store: Store) -> None:
         claim.check()
         for name, content in files.items():
             store.write(name, content)
-        formats = {path: linear.formats for path, linear in linears_of(model).items()}
+        formats = {format_1_key(path): one.formats for path, one in linears_of(model).items()}
         manifest = Manifest(
             id=claim.id, formats=formats, files=list(files), tensor_files=tensor_files
         )
@@ -119,7 +120,10 @@ def _staged(store: Store) -> Iterator[Path]:
 
 
 def _save_arrays(model: Transformer, folder: Path) -> None:
-    arrays = {name: _in_pieces(one.get_value()) for name, one in parameters_of(model).items()}
+    arrays = {
+        format_1_key(path): _in_pieces(one.get_value())
+        for path, one in parameters_of(model).items()
+    }
     # Orbax copies what it writes. Without a limit, that is the whole model at once.
     in_flight = max(_FILE_BYTES, *(2 * piece.nbytes for piece in jax.tree.leaves(arrays)))
     handler = ocp.PyTreeCheckpointHandler(

@@ -1,0 +1,50 @@
+"""What quantizing costs in perplexity, on a text file of your choice.
+
+    python -m benchmarks.perplexity TEXT [MODEL] [--tokens 8192] [--window 512]
+
+The text is cut into windows, and the engine scores each from an empty context. The error is one
+standard error of the change, from the spread between windows.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from callwright.serve.cli.serve import DEFAULT_MODEL
+from callwright.serve.engine import Engine, EngineOptions, Request
+
+
+def window_losses(model: str, quantize: str, text: str, count: int, window: int) -> np.ndarray:
+    """The mean negative log-probability in each whole window of the first `count` tokens."""
+    options = EngineOptions(quantize=quantize, max_batch=1, max_context=2 * window, speculate="off")
+    engine = Engine(model, options)
+    tokens = engine.tokenizer.encode(text)[:count]
+    if len(tokens) < 2 * window:
+        raise SystemExit(f"{len(tokens)} tokens are too few for two windows of {window}")
+    requests = [
+        Request(tokens[start : start + window], max_tokens=0, prompt_logprobs=True)
+        for start in range(0, len(tokens) - window + 1, window)
+    ]
+    outputs = engine.generate(requests)
+    return -np.mean([[token.logprob for token in one.prompt_scores] for one in outputs], axis=1)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--window", type=int, default=512)
+    given = parser.parse_args()
+    text, losses = given.text.read_text("utf-8-sig"), {}
+    print("| `--quantize` | Windows | Perplexity | Change |\n|---|---|---|---|")
+    for name in ("none", "int8", "fp8", "int4"):
+        losses[name] = own = window_losses(given.model, name, text, given.tokens, given.window)
+        rises = own - losses["none"]
+        change = f"{np.expm1(rises.mean()):+.1%} ± {rises.std(ddof=1) / len(own) ** 0.5:.1%}"
+        print(f"| `{name}` | {len(own)} | {np.exp(own.mean()):.2f} | {change} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
