@@ -2,8 +2,8 @@
 
     python -m benchmarks.perplexity TEXT [MODEL] [--tokens 8192] [--window 512]
 
-The text is cut into windows, and the engine scores each from an empty context. The error is one
-standard error of the change, from the spread between windows.
+Windows are taken at even intervals through the text, and the engine scores each from an empty
+context. The error is one standard error of the change, from the spread between windows.
 """
 
 import argparse
@@ -16,15 +16,15 @@ from callwright.serve.engine import Engine, EngineOptions, Request
 
 
 def window_losses(model: str, quantize: str, text: str, count: int, window: int) -> np.ndarray:
-    """The mean negative log-probability in each whole window of the first `count` tokens."""
+    """The mean negative log-probability in each window. Together they hold `count` tokens."""
     options = EngineOptions(quantize=quantize, max_batch=1, max_context=2 * window, speculate="off")
     engine = Engine(model, options)
-    tokens = engine.tokenizer.encode(text)[:count]
-    if len(tokens) < 2 * window:
-        raise SystemExit(f"{len(tokens)} tokens are too few for two windows of {window}")
+    tokens = engine.tokenizer.encode(text)
+    if (windows := min(count, len(tokens)) // window) < 2:
+        raise SystemExit(f"{min(count, len(tokens))} tokens are too few for two windows")
     requests = [
         Request(tokens[start : start + window], max_tokens=0, prompt_logprobs=True)
-        for start in range(0, len(tokens) - window + 1, window)
+        for start in np.linspace(0, len(tokens) - window, windows, dtype=int)
     ]
     outputs = engine.generate(requests)
     return -np.mean([[token.logprob for token in one.prompt_scores] for one in outputs], axis=1)
