@@ -1,6 +1,6 @@
 """What quantizing costs in perplexity, on a text file of your choice.
 
-    python -m benchmarks.perplexity TEXT [MODEL] [--tokens 8192] [--window 512]
+    python -m benchmarks.perplexity TEXT [MODEL] [--tokens 6144] [--window 256]
 
 Windows are taken at even intervals through the text, and the engine scores each from an empty
 context. The error is one standard error of the change, from the spread between windows.
@@ -34,12 +34,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
-    parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--window", type=int, default=512)
+    parser.add_argument("--tokens", type=int, default=6144)
+    parser.add_argument("--window", type=int, default=256)
     given = parser.parse_args()
     text, losses = given.text.read_text("utf-8-sig"), {}
     print("| `--quantize` | Windows | Perplexity | Change |\n|---|---|---|---|")
-    for name in ("none", "int8", "fp8", "int4"):
+    for name in ("none", "int4", "int8", "fp8"):
         losses[name] = own = window_losses(given.model, name, text, given.tokens, given.window)
         rises = own - losses["none"]
         change = f"{np.expm1(rises.mean()):+.1%} ± {rises.std(ddof=1) / len(own) ** 0.5:.1%}"
