@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from callwright.kernels_pallas.common.weight import WeightFormat
-from callwright.model.checkpoint.quantize import Precision
+from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer
 

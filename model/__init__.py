@@ -1,1 +1,1 @@
-"""Flax NNX layers and model families, their weights, and the layout of their cache."""
+"""Flax NNX layers and model families, their cache, sharding and checkpoints."""

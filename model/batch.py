@@ -1,4 +1,4 @@
-"""What one forward pass works on."""
+"""The inputs of one forward pass."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,36 +18,33 @@ from callwright.model.layers.rope import RotaryConfig, rotation
 class ImageInputs(NamedTuple):
     is_image: jax.Array  # [tokens]
     features: jax.Array  # [1 + deep layers, tokens, hidden]; zero for text
-    coordinates: jax.Array  # [3, tokens] time, row and column, which rotate in place of positions
+    coordinates: jax.Array  # [3, tokens] the time, row and column that M-RoPE uses as positions
 
 
 class Batch(NamedTuple):
-    """Any number of tokens from each of several sequences, end to end, then padding.
-
-    The last three are for the models that have such layers.
-    """
+    """A ragged batch: some tokens from each sequence, end to end, followed by padding."""
 
     tokens: jax.Array  # [tokens]
     layout: TokenLayout
     logit_tokens: jax.Array  # [rows] the indices of the tokens whose logits are wanted
-    states: StateLayout | None = None
+    states: StateLayout | None = None  # only for a model with recurrent layers
     images: ImageInputs | None = None
     ngrams: jax.Array | None = None  # [n-gram layers, tokens, size]
 
 
 @dataclass(frozen=True)
 class Step:
-    """What every layer of a pass shares, worked out once."""
+    """The context of one forward pass: values that are computed once and used by every layer."""
 
     kernels: Kernels
     batch: Batch
     tokens: TokenCount
-    rotation: jax.Array
+    rotation: jax.Array  # [2, rows, 1, rotated size / 2] the cosines and sines of RoPE
     delta_schedule: Schedule | None
 
     @classmethod
     def of(cls, batch: Batch, places: jax.Array, rotary: RotaryConfig, kernels: Kernels) -> "Step":
-        """Its batch is padded to the rows that the kernels need. `places` is as for `rotation`."""
+        """Pad the batch to the rows that the kernels need. `places` holds the RoPE positions."""
         most = len(batch.tokens)
         tokens = TokenCount(batch.layout.is_real.sum(keepdims=True), most)
         batch = _padded(batch, rows := kernels.rows_for(most))

@@ -1,33 +1,55 @@
-"""The shape of a model, in one form for every family."""
+"""The shape and precision of a model, in one form for every family."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.model.layers.rope import RotaryConfig
+
+Quantization = Literal["none", "int8", "int4", "fp8"]
+
+_INT8 = WeightFormat("int8")
+_FORMATS = {
+    "none": (WeightFormat(), WeightFormat()),
+    "int8": (_INT8, _INT8),
+    "fp8": (WeightFormat("fp8"), _INT8),
+    "int4": (WeightFormat("int4", (1, 32), has_zero_points=True, scale_dtype="bfloat16"), _INT8),
+}
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: DTypeLike  # of matmul inputs, unquantized matrices and, by default, the KV cache
+    mlp_format: WeightFormat  # for experts and dense MLPs, which are nearly all of the weights
+    other_format: WeightFormat  # for attention and embeddings, which suffer most from rounding
+    has_fp8_cache: bool = False
+
+    @classmethod
+    def named(cls, dtype: str, quantization: Quantization, cache: str = "auto") -> "Precision":
+        return cls(jnp.dtype(dtype), *_FORMATS[quantization], has_fp8_cache=cache == "fp8")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsConfig:
     count: int
-    chosen: int
+    chosen: int  # the router's top-k
     width: int
-    normalize: bool
-    """Whether the chosen experts' shares are scaled to add up to 1."""
-    layers: tuple[int, ...]
-    """The layers that have experts. The others have a dense MLP."""
-    shared_width: int | None = None
-    """Of an expert that every token uses, if there is one."""
+    normalize: bool  # whether the routing weights of the chosen experts are scaled to sum to 1
+    layers: tuple[int, ...]  # the other layers have a dense MLP
+    shared_width: int | None = None  # of the shared expert, which every token uses
 
 
 @dataclass(frozen=True, kw_only=True)
 class DeltaConfig:
-    layers: tuple[int, ...]
-    """The layers that have a Gated DeltaNet. The others have attention."""
+    layers: tuple[int, ...]  # the layers that have a Gated DeltaNet in place of attention
     key_heads: int
     heads: int
     key_size: int
     value_size: int
-    taps: int
+    taps: int  # the kernel size of the convolution
     gate: Literal["silu", "sigmoid"]
 
 
@@ -35,15 +57,13 @@ class DeltaConfig:
 class IndexerConfig:
     heads: int
     head_size: int
-    group_size: int
-    """Tokens are scored and chosen in groups of this many."""
-    budget: int
-    """The most tokens that the chosen groups hold."""
+    group_size: int  # sparse attention scores and chooses tokens in groups of this many
+    budget: int  # the most tokens that the chosen groups may hold
 
 
 @dataclass(frozen=True, kw_only=True)
 class StreamsConfig:
-    count: int
+    count: int  # how many residual streams the hyper-connections keep
     rank: int
 
 
@@ -52,13 +72,10 @@ class NgramConfig:
     layers: tuple[int, ...]
     longest: int
     heads_per_length: int
-    size: int
-    """Of a token's embedding, over all its heads."""
+    size: int  # of a token's embedding, over all its heads
     taps: int
-    table_rows: tuple[int, ...]
-    """For each of the layers."""
-    boundary_token: int
-    """No n-gram reaches back across it."""
+    table_rows: tuple[int, ...]  # one count for each of the layers
+    boundary_token: int  # no n-gram reaches back across this token
 
     @property
     def heads(self) -> int:
@@ -74,11 +91,9 @@ class VisionConfig:
     mlp_width: int
     patch_size: int
     frames_per_patch: int
-    merge_size: int
-    """A token covers this many patches each way."""
+    merge_size: int  # a token covers a square with this many patches on a side
     position_count: int
-    deep_layers: tuple[int, ...]
-    """Their outputs are added after the decoder's first layers (DeepStack)."""
+    deep_layers: tuple[int, ...]  # DeepStack adds their outputs to the decoder's first layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +112,7 @@ class ModelConfig:
     attention_scale: float
     attention_bias: bool
     tied_embeddings: bool
-    norm_offset: float = 0.0
-    """Added to each stored norm scale."""
+    norm_offset: float = 0.0  # added to each stored RMSNorm scale
     query_key_norm: bool = False
     attention_gate: bool = False
     experts: ExpertsConfig | None = None
@@ -107,8 +121,7 @@ class ModelConfig:
     streams: StreamsConfig | None = None
     ngrams: NgramConfig | None = None
     vision: VisionConfig | None = None
-    has_drafter: bool = False
-    """Whether the checkpoint's MTP head is loaded."""
+    has_drafter: bool = False  # whether the checkpoint's MTP head is loaded
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0

@@ -1,4 +1,9 @@
-"""The stack of layers that every family shares."""
+"""The decoder layers that every family shares.
+
+A layer has a token mixer, which is attention or a Gated DeltaNet, and then an MLP. A module holds
+the stacked parameters of all layers of its kind, and is called with a layer's index. A step thus
+has only a few dozen arguments, and kernels index into the stack without copying a layer out.
+"""
 
 import functools
 import itertools
@@ -12,11 +17,10 @@ from jax import lax
 
 from callwright.model.batch import Step
 from callwright.model.cache.state import Cache
-from callwright.model.checkpoint.quantize import Precision
-from callwright.model.config import ModelConfig
-from callwright.model.layers.attention import Attention
-from callwright.model.layers.gated_delta_net import DeltaNet
-from callwright.model.layers.moe import DenseMlp, Experts
+from callwright.model.config import ModelConfig, Precision
+from callwright.model.layers.attention import SelfAttention
+from callwright.model.layers.gated_delta_net import GatedDeltaNet
+from callwright.model.layers.moe import DenseMLP, MoE
 from callwright.model.layers.ngram_embedding import NgramLayer
 from callwright.model.layers.residual import Streams, residual
 from callwright.model.sharding.partition import Partition
@@ -32,7 +36,7 @@ class _Kind(NamedTuple):
 
 
 class Decoder(nnx.Module):
-    """As built it has shapes and no weights. Its methods see, and run on, one device's part."""
+    """A new decoder has shapes but no weights. Its methods run on one device's shard."""
 
     def __init__(self, config: ModelConfig, precision: Precision, partition: Partition) -> None:
         layers, hidden = config.layer_count, config.hidden_size
@@ -40,17 +44,21 @@ class Decoder(nnx.Module):
         self.config, self.precision, self.partition = config, precision, partition
         self.ngrams = NgramLayer(config, config.ngrams, precision) if config.ngrams else None
         self.before_mixer = residual(config, precision, layers)
-        self.attention = Attention(config, *placement)
-        self.delta = DeltaNet(config, config.delta, *placement) if config.delta else None
+        self.attention = SelfAttention(config, *placement)
+        self.delta = GatedDeltaNet(config, config.delta, *placement) if config.delta else None
         self.before_mlp = residual(config, precision, layers)
-        self.experts = Experts(config.experts, hidden, *placement) if config.experts else None
+        self.experts = MoE(config.experts, hidden, *placement) if config.experts else None
         self.dense = (
-            DenseMlp(dense_count, hidden, config.mlp_width, *placement) if dense_count else None
+            DenseMLP(dense_count, hidden, config.mlp_width, *placement) if dense_count else None
         )
         self.before_head = residual(config, precision, 1, writes=False)
 
-    def decode(self, x: jax.Array, cache: Cache, step: Step) -> tuple[jax.Array, Cache]:
-        """[rows, hidden] -> the tokens' last hidden states, and the cache with them added."""
+    def decode(
+        self,
+        x: jax.Array,  # [rows, hidden]
+        cache: Cache,
+        step: Step,
+    ) -> tuple[jax.Array, Cache]:  # [tokens, hidden] after the final norm
         config = self.config
         if config.streams:
             streams = Streams(jnp.repeat(x[:, None], config.streams.count, axis=1))
@@ -58,20 +66,22 @@ class Decoder(nnx.Module):
             streams = Streams(x[:, None], jnp.zeros((1, *x.shape), self.precision.dtype))
         run = self._unrolled if step.kernels.unrolls(step.tokens.most) else self._rolled
         streams, cache = run(step, (streams, cache))
-        return self.before_head(streams, jnp.int32(0), step, []).x[: step.tokens.most], cache
+        first = jnp.int32(0)
+        return self.before_head(streams, first, step, [], first).x[: step.tokens.most], cache
 
     def _unrolled(self, step: Step, carry: _Carry) -> _Carry:
-        """With no loop, a GPU runs the step as one CUDA graph, and indices are constants.
-
-        Each kind of layer is still traced once, and XLA merges what the layers compute alike.
-        """
+        """Without a loop, a GPU runs the step as one CUDA graph. Each kind is traced once."""
         layer = jax.jit(functools.partial(self._layer, step), static_argnums=0)
         for kind, indices in zip(*_layers_of(self.config), strict=True):
             carry = layer(kind, tuple(indices), carry)
         return carry
 
     def _rolled(self, step: Step, carry: _Carry) -> _Carry:
-        """Compiles one layer for each run of like layers in their shortest repeating pattern."""
+        """Loop over the layers, so that compile time does not grow with the model's depth.
+
+        Qwen3.5 repeats three DeltaNet layers and one attention layer. An outer loop runs over the
+        repeats and an inner loop over the three, so only two layers are compiled.
+        """
         kinds, indices = _layers_of(self.config)
         pattern = _shortest_period(kinds)
 
@@ -105,16 +115,12 @@ class Decoder(nnx.Module):
         assert mixer is not None
         assert mlp is not None
 
-        with jax.named_scope("delta_net" if kind.is_delta else "attention"):
-            small = [(one, mixer_index) for one in mixer.small()]
-            reading = self.before_mixer(streams, layer, step, small)
-            update, cache = mixer(reading, cache, mixer_index, step)
-            streams = reading.write(self.partition.total_of_parts(update, "heads"))
-        with jax.named_scope("mlp"):
-            small = [(one, mlp_index) for one in mlp.small()]
-            reading = self.before_mlp(streams, layer, step, small)
-            update = mlp(reading, mlp_index, step)
-            streams = reading.write(self.partition.total_of_parts(update, "width"))
+        inputs = self.before_mixer(streams, layer, step, mixer.dense_projections(), mixer_index)
+        update, cache = mixer(inputs, cache, mixer_index, step)
+        streams = inputs.write(self.partition.all_reduce_parts(update, "heads"))
+        inputs = self.before_mlp(streams, layer, step, mlp.dense_projections(), mlp_index)
+        update = mlp(inputs, mlp_index, step)
+        streams = inputs.write(self.partition.all_reduce_parts(update, "width"))
         if (images := step.batch.images) is not None and len(images.features) > 1:
             features = jnp.asarray(images.features).at[layer + 1].get(mode="fill", fill_value=0)
             streams = streams._replace(values=streams.values + features[:, None])
@@ -122,17 +128,17 @@ class Decoder(nnx.Module):
 
 
 def _layers_of(config: ModelConfig) -> tuple[list[_Kind], np.ndarray]:
-    """Each layer's kind, and its index among all, among its kind of mixer, and of MLP."""
+    """Each layer's kind, and [layers, 3]: its number and its index in its mixer and its MLP."""
     layers = range(config.layer_count)
     plain = [(i in config.delta_layers, i in config.expert_layers) for i in layers]
     indices = [[i, *(np.equal(plain[:i], plain[i]).sum(0) if i else (0, 0))] for i in layers]
-    # N-gram layers are few. Marking their whole place in the pattern keeps it short.
+    # Marking only the few n-gram layers would break the pattern, so every repeat is marked.
     period = len(_shortest_period(plain))
     places = {layer % period for layer in config.ngrams.layers} if config.ngrams else set()
     return [_Kind(*plain[i], i % period in places) for i in layers], np.array(indices, np.int32)
 
 
 def _shortest_period(kinds: list[_Item]) -> list[_Item]:
-    """The shortest run of layers that, repeated, gives them all."""
+    """The shortest prefix that gives the whole list when it is repeated."""
     runs = (kinds[:length] for length in range(1, len(kinds) + 1))
     return next(run for run in runs if run * (len(kinds) // len(run)) == kinds)

@@ -1,5 +1,10 @@
 """Errors whose message is meant for the user, not for a traceback."""
 
+LOADABLE = (
+    "Use the unquantized checkpoint with --quantize, or one in block FP8, GPTQ int4, AWQ or "
+    "compressed-tensors (W4A16, W8A8 or FP8)"
+)
+
 
 class CheckpointError(ValueError):
     """The checkpoint cannot be served. The message names the file or setting at fault."""

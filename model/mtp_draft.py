@@ -1,4 +1,4 @@
-"""Runs the drafter after a step, and lets it guess on from its own guesses."""
+"""Proposes draft tokens for speculative decoding, by running the MTP head several times."""
 
 import functools
 from typing import Any, NamedTuple
@@ -17,17 +17,16 @@ DRAFT_LENGTH = 3
 
 
 class DraftInputs(NamedTuple):
-    batch: Batch
-    """The step's, with the token that followed each one. Guessing starts at `logit_tokens`."""
+    batch: Batch  # the step's batch, with each token replaced by the token that followed it
     places: jax.Array  # [tokens] positions, or for a model that reads images [3, tokens]
     room: jax.Array  # [rows] how many positions a row's pages hold; 0 for padding
-    is_wanted: jax.Array  # [] if not, it only keeps the drafter's cache whole
+    is_wanted: jax.Array  # [] if false, the pass only updates the MTP head's KV cache
 
 
 def draft(
     model: Transformer, cache: Cache, hidden: jax.Array, inputs: DraftInputs, *, kernels: Kernels
-) -> tuple[jax.Array, Cache]:
-    """Guesses [rows, DRAFT_LENGTH], from the hidden states of a step's tokens."""
+) -> tuple[jax.Array, Cache]:  # [rows, DRAFT_LENGTH]
+    """Drafting starts from the rows of `hidden` [tokens, hidden] that `logit_tokens` names."""
     batch, rows = inputs.batch, len(inputs.room)
     last = batch.logit_tokens
 
@@ -37,19 +36,19 @@ def draft(
         step = Step.of(batch, places, model.config.rotary, kernels)
         return model.drafter(hidden, model.embed(step.batch.tokens), pages, step)
 
-    def likeliest(hidden: jax.Array) -> jax.Array:
-        guess = functools.partial(model.likeliest, hidden, kernels)
-        return jnp.asarray(lax.cond(inputs.is_wanted, guess, lambda: jnp.zeros(rows, jnp.int32)))
+    def greedy(hidden: jax.Array) -> jax.Array:
+        choose = functools.partial(model.greedy_tokens, hidden, kernels)
+        return jnp.asarray(lax.cond(inputs.is_wanted, choose, lambda: jnp.zeros(rows, jnp.int32)))
 
     hidden, pages = advance(hidden, cache.drafter, batch, inputs.places)
-    guesses = [likeliest(hidden := hidden[last])]
-    # Unwanted depths run as padding, since a branch around them would copy the cache.
+    drafts = [greedy(hidden := hidden[last])]
+    # If no drafts are wanted, these passes run on padding. A branch would copy the cache.
     sequences = jnp.where((inputs.room > 0) & inputs.is_wanted, jnp.arange(rows), rows)
     for depth in range(1, DRAFT_LENGTH):
-        # A row has room for at least one draft, whose place the later ones may take.
+        # A draft that would run past the row's pages overwrites the last position instead.
         positions = jnp.minimum(batch.layout.positions[last] + depth, inputs.room - 1).clip(0)
         layout = batch.layout._replace(sequences=sequences, positions=positions)
-        onward = Batch(guesses[-1], layout, last), inputs.places[..., last] + depth
+        onward = Batch(drafts[-1], layout, last), inputs.places[..., last] + depth
         hidden, pages = advance(hidden, pages, *onward)
-        guesses.append(likeliest(hidden))
-    return jnp.stack(guesses, 1), cache._replace(drafter=pages)
+        drafts.append(greedy(hidden))
+    return jnp.stack(drafts, 1), cache._replace(drafter=pages)

@@ -1,4 +1,4 @@
-"""Tells the kernels' start-up check what one device's part of a model will ask of them."""
+"""Lists the shapes and weight formats on one device, for the kernels' start-up check."""
 
 from collections.abc import Iterator, Sequence
 
@@ -32,7 +32,8 @@ def _layers(model: Transformer) -> Layers:
     config, decoders = model.config, [model, *filter(None, [model.drafter])]
     mixers = [mixer for one in decoders for mixer in (one.attention, one.delta) if mixer]
     mlps = [mlp for one in decoders for mlp in (one.experts, one.dense) if mlp]
-    norms = {tuple(local_part(d.matrices).shape[1] for d in one.small()) for one in mixers + mlps}
+    dense = (one.dense_projections() for one in mixers + mlps)
+    norms = {tuple(local_part(one.matrices).shape[1] for one in each) for each in dense}
 
     projections = [Projection(one) for mixer in mixers for one in _mixes(mixer.projections)]
     projections += [Projection(one, True) for mixer in mixers for one in _mixes([mixer.output])]
@@ -63,7 +64,7 @@ def _mlps(decoder: Decoder) -> Iterator[Mlp]:
 
 
 def _mixes(linears: Sequence[Linear]) -> list[list[Weight]]:
-    """Their weights, for each mix of formats that some layer has."""
+    """The weights of these linears, once for each combination of formats that a layer has."""
     layers = range(linears[0].layer_count)
     mixes = sorted({tuple(one.place_of(layer)[0] for one in linears) for layer in layers})
     return [

@@ -34,7 +34,7 @@ def without_8bit_prefill(engine: Engine) -> Any:
 @contextlib.contextmanager
 def _with_kernels(engine: Engine, kernels: Kernels) -> Iterator[None]:
     """On the same weights and cache. Only the steps that run are compiled."""
-    shard = engine.deployment.shard
-    programs = ModelPrograms(engine.deployment.model, kernels, engine.limits, shard.programs.mesh)
-    with mock.patch.object(shard, "programs", programs):
+    worker = engine.deployment.worker
+    programs = ModelPrograms(engine.deployment.model, kernels, engine.limits, worker.programs.mesh)
+    with mock.patch.object(worker, "programs", programs):
         yield

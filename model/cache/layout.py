@@ -1,4 +1,4 @@
-"""The shapes of a model's cache, and how it is spread over devices."""
+"""The shapes of a model's cache, and how it is sharded."""
 
 from typing import Any
 
@@ -17,12 +17,11 @@ from callwright.model.transformer import Transformer
 def empty_cache(
     model: Transformer, kernels: Kernels, page_count: int, slot_count: int = 0
 ) -> Cache:
-    """One device's part."""
+    """One device's shard of the cache, filled with zeros."""
     config, precision, attention = model.config, model.precision, kernels.paged_attention
+    layer_count = len(config.attention_layers)
 
-    def pages(
-        rows: int, width: int, dtype: DTypeLike, layers: int = len(config.attention_layers)
-    ) -> jax.Array:
+    def pages(rows: int, width: int, dtype: DTypeLike, layers: int = layer_count) -> jax.Array:
         return jnp.zeros((layers, page_count, rows, width), dtype)
 
     width = model.attention.kv_heads.local * round_up(config.head_size, attention.head_alignment)
@@ -37,23 +36,20 @@ def empty_cache(
 
 
 def cache_specs(model: Transformer) -> Any:
-    """A `Cache` of partition specs. What belongs to a head lives with that head's weights."""
+    """A `Cache` of partition specs. Each head's state is on the device that has its weights."""
     heads, config = model.partition.mesh_axes("heads") or None, model.config
     last_axis: Any = PartitionSpec(None, None, None, heads)
     third_axis: Any = PartitionSpec(None, None, heads)
     whole: Any = PartitionSpec()
-    return Cache(
-        KVPages(last_axis, last_axis),
-        IndexPages(whole, whole) if config.indexer else None,
-        Recurrent(third_axis, third_axis, whole if config.ngrams else None)
-        if config.delta
-        else None,
-        KVPages(last_axis, last_axis) if config.has_drafter else None,
-    )
+    pages = KVPages(last_axis, last_axis)
+    index = IndexPages(whole, whole) if config.indexer else None
+    state = Recurrent(third_axis, third_axis, whole if config.ngrams else None)
+    recurrent = state if config.delta else None
+    return Cache(pages, index, recurrent, pages if config.has_drafter else None)
 
 
 def page_and_slot_bytes(model: Transformer, kernels: Kernels) -> tuple[int, int]:
-    """On one device."""
+    """The bytes that one page and one recurrent slot take on one device."""
 
     def size(tree: Any) -> int:
         return sum(part.size * part.dtype.itemsize for part in jax.tree.leaves(tree))
@@ -71,10 +67,7 @@ def _empty_recurrent(model: Transformer, kernels: Kernels, slot_count: int) -> R
     if (ngrams := config.ngrams) and config.streams:
         window = (ngrams.taps - 1) * ngrams.longest * config.streams.count * config.hidden_size
         ngram_inputs = jnp.zeros((len(ngrams.layers), slot_count, window), dtype)
-    return Recurrent(
-        jnp.zeros((len(delta.layers), slot_count, net.heads.local, *sizes), jnp.float32),
-        jnp.zeros(
-            (len(delta.layers), slot_count, (delta.taps - 1) * net.mixed.outputs.local), dtype
-        ),
-        ngram_inputs,
-    )
+    slots = len(delta.layers), slot_count
+    matrices = jnp.zeros((*slots, net.heads.local, *sizes), jnp.float32)
+    delta_inputs = jnp.zeros((*slots, (delta.taps - 1) * net.qkv.outputs.local), dtype)
+    return Recurrent(matrices, delta_inputs, ngram_inputs)

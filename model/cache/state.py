@@ -1,4 +1,4 @@
-"""Everything a sequence leaves on the device between steps, as one donated pytree."""
+"""The paged KV cache and the recurrent state, as one pytree that each step donates."""
 
 from typing import NamedTuple
 
@@ -8,18 +8,18 @@ from callwright.kernels_pallas.paged_attention import KVPages
 
 
 class IndexPages(NamedTuple):
-    """The indexer's keys, in the same pages as attention's."""
+    """The keys of sparse attention's indexer. They use the same page table as the KV cache."""
 
     tokens: jax.Array  # [layers, pages, page size, head size]
     groups: jax.Array  # [layers, pages, groups in a page, head size]
 
 
 class Recurrent(NamedTuple):
-    """State that sums up a whole past, so it cannot be cut short. Each is [layers, slots, ...]."""
+    """State that summarizes all earlier tokens. Unlike a KV cache, it cannot be truncated."""
 
-    delta: jax.Array  # [heads, value size, key size]
-    delta_inputs: jax.Array  # [reach * channels]: what its convolution has last seen
-    ngram_inputs: jax.Array | None  # likewise
+    delta: jax.Array  # [layers, slots, heads, value size, key size]
+    delta_inputs: jax.Array  # [layers, slots, window * channels] the convolution's last inputs
+    ngram_inputs: jax.Array | None  # the same for the n-gram layers' convolution
 
 
 class Cache(NamedTuple):
@@ -31,7 +31,7 @@ class Cache(NamedTuple):
 
 def copy_slot(recurrent: Recurrent, source: jax.Array, target: jax.Array) -> Recurrent:
     def copy(part: jax.Array) -> jax.Array:
-        # Read out first, or XLA would keep the old array by copying all of it.
+        # The barrier makes XLA read the slot first. Without it, XLA copies the whole array.
         return part.at[:, target].set(jax.lax.optimization_barrier(part[:, source]))
 
     copied: Recurrent = jax.tree.map(copy, recurrent)

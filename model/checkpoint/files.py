@@ -1,4 +1,4 @@
-"""Finding a checkpoint, on disk, on the hub or in a bucket, and reading its files."""
+"""Finds a checkpoint on disk, on the hub or in a bucket, and reads its files."""
 
 import functools
 import json
@@ -7,22 +7,15 @@ from typing import Any
 
 import huggingface_hub
 
-from callwright.model.checkpoint.formats.orbax.manifest import (
-    MANIFEST,
-    UNFINISHED,
-    WEIGHTS,
-    Manifest,
-)
+from callwright.model.checkpoint.formats.orbax.manifest import MANIFEST, Manifest
 from callwright.model.checkpoint.formats.safetensors import Tensor, tensors_in
 from callwright.model.checkpoint.storage import Store, cache_folder, is_url
-from callwright.model.errors import CheckpointError
+from callwright.model.errors import LOADABLE, CheckpointError
 
 SMALL_FILES = ["*.json", "*.jinja", "LICENSE*", "NOTICE*"]
 INDEX = "model.safetensors.index.json"
-LOADABLE = (
-    "Use the unquantized checkpoint with --quantize, or one in block FP8, GPTQ int4, AWQ or "
-    "compressed-tensors (W4A16, W8A8 or FP8)"
-)
+UNFINISHED = "callwright.unfinished"  # marks the output of `convert` while it is being written
+WEIGHTS = "weights"  # the folder that holds the Orbax checkpoint
 _SINGLE = "model.safetensors"
 
 
@@ -39,8 +32,7 @@ class Checkpoint:
         self._bucket = Store(self.name) if is_url(self.name) else None
         self._is_on_hub = not (self._bucket or path.is_dir())
         self.folder = self._download(SMALL_FILES) if self._is_on_hub else path
-        self.manifest = self._read_manifest()
-        """None unless `convert` wrote the checkpoint."""
+        self.manifest = self._read_manifest()  # None unless `convert` wrote the checkpoint
         if self._bucket and self.manifest:
             self.folder = cache_folder() / "checkpoints" / self.manifest.id
             self.fetch(self.manifest.files)
@@ -53,12 +45,12 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """From every shard's header, so that a bad file is found before any is loaded."""
+        """Read every shard's header, so that a bad file is found before any weights load."""
         paths = self.fetch(self.manifest.tensor_files if self.manifest else self._shard_names())
-        return {name: tensor for path in paths for name, tensor in tensors_in(path).items()}
+        return {tensor.name: tensor for path in paths for tensor in tensors_in(path)}
 
     def converted_weights(self) -> Store:
-        """Where the Orbax checkpoint lies. A bucket's is read in place."""
+        """The store that holds the Orbax checkpoint. A bucket is read without a local copy."""
         if self._is_on_hub:
             self._download([f"{WEIGHTS}/*"], revision=self.folder.name)
         return self._bucket or Store(self.folder)
@@ -92,17 +84,14 @@ class Checkpoint:
 
     def _shard_names(self) -> list[str]:
         weight_map = self.read_json(INDEX, required=False).get("weight_map", {})
-        # Saving one file over shards leaves their index behind.
+        # If a single file was saved over a sharded checkpoint, the stale index is ignored.
         is_sharded = weight_map and not (self.folder / _SINGLE).exists()
         return sorted(set(weight_map.values())) if is_sharded else [_SINGLE]
 
     def _download(self, patterns: list[str], revision: str | None = None) -> Path:
         try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    self.name, allow_patterns=patterns, revision=revision
-                )
-            )
+            download = huggingface_hub.snapshot_download
+            return Path(download(self.name, allow_patterns=patterns, revision=revision))
         except Exception as error:  # the hub's own errors, and those of its HTTP client
             cause = " ".join(str(error).split())
             raise CheckpointError(
@@ -110,17 +99,11 @@ class Checkpoint:
             ) from error
 
 
-def read_text(path: Path) -> str:
-    """UTF-8, or what a byte-order mark says: Windows PowerShell writes UTF-16."""
-    data = path.read_bytes()
-    return data.decode(json.detect_encoding(data))
-
-
 def read_json(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise CheckpointError(f"{path} is missing")
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(path.read_bytes())  # given bytes, it accepts UTF-16 and a BOM
     except (OSError, ValueError) as error:
         raise CheckpointError(f"{path} is not readable JSON: {error}") from error
     if not isinstance(content, dict):

@@ -1,163 +1,103 @@
-"""From a checkpoint to a model on its devices, quantized and sharded a matrix at a time."""
+"""Loads a checkpoint onto the devices, quantizing and sharding one matrix at a time."""
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from itertools import product
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, WeightFormat, round_up
-from callwright.kernels_pallas.registry import compiler_options
+from callwright.kernels_pallas.common.weight import WeightFormat, round_up
 from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.formats import quantized, safetensors
+from callwright.model.checkpoint.formats.base import SourceTensor
 from callwright.model.checkpoint.formats.orbax.restore import restore
-from callwright.model.checkpoint.formats.quantized import method_of
-from callwright.model.checkpoint.formats.quantized.tensors import QuantizedTensor, gather_quantized
-from callwright.model.checkpoint.formats.safetensors import FLOAT_TYPES, Tensor
-from callwright.model.checkpoint.matching import is_unused, map_tensors
-from callwright.model.checkpoint.quantize import quantize
+from callwright.model.checkpoint.matching import is_used, map_tensors
 from callwright.model.checkpoint.weight_loader import WeightLoader
 from callwright.model.checkpoint.weight_mapping import WeightMapping
 from callwright.model.errors import CheckpointError
-from callwright.model.layers.linear import Linear
+from callwright.model.layers.linear import Linear, with_formats
 from callwright.model.layers.mtp import MTPHead, without_drafter
-from callwright.model.sharding.parameters import (
-    Parameter,
-    parameters_of,
-    replace_nodes,
-    whole_shape,
-)
+from callwright.model.sharding.parameters import parameters_of, replace_nodes, whole_shape
 from callwright.model.transformer import Transformer
 
-_PIECE_ROWS = 8192  # so that rounding an embedding table needs little spare memory
+# A format is a module with `recognizes(checkpoint)` and `named_tensors(checkpoint, is_wanted)`.
+# The first one that recognizes a checkpoint reads it, and its tensors load in the order yielded.
+FORMATS = [quantized, safetensors]
 
+_PIECE_ROWS = 8192  # so that quantizing an embedding table needs little spare memory
 _Model = TypeVar("_Model", Transformer, MTPHead)
-_Source = Tensor | QuantizedTensor
 
 
 def load_model(checkpoint: Checkpoint, model: Transformer, mesh: Mesh) -> Transformer:
-    """A copy of `model`, which comes from `describe_model`, with the checkpoint's weights."""
-    if (head := model.drafter) is not None:  # first, since a checkpoint may lack it
+    """Return a copy of `model`, which comes from `describe_model`, with the weights loaded."""
+    if (head := model.drafter) is not None:  # first, so that a missing head is reported quickly
         model = replace_nodes(model, [(head, _load_tensors(checkpoint, head, mesh))])
-    if checkpoint.manifest:
+    if checkpoint.manifest:  # these are the model's own arrays, so they need no weight mapping
         return restore(checkpoint.converted_weights(), model, mesh)
     return _load_tensors(checkpoint, model, mesh)
 
 
 def _load_tensors(checkpoint: Checkpoint, model: _Model, mesh: Mesh) -> _Model:
-    tensors = {name: one for name, one in checkpoint.tensors.items() if not is_unused(model, name)}
-    sources: Mapping[str, _Source] = tensors
-    optional: set[str] = set()
-    if method := method_of(checkpoint.read_json("config.json")):
-        sources, optional = gather_quantized(tensors, method)
-    for source in sources.values():
-        if isinstance(source, Tensor):
-            source.require(*FLOAT_TYPES)
-    shapes = {name: one.shape for name, one in sources.items()}
-    targets = map_tensors(model, shapes, optional)
-    if method:
-        model = replace_nodes(model, _adopt_formats(sources, targets))
-        targets = map_tensors(model, shapes, optional)
+    reader = next(one for one in FORMATS if one.recognizes(checkpoint))
+    tensors = dict(reader.named_tensors(checkpoint, functools.partial(is_used, model)))
+    shapes = {name: one.shape for name, one in tensors.items()}
+    optional = {name for name, one in tensors.items() if one.is_optional}
+    model = with_formats(model, _formats_of(tensors, map_tensors(model, shapes, optional)))
+    mappings = map_tensors(model, shapes, optional)  # these point into the new model
 
-    filling = WeightLoader(without_drafter(parameters_of(model)).values(), mesh)
-    total = sum(math.prod(target.shape) for target in targets.values())
+    loader = WeightLoader(without_drafter(parameters_of(model)).values(), mesh)
+    total = sum(math.prod(mapping.shape) for mapping in mappings.values())
     with tqdm(total=total, desc="Loading weights", unit="", unit_scale=True) as progress:
-        for name in sorted(targets, key=lambda name: (sources[name].path, sources[name].offset)):
-            source, target = sources[name], targets[name]
-            if isinstance(target.owner, Linear):
-                _fill_matrices(filling, target.owner, target, source)
+        for name in filter(mappings.__contains__, tensors):
+            tensor, mapping = tensors[name], mappings[name]
+            if isinstance(owner := mapping.owner, Linear):
+                _load_matrices(loader, owner, mapping, tensor)
             else:
-                _fill_entry(filling, target.owner, target, source)
-            progress.update(math.prod(target.shape))
-    return filling.finish(model)
+                array, shape = tensor.read(), whole_shape(owner)[1:]
+                array = array.transpose(mapping.axes) if mapping.axes else array
+                loader.write(owner, array.reshape(shape), (*mapping.index, *[0] * len(shape)))
+            progress.update(math.prod(mapping.shape))
+    return loader.finish(model)
 
 
-def _adopt_formats(
-    sources: Mapping[str, _Source], targets: Mapping[str, WeightMapping]
-) -> Iterator[tuple[Linear, Linear]]:
-    found: dict[Linear, dict[int, tuple[WeightFormat, str]]] = {}
-    for name, target in targets.items():
-        if isinstance(linear := target.owner, Linear):
-            source, own = sources[name], WeightFormat()
-            if isinstance(source, QuantizedTensor):
-                own = source.stored_format(
-                    is_transposed=bool(target.axes), sections=target.sections
-                )
-            shared, first = found.setdefault(linear, {}).setdefault(target.index[0], (own, name))
+def _formats_of(
+    tensors: Mapping[str, SourceTensor], mappings: Mapping[str, WeightMapping]
+) -> dict[tuple[Linear, int], WeightFormat]:
+    found: dict[tuple[Linear, int], tuple[WeightFormat, str]] = {}
+    for name, mapping in mappings.items():
+        if isinstance(linear := mapping.owner, Linear):
+            asked = linear.formats[layer := mapping.index[0]]
+            own = tensors[name].stored_format(asked, bool(mapping.axes), mapping.sections)
+            shared, first = found.setdefault((linear, layer), (own, name))
             if own != shared:
                 raise CheckpointError(
                     f"{first} and {name} are multiplied together, and must be quantized alike"
                 )
-    for linear, by_layer in found.items():
-        yield (
-            linear,
-            linear.with_formats([by_layer[layer][0] for layer in range(linear.layer_count)]),
-        )
+    return {place: own for place, (own, _) in found.items()}
 
 
-def _fill_entry(
-    filling: WeightLoader, parameter: Parameter, target: WeightMapping, source: _Source
+def _load_matrices(
+    loader: WeightLoader, linear: Linear, mapping: WeightMapping, tensor: SourceTensor
 ) -> None:
-    shape = whole_shape(parameter)[1:]
-    tensor = source.read() if isinstance(source, Tensor) else source.dequantized()
-    tensor = tensor.transpose(target.axes) if target.axes else tensor
-    filling.write(parameter, tensor.reshape(shape), (*target.index, *[0] * len(shape)))
-
-
-def _fill_matrices(
-    filling: WeightLoader, linear: Linear, target: WeightMapping, source: _Source
-) -> None:
-    which, place = linear.place_of(target.index[0])
-    stack = linear.stacks[which]
-    for expert in np.ndindex(source.shape[:-2]):
-        index = (place, *target.index[1:], *expert)
-        if (device := filling.holder(stack.values, index)) is None:
+    which, place = linear.place_of(mapping.index[0])
+    stack, transposed = linear.stacks[which], bool(mapping.axes)
+    height = tensor.shape[-1 if transposed else -2] // mapping.sections
+    for expert in np.ndindex(tensor.shape[:-2]):
+        index = (place, *mapping.index[1:], *expert)
+        if (device := loader.holder(stack.values, index)) is None:
             continue
         with jax.default_device(device):
-            for row, piece in _pieces(source, expert, target, stack.format, linear.dtype):
-                row += target.first_row
-                filling.write(stack.values, piece.values, (*index, row // piece.rows_per_byte, 0))
-                for parameter, part in zip(
-                    stack.parts[1:], jax.tree.leaves(piece)[1:], strict=True
-                ):
-                    filling.write(parameter, part, (*index, 0, row // piece.block_shape[0]))
-
-
-def _pieces(
-    source: _Source,
-    expert: tuple[int, ...],
-    target: WeightMapping,
-    stored: WeightFormat,
-    dtype: Any,
-) -> Iterator[tuple[int, Weight]]:
-    """One matrix of a tensor, as (first row, padded weight)."""
-    is_transposed = bool(target.axes)
-    if isinstance(source, Tensor):
-        matrix = source.read(expert).T if is_transposed else source.read(expert)
-        height, rounded = len(matrix), _compiled_rounding(jax.default_backend())
-
-        def convert(start: int, stop: int) -> Weight:
-            return rounded(matrix[start:stop], stored, dtype)
-    else:
-        blocks = source.unpack(expert, is_transposed=is_transposed)
-        height, convert = len(blocks.levels), functools.partial(blocks.rows, stored=stored)
-
-    height //= target.sections
-    for section in range(target.sections):
-        for row in range(0, height, _PIECE_ROWS):
-            start = section * height + row
-            piece = convert(start, start + min(_PIECE_ROWS, height - row))
-            yield section * round_up(height) + row, piece
-
-
-@functools.cache
-def _compiled_rounding(platform: str) -> Callable[..., Weight]:
-    def rounded(matrix: jax.Array, stored: WeightFormat, dtype: Any) -> Weight:
-        padded = jnp.pad(matrix, [(0, -side % ALIGNMENT) for side in matrix.shape])
-        return quantize(padded, stored, dtype)
-
-    return jax.jit(rounded, static_argnums=(1, 2), compiler_options=compiler_options(platform))
+            rows = tensor.rows(expert, transposed, stack.format, linear.dtype)
+            for section, first in product(range(mapping.sections), range(0, height, _PIECE_ROWS)):
+                start = section * height + first
+                piece = rows(start, start + min(_PIECE_ROWS, height - first))
+                row = mapping.first_row + section * round_up(height) + first
+                loader.write(stack.values, piece.values, (*index, row // piece.rows_per_byte, 0))
+                for owner, part in zip(stack.parts[1:], jax.tree.leaves(piece)[1:], strict=True):
+                    loader.write(owner, part, (*index, 0, row // piece.block_shape[0]))
+            del rows  # otherwise this matrix stays in memory while the next one is read

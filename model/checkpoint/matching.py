@@ -20,9 +20,9 @@ def map_tensors(
     shapes: Mapping[str, tuple[int, ...]],
     optional: Collection[str] = (),
 ) -> dict[str, WeightMapping]:
-    """Place a checkpoint's tensors. One that is missing, misshapen or unexpected is an error."""
+    """Map each tensor to its parameter. A missing, misshapen or unexpected one is an error."""
     family = FAMILIES[model.config.family]
-    stored = {family.common_name(name): name for name in shapes if not is_unused(model, name)}
+    stored = {family.common_name(name): name for name in shapes if is_used(model, name)}
     fused = any(name.endswith("experts.gate_up_proj") for name in stored)
     targets = dict(weight_mappings(model, fused_experts=fused))
     _refuse("lacks", [name for name in targets if name not in stored])
@@ -32,11 +32,8 @@ def map_tensors(
     for name, target in targets.items():
         if (shape := shapes[stored[name]]) == target.shape:
             continue
-        if (
-            family.may_transpose_experts
-            and ".experts." in name
-            and (shape[0], *shape[:0:-1]) == target.shape
-        ):
+        may_transpose = family.may_transpose_experts and ".experts." in name
+        if may_transpose and (shape[0], *shape[:0:-1]) == target.shape:
             targets[name] = dataclasses.replace(target, shape=shape, axes=(0, 2, 1))
         else:
             raise CheckpointError(
@@ -46,21 +43,21 @@ def map_tensors(
 
 
 def stays_on_host(name: str) -> bool:
-    """An n-gram table is read from its file, and the drafter is loaded only when asked for."""
+    """An n-gram table is read from its file, and the MTP head is loaded only when asked for."""
     return bool(NGRAM_TENSOR.fullmatch(name)) or name.startswith(_DRAFTER)
 
 
-def is_unused(model: Transformer | MTPHead, name: str) -> bool:
-    """Whether the tensor belongs in the checkpoint, but not in this module."""
+def is_used(model: Transformer | MTPHead, name: str) -> bool:
+    """False for a tensor that is valid in the checkpoint, but is not loaded into this module."""
     if isinstance(model, MTPHead):
-        return not name.startswith(_DRAFTER)
+        return name.startswith(_DRAFTER)
     config = model.config
     if table := NGRAM_TENSOR.fullmatch(name):
-        return config.ngrams is not None and int(table[1]) in config.ngrams.layers
+        return config.ngrams is None or int(table[1]) not in config.ngrams.layers
     if name.startswith(_TOWER):
-        return FAMILIES[config.family].may_have_tower and config.vision is None
+        return config.vision is not None or not FAMILIES[config.family].may_have_tower
     is_tied_copy = name.startswith("lm_head.") and config.tied_embeddings
-    return is_tied_copy or (name.startswith(_DRAFTER) and config.delta is not None)
+    return not (is_tied_copy or (name.startswith(_DRAFTER) and config.delta is not None))
 
 
 def _refuse(fault: str, names: list[str]) -> None:

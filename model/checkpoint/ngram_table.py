@@ -1,5 +1,6 @@
 """Hashed n-gram embeddings. The table is far larger than the model, so it stays in its files."""
 
+import functools
 import itertools
 import re
 from collections.abc import Sequence
@@ -19,25 +20,21 @@ class NgramTable:
     def __init__(self, checkpoint: Checkpoint, config: NgramConfig, index: int) -> None:
         layer, self._config = config.layers[index], config
         found = filter(None, map(NGRAM_TENSOR.fullmatch, checkpoint.tensors))
-        tensors = {
-            one[2]: checkpoint.tensors[one[0]].mapped() for one in found if int(one[1]) == layer
-        }
+        names = {one[2]: one[0] for one in found if int(one[1]) == layer}
+        tensors = {part: checkpoint.tensors[name].mapped() for part, name in names.items()}
         prefix = f"layers.{layer}.ple.ple_embedding"
-        self._multipliers = _take(tensors, prefix, "layer_multipliers", (config.longest,))
-        self._sizes = _take(tensors, prefix, "ngram_heads_vocab_sizes", (config.heads,))
-        self._offsets = _take(tensors, prefix, "ngram_heads_offsets", (config.heads,))
+        take = functools.partial(_take, tensors, prefix)
+        self._multipliers = take("layer_multipliers", (config.longest,))
+        self._sizes = take("ngram_heads_vocab_sizes", (config.heads,))
+        self._offsets = take("ngram_heads_offsets", (config.heads,))
 
         count = sum(name.startswith("ngram_embedding.shard_") for name in tensors)
-        names = [f"ngram_embedding.shard_{n}.weight" for n in range(max(count, 1))]
-        names = ["ngram_embedding.weight"] if "ngram_embedding.weight" in tensors else names
-        self._shards = [
-            _take(tensors, prefix, name, (None, config.size // config.heads)) for name in names
-        ]
+        shards = [f"ngram_embedding.shard_{n}.weight" for n in range(max(count, 1))]
+        shards = ["ngram_embedding.weight"] if "ngram_embedding.weight" in tensors else shards
+        self._shards = [take(name, (None, config.size // config.heads)) for name in shards]
         self._scale = np.float32(1)
         if self._shards[0].itemsize == 1:  # fp8, with one scale for the table
-            self._scale = np.float32(
-                _take(tensors, prefix, "ngram_embedding.weight_scale", (1,))[0]
-            )
+            self._scale = np.float32(take("ngram_embedding.weight_scale", (1,))[0])
         self._starts = np.array([0, *itertools.accumulate(map(len, self._shards))])
         for name in tensors:
             raise CheckpointError(f"the checkpoint has unexpected tensors: {prefix}.{name}")
@@ -47,22 +44,19 @@ class NgramTable:
                 f"{config.table_rows[index]}"
             )
 
-    def embed(self, tokens: Sequence[int], start: int, end: int) -> np.ndarray:
-        """float32 [end - start, size], for `tokens[start:end]`."""
+    def embed(self, tokens: Sequence[int], start: int, end: int) -> np.ndarray:  # [tokens, size]
         config, reach = self._config, self._config.longest - 1
         boundary, count = config.boundary_token, end - start
-        window = np.array(
-            [*[boundary] * (reach - start), *tokens[max(start - reach, 0) : end]], np.int64
-        )
+        padding = [boundary] * (reach - start)
+        window = np.array([*padding, *tokens[max(start - reach, 0) : end]], np.int64)
         hashes, is_cut, by_length = window[reach:] * self._multipliers[0], np.zeros(count, bool), []
         for age in range(1, config.longest):
             earlier = window[reach - age :][:count]
             is_cut |= earlier == boundary
             hashes = hashes ^ np.where(is_cut, boundary, earlier) * self._multipliers[age]
             by_length.append(hashes)
-        rows = (
-            np.stack(by_length, 1).repeat(config.heads_per_length, 1) % self._sizes + self._offsets
-        )
+        by_head = np.stack(by_length, 1).repeat(config.heads_per_length, 1)
+        rows = by_head % self._sizes + self._offsets
 
         shard_of_row = np.searchsorted(self._starts, rows, side="right") - 1
         embeddings = np.empty((*rows.shape, config.size // config.heads), np.float32)

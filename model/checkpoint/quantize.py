@@ -1,7 +1,7 @@
-"""How `--quantize` stores each kind of matrix, and the rounding that gets it there."""
+"""Quantizes float weights to int8, fp8 or int4, as `--quantize` asks."""
 
-import dataclasses
-from typing import Literal
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,44 +9,20 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.weight import (
+    ALIGNMENT,
     FP8_LARGEST,
     Weight,
     WeightFormat,
     encode_fp8,
     pack_int4,
 )
+from callwright.kernels_pallas.registry import compiler_options
 
-Quantization = Literal["none", "int8", "int4", "fp8"]
-
-_INT8 = WeightFormat("int8")
-_FP8 = WeightFormat("fp8")
-_INT4 = WeightFormat("int4", (1, 32), has_zero_points=True, scale_dtype="bfloat16")
-_FORMATS = {
-    "none": (WeightFormat(), WeightFormat()),
-    "int8": (_INT8, _INT8),
-    "fp8": (_FP8, _INT8),
-    "int4": (_INT4, _INT8),
-}
 _REFITS = 4
 
 
-@dataclasses.dataclass(frozen=True)
-class Precision:
-    dtype: DTypeLike
-    """Of matmul inputs, unquantized matrices and, by default, the KV cache."""
-    mlp_format: WeightFormat
-    """For experts and dense MLPs, which are nearly all of a model's weights."""
-    other_format: WeightFormat
-    """For attention and embeddings. They are small, and lose the most to rounding."""
-    has_fp8_cache: bool = False
-
-    @classmethod
-    def named(cls, dtype: str, quantization: Quantization, cache: str = "auto") -> "Precision":
-        return cls(jnp.dtype(dtype), *_FORMATS[quantization], has_fp8_cache=cache == "fp8")
-
-
 def quantize(matrix: jax.Array, weight_format: WeightFormat, dtype: DTypeLike) -> Weight:
-    """Round an aligned [..., out, in] to a format whose blocks are one row high."""
+    """Quantize [..., out, in], which is already padded. Each block of scales is one row high."""
     encoding = weight_format.encoding
     if encoding == "float":
         return Weight(matrix.astype(dtype))
@@ -65,8 +41,17 @@ def quantize(matrix: jax.Array, weight_format: WeightFormat, dtype: DTypeLike) -
     return Weight(values, scales, zero_points, encoding, (1, span))
 
 
+@functools.cache
+def compiled_quantize(platform: str) -> Callable[..., Weight]:
+    def padded(matrix: jax.Array, stored: WeightFormat, dtype: DTypeLike) -> Weight:
+        matrix = jnp.pad(matrix, [(0, -side % ALIGNMENT) for side in matrix.shape])
+        return quantize(matrix, stored, dtype)
+
+    return jax.jit(padded, static_argnums=(1, 2), compiler_options=compiler_options(platform))
+
+
 def _fit_int4(blocks: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Levels, scales and zero points of [..., span], by turns of rounding and least squares."""
+    """Fit levels, scales and zero points by alternating rounding with least squares."""
 
     def levels_for(scales: jax.Array, zero_points: jax.Array) -> jax.Array:
         return jnp.round(blocks / scales + zero_points).clip(-8, 7)

@@ -1,4 +1,4 @@
-"""Weights that are made on the devices, so that a real shape can be timed with no download."""
+"""Makes random weights on the devices, so that a real model can be timed with no download."""
 
 import functools
 
@@ -8,26 +8,20 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.common.weight import Encoding
 from callwright.model.layers.linear import linears_of
 from callwright.model.layers.rms_norm import RMSNorm
-from callwright.model.sharding.parameters import (
-    find_nodes,
-    parameters_of,
-    partition_spec,
-    parts_together,
-    replace_nodes,
-)
+from callwright.model.sharding import parameters
 from callwright.model.transformer import Transformer
 
-_SPREADS: dict[Encoding, float] = {"int8": 74, "int4": 4.6, "fp8": 100}  # of random bytes, decoded
+# The standard deviation of random bytes, when they are decoded in each encoding.
+_SPREADS = {"int8": 74, "int4": 4.6, "fp8": 100}
 # Layers add little to a token's embedding. If they added much, all tokens would come to look
 # alike, and pick the same few experts.
 _GAIN = 0.3
 
 
 def with_random_weights(model: Transformer, mesh: Mesh) -> Transformer:
-    """Each array is a constant plus noise, or else random bytes."""
+    """Each float array is a mean plus noise, and each packed array is random bytes."""
     recipes: dict[int, tuple[float, float]] = {}
     for linear in linears_of(model).values():
         spread = 1 if linear is model.embedding else _GAIN * linear.inputs.size**-0.5
@@ -37,18 +31,18 @@ def with_random_weights(model: Transformer, mesh: Mesh) -> Transformer:
                 recipes[id(stack.scales)] = spread / _SPREADS[stack.format.encoding], 0
             if stack.zero_points is not None:
                 recipes[id(stack.zero_points)] = -0.5, 0  # the mean of the levels
-    for norm in find_nodes(model, RMSNorm).values():
+    for norm in parameters.find_nodes(model, RMSNorm).values():
         recipes[id(norm.scale)] = 1 - norm.offset, 0
     pairs = []
-    for seed, parameter in enumerate(parameters_of(model).values()):
-        shape, dtype = parts_together(parameter), parameter.get_value().dtype
+    for seed, parameter in enumerate(parameters.parameters_of(model).values()):
+        shape, dtype = parameters.parts_together(parameter), parameter.get_value().dtype
         make = jax.jit(
             functools.partial(_noise, shape, dtype),
-            out_shardings=NamedSharding(mesh, partition_spec(parameter)),
+            out_shardings=NamedSharding(mesh, parameters.partition_spec(parameter)),
         )
         array = make(seed, *recipes.get(id(parameter), (0, shape[-1] ** -0.5)))
         pairs.append((parameter, parameter.replace(array)))
-    return replace_nodes(model, pairs)
+    return parameters.replace_nodes(model, pairs)
 
 
 def _noise(

@@ -1,4 +1,4 @@
-"""A folder or a bucket path, through TensorStore, which is also what Orbax stores with."""
+"""Reads and writes files in a folder or a bucket, through TensorStore."""
 
 import contextlib
 import os
@@ -22,19 +22,18 @@ def cache_folder() -> Path:
 
 
 class Store:
-    """A file is written whole or not at all."""
+    """Every write is atomic. `folder` is None for a bucket."""
 
     def __init__(self, place: str | Path) -> None:
         self.name = str(place)
         self.folder = None if is_url(self.name) else Path(place).expanduser().resolve()
-        """None for a bucket."""
         if self.folder is None and self.name.partition("://")[0] not in _DRIVERS:
             raise CheckpointError(f"{place}: a bucket path starts with gs:// or s3://")
         with self.reporting("open"):
             self._files = tensorstore.KvStore.open(self.address()).result()
 
     def address(self, subfolder: str = "") -> Any:
-        """As a TensorStore spec."""
+        """The location, as a TensorStore spec."""
         if self.folder:
             return {"driver": "file", "path": f"{self.folder / subfolder}/"}
         scheme, _, rest = self.name.partition("://")
@@ -54,7 +53,7 @@ class Store:
         return found.value if found.state == "value" else None
 
     def write(self, name: str, content: bytes | None) -> None:
-        """None deletes it."""
+        """A `content` of None deletes the file."""
         with self.reporting(f"write {name} to"):
             self._files.write(name, content).result()
 

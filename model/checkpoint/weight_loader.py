@@ -14,14 +14,8 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from callwright.kernels_pallas.registry import compiler_options
-from callwright.model.sharding.parameters import (
-    Parameter,
-    local_part,
-    partition_spec,
-    parts_together,
-    replace_nodes,
-    splits_of,
-)
+from callwright.model.sharding import parameters as sharded
+from callwright.model.sharding.parameters import Parameter, local_part, replace_nodes
 from callwright.model.sharding.partition import Split
 
 _HOST_ALIGNMENT = 64
@@ -29,7 +23,7 @@ _Module = TypeVar("_Module")
 
 
 class WeightLoader:
-    """Each device gets only its own part of a piece, and hosts need not wait for each other."""
+    """Each device receives only its own shard of a piece, so hosts never wait for each other."""
 
     def __init__(self, parameters: Iterable[Parameter], mesh: Mesh) -> None:
         self._mesh, self._parameters = mesh, list(parameters)
@@ -45,19 +39,19 @@ class WeightLoader:
         }
 
     def holder(self, parameter: Parameter, index: Sequence[int]) -> Any:
-        """A device of this host that has this entry of the first axes, if any does."""
+        """A device of this host that holds `parameter[index]`, or None."""
         shape = [1] * len(index)
-        overlaps = self._overlaps(splits_of(parameter)[: len(index)], index, shape)
+        overlaps = self._overlaps(parameter.splits[: len(index)], index, shape)
         return next((device for device, _, _ in overlaps), None)
 
     def write(self, parameter: Parameter, piece: Any, corner: Sequence[int]) -> None:
-        """`piece` starts at `corner` of the whole array, and may lack its first axes.
+        """Write `piece`, which may omit leading axes, at the offsets `corner` of the whole array.
 
-        A `TensorStore` is read only as far as this host holds it.
+        If the piece is a `TensorStore`, only the slices that this host holds are read.
         """
         lacking = len(corner) - len(piece.shape)
         shape = (*[1] * lacking, *piece.shape)
-        for device, place, slices in self._overlaps(splits_of(parameter), corner, shape):
+        for device, place, slices in self._overlaps(parameter.splits, corner, shape):
             is_whole = all(one == slice(0, size) for one, size in zip(slices, shape, strict=True))
             part = piece if is_whole else piece[slices[lacking:]]
             self._parts[device, id(parameter)].write(part, place)
@@ -67,7 +61,8 @@ class WeightLoader:
 
         def loaded(one: Parameter) -> Parameter:
             parts = [self._parts[device, id(one)].finished() for device in self._coordinates]
-            placement = parts_together(one), NamedSharding(self._mesh, partition_spec(one))
+            sharding = NamedSharding(self._mesh, sharded.partition_spec(one))
+            placement = sharded.parts_together(one), sharding
             return one.replace(jax.make_array_from_single_device_arrays(*placement, parts))
 
         return replace_nodes(module, ((one, loaded(one)) for one in self._parameters))
@@ -75,7 +70,7 @@ class WeightLoader:
     def _overlaps(
         self, splits: Sequence[Split], corner: Sequence[int], shape: Sequence[int]
     ) -> Iterator[tuple[Any, tuple[int, ...], tuple[slice, ...]]]:
-        """The blocks of a piece that devices hold: where each goes, and its slice of the piece."""
+        """Yield (device, offsets in its shard, slices of the piece) for each block to write."""
 
         def along(device: Any, split: Split, first: int, size: int) -> Iterator[tuple[int, slice]]:
             part = 0
@@ -96,15 +91,14 @@ class WeightLoader:
 class _InDevice:
     def __init__(self, like: Any, device: Any) -> None:
         self._device = device
-        with jax.default_device(device):  # or it would be made on the first device, and copied
+        with jax.default_device(device):  # this avoids a copy from the first device
             self._array: jax.Array = jax.device_put(jnp.zeros_like(like), device)
 
     def write(self, part: Any, place: Sequence[int]) -> None:
-        part = jax.device_put(
-            part if isinstance(part, jax.Array) else np.asarray(part), self._device
-        )
+        part = part if isinstance(part, jax.Array) else np.asarray(part)
+        part = jax.device_put(part, self._device)
         update = _compiled_update(self._device.platform)
-        # Unawaited, pieces would pile up in the device's queue.
+        # Wait for the last write, or pieces would pile up in the device's memory.
         self._array = update(self.finished(), part, np.array(place, np.int32))
 
     def finished(self) -> jax.Array:
@@ -112,7 +106,7 @@ class _InDevice:
 
 
 class _InHost:
-    """A CPU takes an aligned NumPy array with no copy, and NumPy asks for huge pages."""
+    """Builds a CPU array in NumPy, which uses huge pages. JAX adopts it without a copy."""
 
     def __init__(self, like: Any, device: Any) -> None:
         size = math.prod(like.shape) * like.dtype.itemsize

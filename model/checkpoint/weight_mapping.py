@@ -1,4 +1,4 @@
-"""What transformers calls each part of the model, and where that tensor goes."""
+"""The weight mapping: each tensor's name in transformers, and the parameter that it fills."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,15 +9,15 @@ from flax import nnx
 
 from callwright.kernels_pallas.common.weight import round_up
 from callwright.model.decoder import Decoder
-from callwright.model.layers.attention import Attention
+from callwright.model.layers.attention import SelfAttention
 from callwright.model.layers.convolution import Convolution
-from callwright.model.layers.gated_delta_net import DeltaNet
-from callwright.model.layers.linear import Linear
-from callwright.model.layers.moe import Experts, GatedWeights
+from callwright.model.layers.gated_delta_net import GatedDeltaNet
+from callwright.model.layers.linear import Dense, Linear
+from callwright.model.layers.moe import MoE, SwiGLU
 from callwright.model.layers.mtp import MTPHead
 from callwright.model.layers.ngram_embedding import NgramLayer
 from callwright.model.layers.residual import HyperConnection, PreNorm
-from callwright.model.layers.rms_norm import Dense, RMSNorm
+from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.layers.vision import LayerNorm, Merger, VisionTower
 from callwright.model.sharding.parameters import Parameter, whole_shape
 from callwright.model.transformer import Transformer
@@ -26,22 +26,18 @@ from callwright.model.transformer import Transformer
 @dataclass(frozen=True)
 class WeightMapping:
     owner: Parameter | Linear
-    index: tuple[int, ...]
-    """Its place in the owner's stack. An index that is too short means every expert."""
-    shape: tuple[int, ...]
-    """The shape that the tensor must have."""
+    index: tuple[int, ...]  # (layer, expert), or (layer,) if the tensor holds all of the layer
+    shape: tuple[int, ...]  # the shape that the tensor must have
     first_row: int = 0
-    sections: int = 1
-    """How many matrices the tensor's rows hold. Each is padded by itself."""
-    axes: tuple[int, ...] | None = None
-    """The order to put its axes in."""
+    sections: int = 1  # how many matrices are stacked in the tensor's rows; each is padded
+    axes: tuple[int, ...] | None = None  # the transposition to apply
 
 
-Targets = Iterator[tuple[str, WeightMapping]]
+_Mappings = Iterator[tuple[str, WeightMapping]]
 
-# For each kind of module, the names of its parts.
+# For each kind of module, transformers' name for each of its attributes.
 _PARTS: Mapping[type, Mapping[str, str]] = {
-    Attention: {
+    SelfAttention: {
         "q_proj": "query",
         "k_proj": "key",
         "v_proj": "value",
@@ -52,13 +48,13 @@ _PARTS: Mapping[type, Mapping[str, str]] = {
         "indexer.q_layernorm": "indexer.query_norm",
         "indexer.k_layernorm": "indexer.key_norm",
     },
-    DeltaNet: {
-        "in_proj_qkv": "mixed",
+    GatedDeltaNet: {
+        "in_proj_qkv": "qkv",
         "in_proj_z": "gate",
-        "in_proj_b": "rate",
+        "in_proj_b": "beta",
         "in_proj_a": "time_step",
         "dt_bias": "time_step_bias",
-        "A_log": "log_forgetting",
+        "A_log": "a_log",
         "conv1d": "convolution",
         "norm": "norm",
         "out_proj": "output",
@@ -85,7 +81,7 @@ _PARTS: Mapping[type, Mapping[str, str]] = {
     VisionTower: {
         "norm1": "attention_norm",
         "norm2": "mlp_norm",
-        "attn.qkv": "mixed",
+        "attn.qkv": "qkv",
         "attn.proj": "output",
         "mlp.linear_fc1": "up",
         "mlp.linear_fc2": "down",
@@ -98,8 +94,8 @@ _RESIDUAL_NAMES = {
 }
 
 
-def weight_mappings(model: Transformer | MTPHead, *, fused_experts: bool) -> Targets:
-    """A model's drafter is named apart, since it may be stored in another way."""
+def weight_mappings(model: Transformer | MTPHead, *, fused_experts: bool) -> _Mappings:
+    """A model's mappings leave out its MTP head, which is loaded separately."""
     if isinstance(model, MTPHead):
         yield from _decoder("mtp", model, fused_experts)
         yield from _module("mtp", model, 0)
@@ -113,7 +109,7 @@ def weight_mappings(model: Transformer | MTPHead, *, fused_experts: bool) -> Tar
         yield from _vision("model.visual", model.vision)
 
 
-def _decoder(prefix: str, decoder: Decoder, fused_experts: bool) -> Targets:
+def _decoder(prefix: str, decoder: Decoder, fused_experts: bool) -> _Mappings:
     config = decoder.config
     before_mixer, before_mlp, before_head = _RESIDUAL_NAMES[type(decoder.before_head)]
     yield from _module(f"{prefix}.{before_head}", decoder.before_head, 0)
@@ -132,7 +128,7 @@ def _decoder(prefix: str, decoder: Decoder, fused_experts: bool) -> Targets:
             yield from _experts(f"{prefix}.layers.{layer}.mlp", experts, index, fused_experts)
 
 
-def _module(name: str, module: Any, index: int) -> Targets:
+def _module(name: str, module: Any, index: int) -> _Mappings:
     def whole(parameter: Parameter) -> WeightMapping:
         return WeightMapping(parameter, (index,), whole_shape(parameter)[1:])
 
@@ -142,26 +138,20 @@ def _module(name: str, module: Any, index: int) -> Targets:
         case nnx.Param():
             yield name, whole(module)
         case RMSNorm() | LayerNorm():
-            yield (
-                f"{name}.weight",
-                WeightMapping(module.scale, (index,), (math.prod(whole_shape(module.scale)[1:]),)),
-            )
+            size = math.prod(whole_shape(module.scale)[1:])
+            yield f"{name}.weight", WeightMapping(module.scale, (index,), (size,))
         case Linear():
-            yield (
-                f"{name}.weight",
-                WeightMapping(module, (index,), (module.outputs.size, module.inputs.size)),
-            )
+            shape = module.outputs.size, module.inputs.size
+            yield f"{name}.weight", WeightMapping(module, (index,), shape)
         case Dense():
             yield f"{name}.weight", whole(module.matrices)
         case Convolution():
             _, taps, channels = whole_shape(module.taps)
-            yield (
-                f"{name}.weight",
-                WeightMapping(module.taps, (index,), (channels, 1, taps), axes=(2, 1, 0)),
-            )
+            mapping = WeightMapping(module.taps, (index,), (channels, 1, taps), axes=(2, 1, 0))
+            yield f"{name}.weight", mapping
         case PreNorm():
             yield from _module(name, module.norm, index)
-        case GatedWeights():
+        case SwiGLU():
             yield from _one_mlp(name, module, (index,))
         case _:
             for theirs, ours in _PARTS[type(module)].items():
@@ -173,7 +163,7 @@ def _module(name: str, module: Any, index: int) -> Targets:
         yield f"{name}.bias", whole(module.bias)
 
 
-def _experts(prefix: str, experts: Experts, index: int, is_fused: bool) -> Targets:
+def _experts(prefix: str, experts: MoE, index: int, is_fused: bool) -> _Mappings:
     count, width, hidden = experts.config.count, experts.width, experts.gate_up.inputs.size
     yield from _module(f"{prefix}.gate", experts.router, index)
     yield from _module(f"{prefix}.shared_expert", experts.shared, index)
@@ -181,26 +171,21 @@ def _experts(prefix: str, experts: Experts, index: int, is_fused: bool) -> Targe
     if is_fused:
         gate_up = WeightMapping(experts.gate_up, (index,), (count, 2 * width, hidden), sections=2)
         yield f"{prefix}.experts.gate_up_proj", gate_up
-        yield (
-            f"{prefix}.experts.down_proj",
-            WeightMapping(experts.down, (index,), (count, hidden, width)),
-        )
+        down = WeightMapping(experts.down, (index,), (count, hidden, width))
+        yield f"{prefix}.experts.down_proj", down
     else:
         for expert in range(count):
             yield from _one_mlp(f"{prefix}.experts.{expert}", experts, (index, expert))
 
 
-def _one_mlp(prefix: str, mlp: GatedWeights, index: tuple[int, ...]) -> Targets:
+def _one_mlp(prefix: str, mlp: SwiGLU, index: tuple[int, ...]) -> _Mappings:
     gate_up, shape = mlp.gate_up, (mlp.width, mlp.gate_up.inputs.size)
     yield f"{prefix}.gate_proj.weight", WeightMapping(gate_up, index, shape)
-    yield (
-        f"{prefix}.up_proj.weight",
-        WeightMapping(gate_up, index, shape, first_row=round_up(mlp.width)),
-    )
+    yield f"{prefix}.up_proj.weight", WeightMapping(gate_up, index, shape, round_up(mlp.width))
     yield f"{prefix}.down_proj.weight", WeightMapping(mlp.down, index, shape[::-1])
 
 
-def _vision(prefix: str, tower: VisionTower) -> Targets:
+def _vision(prefix: str, tower: VisionTower) -> _Mappings:
     config = tower.config
     patch = (config.hidden_size, 3, config.frames_per_patch, config.patch_size, config.patch_size)
     yield f"{prefix}.patch_embed.proj.weight", WeightMapping(tower.embedding.matrices, (0,), patch)

@@ -12,8 +12,7 @@ from callwright.model.layers.rope import RotaryConfig, Yarn
 @dataclass(frozen=True)
 class Family:
     read: Callable[[Settings], ModelConfig]
-    renames: Mapping[str, str] = field(default_factory=dict)
-    """Parts of this family's tensor names, and what `targets` calls them."""
+    renames: Mapping[str, str] = field(default_factory=dict)  # to the names in weight_mapping.py
     may_have_tower: bool = False
     may_transpose_experts: bool = False
 
@@ -26,7 +25,7 @@ class Family:
 def read_common(
     settings: Settings, family: str, head_size: int | None = None, rotary_share: float | None = None
 ) -> ModelConfig:
-    """`rotary_share` is the default for a family that may rotate only a part of each head."""
+    """`rotary_share` is the default `partial_rotary_factor`, for a family that allows one."""
     settings.choice("hidden_act", "silu")
     settings.choice("use_sliding_window", False)
     hidden_size, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
@@ -59,10 +58,8 @@ def read_common(
 def read_experts(
     settings: Settings, *, width: int, normalize: bool, layers: tuple[int, ...]
 ) -> ExpertsConfig:
-    count = settings.count(
-        "num_local_experts" if "num_local_experts" in settings else "num_experts"
-    )
-    chosen = settings.count("num_experts_per_tok")
+    key = "num_local_experts" if "num_local_experts" in settings else "num_experts"
+    count, chosen = settings.count(key), settings.count("num_experts_per_tok")
     if chosen > count:
         settings.refuse("num_experts_per_tok", "at most the number of experts")
     return ExpertsConfig(
@@ -78,16 +75,14 @@ def rope_settings(settings: Settings) -> Settings:
 def _read_rotary(
     settings: Settings, context: int, head_size: int, share: float | None
 ) -> RotaryConfig:
-    rope = rope_settings(settings)
+    rope, scaling = rope_settings(settings), settings.section("rope_scaling")
     theta = settings.overlaid(rope).number("rope_theta", 10_000.0)
     if share is None:
         share = settings.overlaid(rope).choice("partial_rotary_factor", 1)
     size = int(head_size * settings.overlaid(rope).number("partial_rotary_factor", share))
     if size % 2 or not 0 < size <= head_size:
         rope.refuse("partial_rotary_factor", "a share of the head that is an even number")
-    if "type" in settings.section("rope_scaling") and "rope_type" not in settings.section(
-        "rope_scaling"
-    ):
+    if "type" in scaling and "rope_type" not in scaling:
         rope = rope.with_value("rope_type", None)
     if rope.choice("rope_type" if "rope_type" in rope else "type", "default", "yarn") == "default":
         return RotaryConfig(theta, size)
@@ -97,9 +92,8 @@ def _read_rotary(
     growth = 0.1 * math.log(max(factor, 1))
     amplitude = 1 + growth
     if "mscale" in rope and "mscale_all_dim" in rope:
-        amplitude = (1 + growth * rope.number("mscale")) / (
-            1 + growth * rope.number("mscale_all_dim")
-        )
+        above, below = (1 + growth * rope.number(key) for key in ("mscale", "mscale_all_dim"))
+        amplitude = above / below
     yarn = Yarn(
         factor=factor,
         original_context=original_context,

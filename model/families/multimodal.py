@@ -1,4 +1,4 @@
-"""The layout that keeps a decoder under `text_config`, beside a vision tower."""
+"""Families whose config.json has a `text_config` for the decoder and a `vision_config`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from callwright.model.families.settings import Settings
 def multimodal_family(
     read_text: Callable[[Settings], ModelConfig], *, sections: tuple[int, int, int] | None
 ) -> Family:
-    """It reads the decoder alone too. `sections` is M-RoPE's default, or None for no images."""
+    """A text-only config also loads. `sections` is the M-RoPE default, or None for no images."""
 
     def read(settings: Settings) -> ModelConfig:
         if "text_config" not in settings:
@@ -46,6 +46,6 @@ def _read_vision(settings: Settings, config: ModelConfig) -> VisionConfig:
         frames_per_patch=vision.count("temporal_patch_size", 2),
         merge_size=vision.count("spatial_merge_size", 2),
         position_count=vision.count("num_position_embeddings", 2304),
-        # The hybrid families keep the setting, and do not use it.
+        # Configs of the hybrid families have this setting, but transformers ignores it.
         deep_layers=() if config.delta else vision.counts("deepstack_visual_indexes"),
     )

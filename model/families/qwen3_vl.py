@@ -9,10 +9,9 @@ from callwright.model.families.settings import Settings
 
 
 def _read_text(settings: Settings) -> ModelConfig:
-    # transformers normalizes this family's shares whatever the setting says.
+    # transformers normalizes this family's routing weights, whatever the setting says.
     settings = settings.with_value("norm_topk_prob", True).with_default("rope_theta", 500_000)
-    config = read_moe(settings)
-    return dataclasses.replace(config, family="qwen3_vl_moe")
+    return dataclasses.replace(read_moe(settings), family="qwen3_vl_moe")
 
 
 QWEN3_VL_MOE = dataclasses.replace(

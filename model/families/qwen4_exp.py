@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next, for text: Qwen3.5 with several streams, an indexer and n-gram embeddings."""
+"""Qwen3.8-Flash-Next: Qwen3.5 with hyper-connections, sparse attention and n-gram embeddings."""
 
 import dataclasses
 import itertools
@@ -27,18 +27,15 @@ def _read_text(settings: Settings) -> ModelConfig:
         settings.refuse(
             "indexer_compress_ratio", f"a divisor of {_SMALLEST_PAGE} and of the budget"
         )
+    gate = settings.choice("output_gate_type", "silu", "sigmoid")
+    normalize = settings.flag("norm_topk_prob", True)
+    count, rank = settings.count("hc_count", 4), settings.count("hc_lowrank", 320)
     return dataclasses.replace(
         config,
-        delta=dataclasses.replace(
-            config.delta, gate=settings.choice("output_gate_type", "silu", "sigmoid")
-        ),
-        experts=dataclasses.replace(
-            config.experts, normalize=settings.flag("norm_topk_prob", True)
-        ),
+        delta=dataclasses.replace(config.delta, gate=gate),
+        experts=dataclasses.replace(config.experts, normalize=normalize),
         indexer=indexer,
-        streams=StreamsConfig(
-            count=settings.count("hc_count", 4), rank=settings.count("hc_lowrank", 320)
-        ),
+        streams=StreamsConfig(count=count, rank=rank),
         ngrams=_read_ngrams(settings, config),
     )
 
@@ -49,11 +46,9 @@ def _read_ngrams(settings: Settings, config: ModelConfig) -> NgramConfig | None:
     if not all(number - 1 in config.delta_layers for number in numbers):
         settings.refuse("ple_layer_ids", "linear_attention layers, counted from 1")
     layers = tuple(sorted({number - 1 for number in numbers}))
-    longest, heads_per_length = (
-        settings.count("ngram_size", 3),
-        settings.count("heads_per_ngram", 8),
-    )
-    # Each head's part of a table has the next prime number of rows.
+    longest = settings.count("ngram_size", 3)
+    heads_per_length = settings.count("heads_per_ngram", 8)
+    # The heads' row counts are consecutive primes, starting from the base size.
     candidates = itertools.count(max(settings.count("ngram_vocab_size_base", 20_000_000), 2))
     primes = (n for n in candidates if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
     totals = [sum(itertools.islice(primes, (longest - 1) * heads_per_length)) for _ in layers]

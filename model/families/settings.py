@@ -38,12 +38,12 @@ class Settings:
         return sides if len(sides) == 2 and all(sides) else self.refuse(key, "two positive numbers")
 
     def group_size(self) -> int | None:
-        """None for a whole row."""
+        """Return None if one group spans a whole row."""
         return None if self.value("group_size") == -1 else self.count("group_size", 128)
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.number(key, default)
-        # The layout of an axis takes memory for each of its entries.
+        # A `Split` allocates an index for each entry of an axis, so a huge size is refused.
         if key.endswith(("_size", "_dim", "_heads")) and value > _LONGEST_AXIS:
             self.refuse(key, f"at most {_LONGEST_AXIS}")
         return int(value) if value.is_integer() else self.refuse(key, "a whole number")
@@ -68,7 +68,7 @@ class Settings:
         return tuple(map(int, values)) if is_counts else self.refuse(key, "a list of whole numbers")
 
     def token(self, key: str) -> int:
-        """Of a list of ids, the first."""
+        """Read a token id. If the setting is a list, take its first id."""
         value: Any = self._values.get(key)
         value = value[0] if isinstance(value, list) and value else value
         return int(value) if _is_whole(value) else self.refuse(key, "a token id")

@@ -1,4 +1,4 @@
-"""Grouped-query attention over the paged cache."""
+"""Grouped-query attention with RoPE, over the paged KV cache."""
 
 import jax
 from flax import nnx
@@ -7,16 +7,15 @@ from callwright.kernels_pallas.gated_attention import AttentionHeads
 from callwright.kernels_pallas.gated_attention.reference import apply_gate, rotate_and_cache
 from callwright.model.batch import Step
 from callwright.model.cache.state import Cache
-from callwright.model.checkpoint.quantize import Precision
-from callwright.model.config import ModelConfig
-from callwright.model.layers.linear import Linear, project
-from callwright.model.layers.residual import Reading
-from callwright.model.layers.rms_norm import Dense, RMSNorm
+from callwright.model.config import ModelConfig, Precision
+from callwright.model.layers.linear import Dense, Linear, project
+from callwright.model.layers.residual import LayerInput
+from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.layers.sparse_attention import Indexer
 from callwright.model.sharding.partition import Partition, Split
 
 
-class Attention(nnx.Module):
+class SelfAttention(nnx.Module):
     def __init__(self, config: ModelConfig, precision: Precision, partition: Partition) -> None:
         layers, hidden = len(config.attention_layers), config.hidden_size
         head_size = config.head_size
@@ -44,20 +43,18 @@ class Attention(nnx.Module):
     def projections(self) -> list[Linear]:
         return [self.query, self.key, self.value]
 
-    def small(self) -> list[Dense]:
+    def dense_projections(self) -> list[Dense]:
         return []
 
+    @jax.named_scope("attention")
     def __call__(
-        self, reading: Reading, cache: Cache, layer: jax.Array, step: Step
-    ) -> tuple[jax.Array, Cache]:
-        """Its heads' share of the output, in parts. `layer` counts layers of this kind."""
+        self, inputs: LayerInput, cache: Cache, layer: jax.Array, step: Step
+    ) -> tuple[jax.Array, Cache]:  # [parts, rows, hidden] partial sums over this device's heads
         config, operations = self.config, step.operations
-        queries, keys, values = project(self.projections, reading.x, layer, operations, step.tokens)
-        query_norm, key_norm = (
-            norm.weights if norm else None for norm in (self.query_norm, self.key_norm)
-        )
+        queries, keys, values = project(self.projections, inputs.x, layer, operations, step.tokens)
+        norms = (norm.weights if norm else None for norm in (self.query_norm, self.key_norm))
         heads = AttentionHeads(
-            *(queries, keys, values, query_norm, key_norm),
+            *(queries, keys, values, *norms),
             size=config.head_size,
             has_gate=config.attention_gate,
             scale=config.attention_scale,
@@ -70,6 +67,6 @@ class Attention(nnx.Module):
         else:
             queries, pages = rotate_and_cache(*operands)
             cache = cache._replace(attention=pages)
-            mixed, cache = self.indexer.attend(reading.x, queries, cache, layer, step)
+            mixed, cache = self.indexer.attend(inputs.x, queries, cache, layer, step)
             mixed = apply_gate(heads, mixed)
         return self.output.in_parts(mixed, layer, step), cache

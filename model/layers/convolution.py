@@ -1,4 +1,4 @@
-"""A short causal convolution over each channel, which remembers its last inputs between steps."""
+"""A short depthwise causal convolution, whose last inputs are cached between steps."""
 
 import jax
 from flax import nnx
@@ -14,8 +14,13 @@ class Convolution(nnx.Module):
         self.taps = parameter(layers, taps, channels)
         self.spacing = spacing
 
+    @jax.named_scope("convolution")
     def __call__(
-        self, x: jax.Array, memory: jax.Array, layer: jax.Array, step: Step
-    ) -> tuple[jax.Array, jax.Array]:
+        self,
+        x: jax.Array,  # [rows, channels]
+        memory: jax.Array,  # [layers, slots, window * channels]
+        layer: jax.Array,
+        step: Step,
+    ) -> tuple[jax.Array, jax.Array]:  # the same two shapes
         assert step.delta_schedule is not None
         return convolve(x, self.taps[...][layer], memory, layer, step.delta_schedule, self.spacing)

@@ -1,4 +1,4 @@
-"""Gated DeltaNet: a layer whose memory of the past is a matrix of fixed size for each head."""
+"""Gated DeltaNet: linear attention, whose state is one fixed-size matrix for each head."""
 
 import jax
 from flax import nnx
@@ -6,17 +6,16 @@ from flax import nnx
 from callwright.kernels_pallas.delta_net import DeltaState, DeltaWeights, Projected
 from callwright.model.batch import Step
 from callwright.model.cache.state import Cache
-from callwright.model.checkpoint.quantize import Precision
-from callwright.model.config import DeltaConfig, ModelConfig
+from callwright.model.config import DeltaConfig, ModelConfig, Precision
 from callwright.model.layers.convolution import Convolution
-from callwright.model.layers.linear import Linear, project
-from callwright.model.layers.residual import Reading
-from callwright.model.layers.rms_norm import Dense, RMSNorm
+from callwright.model.layers.linear import Dense, Linear, project
+from callwright.model.layers.residual import LayerInput
+from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.sharding.parameters import parameter
 from callwright.model.sharding.partition import Partition
 
 
-class DeltaNet(nnx.Module):
+class GatedDeltaNet(nnx.Module):
     def __init__(
         self, config: ModelConfig, delta: DeltaConfig, precision: Precision, partition: Partition
     ) -> None:
@@ -26,34 +25,34 @@ class DeltaNet(nnx.Module):
         keys, values = self.key_heads.times(delta.key_size), self.heads.times(delta.value_size)
         channels = keys.then(keys).then(values)
         storage = precision.other_format, precision.dtype
-        self.mixed = Linear(layers, channels, hidden, *storage)
+        self.qkv = Linear(layers, channels, hidden, *storage)
         self.gate = Linear(layers, values, hidden, *storage)
         self.output = Linear(layers, hidden, values, *storage)
         self.convolution = Convolution(layers, channels, delta.taps)
-        self.rate = Dense(layers, self.heads, hidden)
+        self.beta = Dense(layers, self.heads, hidden)
         self.time_step = Dense(layers, self.heads, hidden)
         self.time_step_bias = parameter(layers, self.heads)
-        self.log_forgetting = parameter(layers, self.heads)
+        self.a_log = parameter(layers, self.heads)
         self.norm = RMSNorm(layers, delta.value_size, config.norm_epsilon)
 
     @property
     def projections(self) -> list[Linear]:
-        return [self.mixed, self.gate]
+        return [self.qkv, self.gate]
 
-    def small(self) -> list[Dense]:
-        return [self.time_step, self.rate]
+    def dense_projections(self) -> list[Dense]:
+        return [self.time_step, self.beta]
 
+    @jax.named_scope("gated_delta_net")
     def __call__(
-        self, reading: Reading, cache: Cache, layer: jax.Array, step: Step
-    ) -> tuple[jax.Array, Cache]:
-        """Its heads' share of the output, in parts. `layer` counts layers of this kind."""
+        self, inputs: LayerInput, cache: Cache, layer: jax.Array, step: Step
+    ) -> tuple[jax.Array, Cache]:  # [parts, rows, hidden] partial sums over this device's heads
         recurrent, operations = cache.recurrent, step.operations
         assert recurrent is not None
-        wide = project(self.projections, reading.x, layer, operations, step.tokens)
+        qkv_and_gate = project(self.projections, inputs.x, layer, operations, step.tokens)
         weights = DeltaWeights(
             self.convolution.taps[...],
             self.time_step_bias[...],
-            self.log_forgetting[...],
+            self.a_log[...],
             self.norm.weights,
             key_heads=self.key_heads.local,
             key_size=self.config.key_size,
@@ -62,7 +61,7 @@ class DeltaNet(nnx.Module):
         )
         state = DeltaState(recurrent.delta, recurrent.delta_inputs)
         recalled, state = operations.delta_net(
-            Projected(*wide, *reading.products), weights, state, layer, step.delta_schedule
+            Projected(*qkv_and_gate, *inputs.products), weights, state, layer, step.delta_schedule
         )
         recurrent = recurrent._replace(delta=state.matrices, delta_inputs=state.recent)
         return self.output.in_parts(recalled, layer, step), cache._replace(recurrent=recurrent)

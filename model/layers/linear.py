@@ -1,7 +1,7 @@
-"""The large matrices, which the grouped matmul reads packed."""
+"""Linear layers. Kernels read a `Linear` in its packed form, and a `Dense` is plain floats."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import jax
@@ -12,16 +12,48 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.operands import Matrices, TokenCount
+from callwright.kernels_pallas.common.precision import dot_transposed, precision_for
 from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, WeightFormat, dequantize_rows
 from callwright.kernels_pallas.registry import Operations
 from callwright.model.batch import Step
-from callwright.model.sharding.parameters import Parameter, find_nodes, local_part, parameter
+from callwright.model.sharding.parameters import (
+    Parameter,
+    find_nodes,
+    local_part,
+    parameter,
+    replace_nodes,
+)
 from callwright.model.sharding.partition import Split
 
-_Result = TypeVar("_Result")
+_Value = TypeVar("_Value")
 
 
-class Stack(nnx.Module):
+class Dense(nnx.Module):
+    """Matrices [layers, out, in] that are too small, or too sensitive, to be worth quantizing."""
+
+    def __init__(
+        self,
+        layers: int,
+        outputs: int | Split,
+        inputs: int,
+        dtype: DTypeLike = jnp.float32,
+        bias: bool = False,
+    ) -> None:
+        self.matrices = parameter(layers, outputs, inputs, dtype=dtype)
+        self.bias = parameter(layers, outputs) if bias else None
+
+    @jax.named_scope("dense")
+    def __call__(
+        self,
+        x: jax.Array,  # [rows, in]
+        layer: jax.Array | int,
+    ) -> jax.Array:  # float32 [rows, out]
+        matrix = self.matrices[...][layer]
+        product = dot_transposed(x.astype(matrix.dtype), matrix)
+        return product if self.bias is None else product + self.bias[...][layer]
+
+
+class WeightStack(nnx.Module):
     """The arrays of one `Weight`: the matrices of those layers that share a format."""
 
     def __init__(
@@ -58,19 +90,19 @@ class Stack(nnx.Module):
 
     @property
     def local_weight(self) -> Weight:
-        """Abstract: what one device holds."""
+        """The shapes of one device's shard, without the arrays."""
         return self.format.weight(*map(local_part, self.parts))
 
 
 class Linear(nnx.Module):
-    """Matrices [layers, perhaps experts, out, in]. With split inputs, its products are partial."""
+    """Matrices [layers, (experts,) out, in]. If `in` is sharded, outputs need an all-reduce."""
 
     def __init__(
         self,
         layers: int,
         outputs: int | Split,
         inputs: int | Split,
-        weight_format: WeightFormat | Sequence[WeightFormat],
+        formats: WeightFormat | Sequence[WeightFormat],
         dtype: DTypeLike,
         *,
         experts: Split | None = None,
@@ -79,40 +111,32 @@ class Linear(nnx.Module):
         self.outputs, self.inputs = Split.of(outputs), Split.of(inputs)
         self.layer_count, self.experts, self.dtype = layers, experts, dtype
         self.bias = parameter(layers, outputs) if bias else None
-        formats = (
-            [weight_format] * layers if isinstance(weight_format, WeightFormat) else weight_format
-        )
-        self.formats = tuple(formats)
+        self.formats = (formats,) * layers if isinstance(formats, WeightFormat) else tuple(formats)
         axes = [experts] if experts else []
         bands = self.outputs.bands, self.inputs.bands
-        layers_of = {
-            kind: tuple(layer for layer, own in enumerate(formats) if own == kind)
-            for kind in dict.fromkeys(formats)
-        }
-        self.stacks = nnx.List(
-            [Stack(own, axes, bands, kind, dtype) for kind, own in layers_of.items()]
-        )
-
-    def with_formats(self, formats: Sequence[WeightFormat]) -> "Linear":
-        """An abstract copy with a format for each layer. Checkpoints may leave some unquantized."""
-        shape, bias = (self.layer_count, self.outputs, self.inputs), self.bias is not None
-        return Linear(*shape, formats, self.dtype, experts=self.experts, bias=bias)
+        self.stacks = nnx.List[WeightStack]()
+        for kind in dict.fromkeys(self.formats):
+            own = tuple(layer for layer in range(layers) if self.formats[layer] == kind)
+            self.stacks.append(WeightStack(own, axes, bands, kind, dtype))
 
     def place_of(self, layer: int) -> tuple[int, int]:
-        """Which stack holds the layer, and where."""
+        """The number of the stack that holds this layer, and the layer's index in that stack."""
         stacks = enumerate(self.stacks)
         return next((n, one.layers.index(layer)) for n, one in stacks if layer in one.layers)
 
-    def __call__(self, x: jax.Array, layer: jax.Array | int, step: Step) -> jax.Array:
-        """[rows, in] -> float32 [rows, out]."""
+    def __call__(
+        self,
+        x: jax.Array,  # [rows, in]
+        layer: jax.Array | int,
+        step: Step,
+    ) -> jax.Array:  # float32 [rows, out]
         return project([self], x, layer, step.operations, step.tokens)[0].astype(jnp.float32)
 
     def in_parts(self, x: jax.Array, layer: jax.Array | int, step: Step) -> jax.Array:
-        """Likewise, but as parts [parts, rows, out] that the residual stream will add up."""
+        """Return split-K partial sums [parts, rows, out], which the next RMSNorm adds up."""
         return _project([self], x, layer, step.operations, step.tokens, self.bias is None)[0]
 
-    def as_stored(self, x: jax.Array) -> jax.Array:
-        """[rows, in], in the dtype and the bands that its matrices take."""
+    def as_stored(self, x: jax.Array) -> jax.Array:  # [rows, in] -> [rows, padded in]
         return self.inputs.into_bands(x.astype(self.dtype))
 
     def matrices(self, stack: int, place: jax.Array | int) -> Matrices:
@@ -121,8 +145,8 @@ class Linear(nnx.Module):
             self.stacks[stack].weight.flatten_stack(), jnp.array([place * count]), count
         )
 
-    def rows(self, indices: jax.Array) -> jax.Array:
-        """Look up rows of the only layer: float32 [indices, in], zero for another device's."""
+    def rows(self, indices: jax.Array) -> jax.Array:  # [tokens] -> float32 [tokens, in]
+        """An embedding lookup. Rows that are on another device come back as zeros."""
         count = self.outputs.local
         own = indices - self.outputs.own_part() * count
         rows = dequantize_rows(self.stacks[0].weight, own.clip(0, count - 1))
@@ -131,44 +155,41 @@ class Linear(nnx.Module):
 
 def project(
     linears: Sequence[Linear],
-    x: jax.Array,
+    x: jax.Array,  # [rows, in]
     layer: jax.Array | int,
     operations: Operations,
     tokens: TokenCount,
-) -> list[jax.Array]:
-    """[rows, in] -> [rows, out] for each, in one operation."""
+) -> list[jax.Array]:  # [rows, out] for each linear, from one fused matmul
     return [one[0] for one in _project(linears, x, layer, operations, tokens, False)]
 
 
 def with_matrices(
-    linears: Sequence[Linear], layer: jax.Array | int, run: Callable[..., _Result]
-) -> _Result:
-    """Call `run` with each one's `Matrices` for the layer.
-
-    Where formats differ between layers, each mix of them is a branch of its own.
-    """
+    linears: Sequence[Linear], layer: jax.Array | int, run: Callable[..., _Value]
+) -> _Value:
+    """Call `run` on the layer's `Matrices`, with a branch for each combination of formats."""
     table = np.array([[one.place_of(n) for one in linears] for n in range(linears[0].layer_count)])
     mixes, mix_of_layer = np.unique(table[..., 0], axis=0, return_inverse=True)
 
-    def branch(mix: np.ndarray) -> _Result:
+    def branch(mix: np.ndarray) -> _Value:
         places = [layer] * len(linears) if len(mixes) == 1 else jnp.asarray(table[..., 1])[layer]
         return run(*map(Linear.matrices, linears, mix.tolist(), places))
 
     if len(mixes) == 1:
         return branch(mixes[0])
     branches = [functools.partial(branch, mix) for mix in mixes]
-    result: _Result = lax.switch(jnp.asarray(mix_of_layer.ravel())[layer], branches)
+    result: _Value = lax.switch(jnp.asarray(mix_of_layer.ravel())[layer], branches)
     return result
 
 
+@jax.named_scope("linear")
 def _project(
     linears: Sequence[Linear],
-    x: jax.Array,
+    x: jax.Array,  # [rows, in]
     layer: jax.Array | int,
     operations: Operations,
     tokens: TokenCount,
     in_parts: bool,
-) -> list[jax.Array]:
+) -> list[jax.Array]:  # [parts, rows, out] for each linear
     def run(*matrices: Matrices) -> list[jax.Array]:
         return operations.projection(linears[0].as_stored(x), matrices, tokens, in_parts=in_parts)
 
@@ -179,6 +200,22 @@ def _project(
         return product + linear.bias[...][layer] * (linear.inputs.own_part() == 0)
 
     return list(map(finish, linears, with_matrices(linears, layer, run)))
+
+
+def with_formats(model: _Value, formats: Mapping[tuple[Linear, int], WeightFormat]) -> _Value:
+    """Copy a model that has no weights yet, with a new format for each (linear, layer)."""
+
+    def changed(old: Linear) -> Linear:
+        own = [formats[old, layer] for layer in range(old.layer_count)]
+        shape, bias = (old.layer_count, old.outputs, old.inputs), old.bias is not None
+        return Linear(*shape, own, old.dtype, experts=old.experts, bias=bias)
+
+    return replace_nodes(model, [(old, changed(old)) for old, layer in formats if layer == 0])
+
+
+def einsum(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    precision = precision_for(left.dtype)
+    return jnp.einsum(pattern, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
 def linears_of(model: nnx.Module) -> dict[str, Linear]:

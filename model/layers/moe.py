@@ -1,6 +1,5 @@
-"""The gated MLP, dense or as a mixture of experts."""
+"""The SwiGLU MLP, dense or as a mixture of experts (MoE) with its router."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,18 +9,14 @@ from flax import nnx
 from callwright.kernels_pallas.common.operands import Matrices
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
 from callwright.model.batch import Step
-from callwright.model.checkpoint.quantize import Precision
-from callwright.model.config import ExpertsConfig
-from callwright.model.layers.linear import Linear, with_matrices
-from callwright.model.layers.residual import Reading
-from callwright.model.layers.rms_norm import Dense
+from callwright.model.config import ExpertsConfig, Precision
+from callwright.model.layers.linear import Dense, Linear, with_matrices
+from callwright.model.layers.residual import LayerInput
 from callwright.model.sharding.partition import Partition, Split
 
-_Build = Callable[..., tuple[RoutedExperts | None, SharedExpert | None]]
 
-
-class GatedWeights(nnx.Module):
-    """`gate_up` is the gate's rows then the up projection's, each padded to the alignment."""
+class SwiGLU(nnx.Module):
+    """`gate_up` holds the gate projection's rows and then the up projection's, each padded."""
 
     def __init__(
         self,
@@ -41,33 +36,28 @@ class GatedWeights(nnx.Module):
     def linears(self) -> list[Linear]:
         return [self.gate_up, self.down]
 
-    def _run(self, x: jax.Array, index: jax.Array, step: Step, build: _Build) -> jax.Array:
-        def run(*matrices: Matrices) -> jax.Array:
-            parts = step.operations.moe(self.gate_up.as_stored(x), *build(*matrices), step.tokens)
-            return self.down.outputs.out_of_bands(parts)
 
-        return with_matrices(self.linears, index, run)
-
-
-class DenseMlp(GatedWeights):
+class DenseMLP(SwiGLU):
     def __init__(
         self, layers: int, hidden_size: int, width: int, precision: Precision, partition: Partition
     ) -> None:
         super().__init__(layers, hidden_size, width, partition.bands("width", width), precision)
 
-    def small(self) -> list[Dense]:
+    def dense_projections(self) -> list[Dense]:
         return []
 
-    def __call__(self, reading: Reading, index: jax.Array, step: Step) -> jax.Array:
-        """This device's share of the output, in parts. `index` counts dense layers."""
+    @jax.named_scope("mlp")
+    def __call__(self, inputs: LayerInput, layer: jax.Array, step: Step) -> jax.Array:
+        """Return partial sums [parts, rows, hidden] over this device's shard of the width."""
 
-        def build(gate_up: Matrices, down: Matrices) -> tuple[None, SharedExpert]:
-            return None, SharedExpert(gate_up, down, None)
+        def run(gate_up: Matrices, down: Matrices) -> jax.Array:
+            x, expert = self.gate_up.as_stored(inputs.x), SharedExpert(gate_up, down, None)
+            return self.down.outputs.out_of_bands(step.operations.moe(x, None, expert, step.tokens))
 
-        return self._run(reading.x, index, step, build)
+        return with_matrices(self.linears, layer, run)
 
 
-class Experts(GatedWeights):
+class MoE(SwiGLU):
     def __init__(
         self, config: ExpertsConfig, hidden_size: int, precision: Precision, partition: Partition
     ) -> None:
@@ -75,28 +65,30 @@ class Experts(GatedWeights):
         self.config = config
         self.held, padded = partition.experts(config.count, config.width)
         super().__init__(layers, hidden_size, config.width, padded, precision, self.held)
-        # Never quantized: a small error here picks a different expert.
+        # The router is never quantized, because a small error would pick a different expert.
         self.router = Dense(layers, config.count, hidden_size)
         width = config.shared_width
-        self.shared = DenseMlp(layers, hidden_size, width, precision, partition) if width else None
+        self.shared = DenseMLP(layers, hidden_size, width, precision, partition) if width else None
         self.shared_gate = Dense(layers, 1, hidden_size) if width else None
 
     @property
     def linears(self) -> list[Linear]:
         return super().linears + (self.shared.linears if self.shared else [])
 
-    def small(self) -> list[Dense]:
+    def dense_projections(self) -> list[Dense]:
         return [self.router, *([self.shared_gate] if self.shared_gate else [])]
 
-    def __call__(self, reading: Reading, index: jax.Array, step: Step) -> jax.Array:
-        """This device's share of the output, in parts. `index` counts expert layers."""
-        config, (logits, *shared_logits) = self.config, reading.products
-        first_held = jnp.array([self.held.own_part() * self.held.local])
+    @jax.named_scope("moe")
+    def __call__(self, inputs: LayerInput, layer: jax.Array, step: Step) -> jax.Array:
+        """Return partial sums [parts, rows, hidden]. The kernel takes the router's top-k."""
+        config, (router_logits, *shared_logits) = self.config, inputs.products
+        x = self.gate_up.as_stored(inputs.x)
+        routing = router_logits, jnp.array([self.held.own_part() * self.held.local])
 
-        def build(gate_up: Matrices, down: Matrices, *shared: Any) -> tuple[Any, Any]:
-            routed = RoutedExperts(
-                gate_up, down, logits, first_held, config.chosen, config.normalize
-            )
-            return routed, SharedExpert(*shared, *shared_logits) if shared else None
+        def run(gate_up: Matrices, down: Matrices, *rest: Any) -> jax.Array:
+            routed = RoutedExperts(gate_up, down, *routing, config.chosen, config.normalize)
+            shared = SharedExpert(*rest, *shared_logits) if rest else None
+            parts = step.operations.moe(x, routed, shared, step.tokens)
+            return self.down.outputs.out_of_bands(parts)
 
-        return self._run(reading.x, index, step, build)
+        return with_matrices(self.linears, layer, run)

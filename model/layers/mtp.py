@@ -1,4 +1,4 @@
-"""The Qwen3.5 family's multi-token prediction (MTP) head: one layer that guesses a token ahead."""
+"""The Qwen3.5 family's multi-token prediction (MTP) head: one layer that drafts a token."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,8 +11,7 @@ from callwright.kernels_pallas.common.weight import pad_axis
 from callwright.kernels_pallas.paged_attention import KVPages
 from callwright.model.batch import Step
 from callwright.model.cache.state import Cache
-from callwright.model.checkpoint.quantize import Precision
-from callwright.model.config import ModelConfig
+from callwright.model.config import ModelConfig, Precision
 from callwright.model.decoder import Decoder
 from callwright.model.layers.linear import Linear
 from callwright.model.layers.rms_norm import RMSNorm
@@ -22,7 +21,7 @@ _Part = TypeVar("_Part")
 
 
 class MTPHead(Decoder):
-    """It borrows the model's embedding and head, and keeps its keys in the model's pages."""
+    """It shares the model's embedding, output head and page table."""
 
     def __init__(self, model: ModelConfig, precision: Precision, partition: Partition) -> None:
         experts = model.experts and dataclasses.replace(model.experts, layers=(0,))
@@ -32,10 +31,14 @@ class MTPHead(Decoder):
         self.token_norm, self.hidden_norm = RMSNorm(1, hidden, *norm), RMSNorm(1, hidden, *norm)
         self.merge = Linear(1, hidden, 2 * hidden, precision.other_format, precision.dtype)
 
+    @jax.named_scope("mtp")
     def __call__(
-        self, hidden: jax.Array, following: jax.Array, pages: KVPages, step: Step
-    ) -> tuple[jax.Array, KVPages]:
-        """From a position's hidden state and the next token's embedding, guess the next state."""
+        self,
+        hidden: jax.Array,  # [tokens, hidden]
+        following: jax.Array,  # [rows, hidden] the embedding of each position's next token
+        pages: KVPages,
+        step: Step,
+    ) -> tuple[jax.Array, KVPages]:  # [tokens, hidden] the next position's predicted state
         hidden = pad_axis(hidden, 0, len(following))
         both = jnp.concatenate([self.token_norm(following, 0), self.hidden_norm(hidden, 0)], -1)
         hidden, own = self.decode(self.merge(both, 0, step), Cache(pages), step)
@@ -43,5 +46,5 @@ class MTPHead(Decoder):
 
 
 def without_drafter(by_path: Mapping[str, _Part]) -> dict[str, _Part]:
-    """It is loaded apart: even a converted checkpoint keeps it as its source had it."""
+    """The MTP head is loaded separately, because `convert` copies its tensors unchanged."""
     return {path: part for path, part in by_path.items() if not path.startswith("drafter.")}

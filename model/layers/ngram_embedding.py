@@ -1,4 +1,4 @@
-"""Adds each token's n-gram embedding to the residual streams, as far as they agree with it."""
+"""Adds each token's n-gram embedding to the residual streams, gated by a query-key product."""
 
 import jax
 import jax.numpy as jnp
@@ -7,8 +7,7 @@ from jax import lax
 
 from callwright.model.batch import Step
 from callwright.model.cache.state import Cache
-from callwright.model.checkpoint.quantize import Precision
-from callwright.model.config import ModelConfig, NgramConfig
+from callwright.model.config import ModelConfig, NgramConfig, Precision
 from callwright.model.layers.convolution import Convolution
 from callwright.model.layers.linear import Linear
 from callwright.model.layers.residual import stream_norm
@@ -27,10 +26,14 @@ class NgramLayer(nnx.Module):
         self.convolution_norm = stream_norm(model, layers)
         self.convolution = Convolution(layers, width, config.taps, spacing=config.longest)
 
+    @jax.named_scope("ngram_embedding")
     def __call__(
-        self, streams: jax.Array, cache: Cache, layer: jax.Array, step: Step
-    ) -> tuple[jax.Array, Cache]:
-        """Changes nothing unless `layer` is one of its own."""
+        self,
+        streams: jax.Array,  # [rows, streams, hidden]
+        cache: Cache,
+        layer: jax.Array,
+        step: Step,
+    ) -> tuple[jax.Array, Cache]:  # unchanged if `layer` is not an n-gram layer
         state, embeddings = cache.recurrent, step.batch.ngrams
         assert state is not None
         assert embeddings is not None

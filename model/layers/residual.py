@@ -10,49 +10,46 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from callwright.model.batch import Step
-from callwright.model.checkpoint.quantize import Precision
-from callwright.model.config import ModelConfig, StreamsConfig
-from callwright.model.layers.linear import Linear
-from callwright.model.layers.rms_norm import Dense, RMSNorm
+from callwright.model.config import ModelConfig, Precision, StreamsConfig
+from callwright.model.layers.linear import Dense, Linear
+from callwright.model.layers.rms_norm import RMSNorm
+
+_Index = jax.Array  # the layer's index among the layers that have these dense projections
 
 
 class Streams(NamedTuple):
     values: jax.Array  # [tokens, streams, hidden]
-    update: jax.Array | None = None
-    """[parts, tokens, hidden]: the last layer's output, which the next norm adds as it reads."""
+    update: jax.Array | None = None  # [parts, tokens, hidden] for the next RMSNorm to add
 
 
-class Reading(NamedTuple):
-    x: jax.Array  # [tokens, hidden]
-    products: list[jax.Array]
-    """Of x and each of the small matrices that were asked for."""
-    write: Callable[[jax.Array], Streams]
-    """Takes the layer's output, in parts."""
-
-
-Small = Sequence[tuple[Dense, jax.Array]]
-"""Small matrices that read a layer's input, each with the index of its layer."""
+class LayerInput(NamedTuple):
+    x: jax.Array  # [tokens, hidden] after the norm
+    products: list[jax.Array]  # [tokens, out] for each of the layer's dense projections
+    write: Callable[[jax.Array], Streams]  # adds the layer's output, [parts, tokens, hidden]
 
 
 class PreNorm(nnx.Module):
-    """One stream."""
+    """The usual pre-norm residual. One kernel adds, normalizes and runs the dense projections."""
 
     def __init__(self, config: ModelConfig, layers: int, dtype: DTypeLike) -> None:
         self.norm = RMSNorm(layers, config.hidden_size, config.norm_epsilon, config.norm_offset)
         self.share, self.dtype = config.residual_scale, dtype
 
-    def __call__(self, streams: Streams, layer: jax.Array, step: Step, small: Small) -> Reading:
-        dense = [(one.matrices[...], index) for one, index in small]
+    @jax.named_scope("add_rms_norm")
+    def __call__(
+        self, streams: Streams, layer: jax.Array, step: Step, dense: Sequence[Dense], index: _Index
+    ) -> LayerInput:
+        small = [(one.matrices[...], index) for one in dense]
         values, x, products = step.operations.add_norm(
-            *(streams.values[:, 0], streams.update, self.norm.weights, dense, layer, step.tokens),
+            *(streams.values[:, 0], streams.update, self.norm.weights, small, layer, step.tokens),
             update_scale=self.share,
             dtype=self.dtype,
         )
-        return Reading(x, products, functools.partial(Streams, values[:, None]))
+        return LayerInput(x, products, functools.partial(Streams, values[:, None]))
 
 
 class HyperConnection(nnx.Module):
-    """Several streams, mixed and added to by gates that depend on the token."""
+    """Several residual streams. Gates that depend on the token weight each read and write."""
 
     def __init__(
         self,
@@ -68,7 +65,10 @@ class HyperConnection(nnx.Module):
         self.up = Linear(layers, width, config.rank, *storage)
         self.shares = Dense(layers, config.count, width) if writes else None
 
-    def __call__(self, streams: Streams, layer: jax.Array, step: Step, small: Small) -> Reading:
+    @jax.named_scope("hyper_connection")
+    def __call__(
+        self, streams: Streams, layer: jax.Array, step: Step, dense: Sequence[Dense], index: _Index
+    ) -> LayerInput:
         normalized = self.norm(streams.values, layer)
         count, flat = normalized.shape[1], normalized.reshape(len(normalized), -1)
         gates = self.up(jax.nn.silu(self.down(flat, layer, step) / count), layer, step)
@@ -79,21 +79,18 @@ class HyperConnection(nnx.Module):
             shares = 2 * jax.nn.sigmoid(self.shares(flat, layer) / count)
             return Streams(streams.values + shares[..., jnp.newaxis] * update.sum(0)[:, None])
 
-        return Reading(x, [one(x, index) for one, index in small], write)
-
-
-Residual = PreNorm | HyperConnection
+        return LayerInput(x, [one(x, index) for one in dense], write)
 
 
 def residual(
     config: ModelConfig, precision: Precision, layers: int, *, writes: bool = True
-) -> Residual:
+) -> PreNorm | HyperConnection:
     if config.streams is None:
         return PreNorm(config, layers, precision.dtype if writes else jnp.float32)
     return HyperConnection(config, config.streams, precision, layers, writes)
 
 
 def stream_norm(config: ModelConfig, layers: int) -> RMSNorm:
-    """Normalizes each stream by itself, with scales of its own."""
+    """An RMSNorm that normalizes each stream separately, with separate scales."""
     shape = (config.streams.count if config.streams else 1, config.hidden_size)
     return RMSNorm(layers, shape, config.norm_epsilon, config.norm_offset)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, with YaRN (Peng et al., 2023) for stretched contexts."""
+"""Rotary position embeddings (RoPE), with YaRN (Peng et al., 2023) for longer contexts."""
 
 import math
 from dataclasses import dataclass
@@ -21,15 +21,16 @@ class Yarn:
 @dataclass(frozen=True)
 class RotaryConfig:
     theta: float
-    size: int
-    """How many of a head's first values are turned."""
+    size: int  # how many of each head's leading dimensions are rotated
     yarn: Yarn | None = None
-    sections: tuple[int, ...] = ()
-    """For interleaved M-RoPE: how many planes follow time, rows and columns."""
+    sections: tuple[int, ...] = ()  # how many frequencies M-RoPE gives to time, rows and columns
 
 
-def rotation(config: RotaryConfig, places: jax.Array) -> jax.Array:
-    """Cosines and sines [2, tokens, 1, size / 2], for places [tokens] or [3, tokens]."""
+@jax.named_scope("rope")
+def rotation(
+    config: RotaryConfig,
+    places: jax.Array,  # [tokens] positions, or [3, tokens] for M-RoPE
+) -> jax.Array:  # [2, tokens, 1, size / 2] cosines and sines
     places = places[:, None] if places.ndim == 1 else places[_axis_of_plane(config)].T
     angles = places[:, None].astype(jnp.float32) * _frequencies(config)
     amplitude = config.yarn.amplitude if config.yarn else 1.0
@@ -37,7 +38,7 @@ def rotation(config: RotaryConfig, places: jax.Array) -> jax.Array:
 
 
 def _axis_of_plane(config: RotaryConfig) -> np.ndarray:
-    """The axes take turns, until rows and columns have had their share."""
+    """Frequencies cycle through time, row and column. Those past a section's end use time."""
     turn, axis = np.divmod(np.arange(config.size // 2), 3)
     return np.where(turn < np.array(config.sections)[axis], axis, 0)
 
@@ -49,10 +50,10 @@ def _frequencies(config: RotaryConfig) -> np.ndarray:
         return np.asarray(frequencies, np.float32)
 
     def plane_with(turns: float) -> float:
-        """The plane that turns this many times over the original context."""
+        """The index of the frequency that makes this many turns over the original context."""
         return config.size / 2 * math.log(yarn.original_context / (math.tau * turns), config.theta)
 
-    # Fast planes keep their speed, slow ones are slowed by the whole factor, and a ramp joins them.
+    # High frequencies are kept, low ones are divided by the factor, and a ramp joins the two.
     first, last = plane_with(yarn.beta_fast), plane_with(yarn.beta_slow)
     if yarn.truncate:
         first, last = math.floor(first), math.ceil(last)

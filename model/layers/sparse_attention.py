@@ -1,6 +1,6 @@
-"""Indexed attention: each token attends only to the groups of tokens that a small scorer picks.
+"""Sparse attention: each token attends only to the groups of tokens that a small indexer picks.
 
-While the past fits in the budget, every group is picked, and the ordinary kernel runs.
+While the context fits in the budget, every group is picked, so the dense kernel runs instead.
 """
 
 import jax
@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
-from callwright.kernels_pallas.common.precision import precision_for
 from callwright.kernels_pallas.common.tile_loop import map_tiles
 from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.gated_attention.reference import rotate
@@ -16,9 +15,8 @@ from callwright.kernels_pallas.paged_attention import KVPages, from_cache
 from callwright.kernels_pallas.paged_attention.writing import page_of, write_tokens
 from callwright.model.batch import Step
 from callwright.model.cache.state import Cache, IndexPages
-from callwright.model.checkpoint.quantize import Precision
-from callwright.model.config import IndexerConfig, ModelConfig
-from callwright.model.layers.linear import Linear
+from callwright.model.config import IndexerConfig, ModelConfig, Precision
+from callwright.model.layers.linear import Linear, einsum
 from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.layers.rope import rotation
 
@@ -35,14 +33,19 @@ class Indexer(nnx.Module):
         self.query_norm = RMSNorm(layers, size, model.norm_epsilon, model.norm_offset)
         self.key_norm = RMSNorm(layers, size, model.norm_epsilon, model.norm_offset)
 
+    @jax.named_scope("sparse_attention")
     def attend(
-        self, x: jax.Array, queries: jax.Array, cache: Cache, layer: jax.Array, step: Step
-    ) -> tuple[jax.Array, Cache]:
-        """Like the attention kernel, for a step whose keys and values are in the cache."""
+        self,
+        x: jax.Array,  # [rows, hidden]
+        queries: jax.Array,  # [rows, heads, head size]
+        cache: Cache,  # already holds this step's keys and values
+        layer: jax.Array,
+        step: Step,
+    ) -> tuple[jax.Array, Cache]:  # [rows, heads, head size]
         assert cache.indexer is not None
         config, layout = self.config, step.layout
         heads = self.query_key(x, layer, step).reshape(len(x), -1, config.head_size)
-        index = self._remember(heads[:, -1], cache.indexer, layer, step)
+        index = self._cache_keys(heads[:, -1], cache.indexer, layer, step)
         probes = rotate(self.query_norm(heads[:, :-1], layer), step.rotation)
 
         def to_all() -> jax.Array:
@@ -66,7 +69,7 @@ class Indexer(nnx.Module):
         is_within_budget = layout.positions.max() < config.budget
         return lax.cond(is_within_budget, to_all, to_chosen), cache._replace(indexer=index)
 
-    def _remember(
+    def _cache_keys(
         self, keys: jax.Array, index: IndexPages, layer: jax.Array, step: Step
     ) -> IndexPages:
         """Store each token's key, and the pooled key of each group that a token completes."""
@@ -83,27 +86,23 @@ class Indexer(nnx.Module):
 
     def _choose(
         self,
-        probes: jax.Array,
-        ends: jax.Array,
-        table: jax.Array,
-        keys: jax.Array,
+        probes: jax.Array,  # [tiles, tokens, indexer heads, head size]
+        ends: jax.Array,  # [tiles, tokens] each token's position, plus one
+        table: jax.Array,  # [tiles, pages]
+        keys: jax.Array,  # [layers, pages, groups in a page, head size]
         layer: jax.Array,
-    ) -> jax.Array:
-        """[tiles, tokens, chosen]: the best whole groups before each end, or -1 for none."""
+    ) -> jax.Array:  # [tiles, tokens, chosen] the top-scoring complete groups, or -1 for none
         group_size, per_page = self.config.group_size, keys.shape[2]
         chosen = self.config.budget // group_size
         block_pages = -(-_BUDGETS_PER_BLOCK * chosen // per_page)
         block_size, whole_groups = block_pages * per_page, ends[..., None] // group_size
+        scores_shape = (*ends.shape, block_size)
 
-        def add_block(
-            block: jax.Array, best: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
+        def add_block(block: jax.Array, best: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             pages = table.at[:, block * block_pages + jnp.arange(block_pages)].get(mode="clip")
             block_keys = keys[layer, pages].reshape(len(table), block_size, -1)
-            scores = _product("nthd,ngd->nthg", probes.astype(keys.dtype), block_keys)
-            groups = jnp.broadcast_to(
-                block * block_size + jnp.arange(block_size), (*ends.shape, block_size)
-            )
+            scores = einsum("nthd,ngd->nthg", probes.astype(keys.dtype), block_keys)
+            groups = jnp.broadcast_to(block * block_size + jnp.arange(block_size), scores_shape)
             scores = jnp.where(groups < whole_groups, jax.nn.relu(scores).sum(2), -jnp.inf)
             scores, places = lax.top_k(jnp.concatenate([best[0], scores], -1), chosen)
             return scores, jnp.take_along_axis(jnp.concatenate([best[1], groups], -1), places, -1)
@@ -114,19 +113,18 @@ class Indexer(nnx.Module):
 
     def _gather_and_attend(
         self,
-        queries: jax.Array,
-        groups: jax.Array,
-        ends: jax.Array,
-        table: jax.Array,
+        queries: jax.Array,  # [tiles, tokens, heads, head size]
+        groups: jax.Array,  # [tiles, tokens, chosen]
+        ends: jax.Array,  # [tiles, tokens]
+        table: jax.Array,  # [tiles, pages]
         cache: KVPages,
         layer: jax.Array,
     ) -> jax.Array:
-        """The group that is still filling is always seen."""
+        """Attend to the chosen groups, and always to the last group, which is incomplete."""
         group_size, page_size = self.config.group_size, cache.keys.shape[2]
         groups = jnp.concatenate([groups, ends[..., None] // group_size], -1)
-        positions = (groups[..., None] * group_size + jnp.arange(group_size)).reshape(
-            *ends.shape, -1
-        )
+        positions = groups[..., None] * group_size + jnp.arange(group_size)
+        positions = positions.reshape(*ends.shape, -1)
         is_seen = (positions >= 0) & (positions < ends[..., None])
         positions = jnp.where(is_seen, positions, 0)
         pages = table[jnp.arange(len(table))[:, None, None], positions // page_size]
@@ -136,15 +134,7 @@ class Indexer(nnx.Module):
             for rows in (part[layer, pages, positions % page_size] for part in cache)
         )
         grouped = queries.reshape(*ends.shape, by_head[0], -1, by_head[1])
-        scores = _product("nthqd,ntkhd->nthqk", grouped, keys) * self.model.attention_scale
-        odds = jax.nn.softmax(scores, where=is_seen[:, :, None, None]).astype(values.dtype)
-        return (
-            _product("nthqk,ntkhd->nthqd", odds, values)
-            .reshape(queries.shape)
-            .astype(queries.dtype)
-        )
-
-
-def _product(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    precision = precision_for(left.dtype)
-    return jnp.einsum(pattern, left, right, precision=precision, preferred_element_type=jnp.float32)
+        scores = einsum("nthqd,ntkhd->nthqk", grouped, keys) * self.model.attention_scale
+        weights = jax.nn.softmax(scores, where=is_seen[:, :, None, None]).astype(values.dtype)
+        mixed = einsum("nthqk,ntkhd->nthqd", weights, values)
+        return mixed.reshape(queries.shape).astype(queries.dtype)

@@ -1,4 +1,4 @@
-"""The vision tower: from an image's patches to features that stand in for tokens."""
+"""The vision tower: a ViT that turns an image's patches into embeddings for the decoder."""
 
 import math
 from typing import NamedTuple
@@ -10,10 +10,9 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.common.precision import precision_for
 from callwright.kernels_pallas.gated_attention.reference import rotate
 from callwright.model.config import VisionConfig
-from callwright.model.layers.rms_norm import Dense
+from callwright.model.layers.linear import Dense, einsum
 from callwright.model.layers.rope import RotaryConfig, rotation
 from callwright.model.sharding.parameters import parameter
 
@@ -22,7 +21,7 @@ _QUERIES_AT_ONCE = 256
 
 
 class Patches(NamedTuple):
-    """Those of one token are adjacent. Padding follows the image's own."""
+    """The patches of one token are adjacent, and padding comes after the image's patches."""
 
     pixels: jax.Array | np.ndarray  # [patches, colours, patch size ** 2], normalized
     places: jax.Array | np.ndarray  # [patches, 2] row and column
@@ -30,7 +29,7 @@ class Patches(NamedTuple):
 
 
 def cut_patches(pixels: np.ndarray, config: VisionConfig, token_count: int) -> Patches:
-    """From [height, width, colours], whose sides are whole tokens, padded to so many tokens."""
+    """Cut [height, width, colours] into patches, and pad them to `token_count` tokens."""
     size, merge = config.patch_size, config.merge_size
     rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
 
@@ -52,7 +51,8 @@ class LayerNorm(nnx.Module):
         self.scale = parameter(layers, size)
         self.bias = parameter(layers, size)
 
-    def __call__(self, x: jax.Array, layer: jax.Array | int) -> jax.Array:
+    @jax.named_scope("layer_norm")
+    def __call__(self, x: jax.Array, layer: jax.Array | int) -> jax.Array:  # [patches, size]
         x -= x.mean(-1, keepdims=True)
         x *= lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6)
         return x * self.scale[...][layer] + self.bias[...][layer]
@@ -62,26 +62,21 @@ class Merger(nnx.Module):
     """Joins a token's patches, and projects them to the decoder's width."""
 
     def __init__(
-        self,
-        config: VisionConfig,
-        layers: int,
-        outputs: int,
-        dtype: DTypeLike,
-        *,
-        norms_joined: bool,
+        self, config: VisionConfig, layers: int, outputs: int, dtype: DTypeLike, norms_joined: bool
     ) -> None:
         self.width = width = config.hidden_size * config.merge_size**2
         self.norm = LayerNorm(layers, width if norms_joined else config.hidden_size)
         self.up = Dense(layers, width, width, dtype, bias=True)
         self.down = Dense(layers, outputs, width, dtype, bias=True)
 
-    def __call__(self, x: jax.Array, layer: int) -> jax.Array:
+    @jax.named_scope("patch_merger")
+    def __call__(self, x: jax.Array, layer: int) -> jax.Array:  # [patches, in] -> [tokens, out]
         x = self.norm(x.reshape(-1, self.norm.scale.shape[1]), layer).reshape(-1, self.width)
         return self.down(jax.nn.gelu(self.up(x, layer), approximate=False), layer)
 
 
 class VisionTower(nnx.Module):
-    """Never quantized: it is a hundredth of the model, and runs once for an image."""
+    """It is never quantized, since it is about 1% of the model and runs once for an image."""
 
     def __init__(self, config: VisionConfig, outputs: int, dtype: DTypeLike) -> None:
         layers, hidden = config.layer_count, config.hidden_size
@@ -90,7 +85,7 @@ class VisionTower(nnx.Module):
         self.embedding = Dense(1, hidden, patch_inputs, dtype, bias=True)
         self.positions = parameter(1, config.position_count, hidden)
         self.attention_norm, self.mlp_norm = LayerNorm(layers, hidden), LayerNorm(layers, hidden)
-        self.mixed = Dense(layers, 3 * hidden, hidden, dtype, bias=True)
+        self.qkv = Dense(layers, 3 * hidden, hidden, dtype, bias=True)
         self.output = Dense(layers, hidden, hidden, dtype, bias=True)
         self.up = Dense(layers, config.mlp_width, hidden, dtype, bias=True)
         self.down = Dense(layers, hidden, config.mlp_width, dtype, bias=True)
@@ -100,8 +95,8 @@ class VisionTower(nnx.Module):
             Merger(config, deep, outputs, dtype, norms_joined=True) if deep else None
         )
 
-    def __call__(self, patches: Patches) -> jax.Array:
-        """[1 + deep layers, tokens, the decoder's hidden size]."""
+    @jax.named_scope("vision_tower")
+    def __call__(self, patches: Patches) -> jax.Array:  # [1 + deep layers, tokens, outputs]
         config, (pixels, places, grid) = self.config, map(jnp.asarray, patches)
         # A still image is a video whose frames are all the same.
         frames = jnp.repeat(pixels[:, :, None], config.frames_per_patch, axis=2)
@@ -110,9 +105,7 @@ class VisionTower(nnx.Module):
         turns = jnp.concatenate([rotation(half, axis) for axis in places.T], axis=-1)
         is_real = jnp.arange(len(x)) < grid.prod()
 
-        def run_layer(
-            layer: jax.Array, carry: tuple[jax.Array, jax.Array]
-        ) -> tuple[jax.Array, jax.Array]:
+        def run_layer(layer: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             x, tapped = carry
             x += self._attend(self.attention_norm(x, layer), turns, is_real, layer)
             x += self.down(jax.nn.gelu(self.up(self.mlp_norm(x, layer), layer)), layer)
@@ -127,7 +120,7 @@ class VisionTower(nnx.Module):
         return jnp.stack(features).astype(self.dtype)
 
     def _positions(self, places: jax.Array, grid: jax.Array) -> jax.Array:
-        """The learned square of positions, stretched over the image and read bilinearly."""
+        """Interpolate the learned square grid of position embeddings to the image's size."""
         side = math.isqrt(self.config.position_count)
         table = self.positions[...].reshape(side, side, -1)
         exact = places * (side - 1) / jnp.maximum(grid - 1, 1)
@@ -141,24 +134,14 @@ class VisionTower(nnx.Module):
     def _attend(
         self, x: jax.Array, turns: jax.Array, is_real: jax.Array, layer: jax.Array
     ) -> jax.Array:
-        queries, keys, values = (
-            self.mixed(x, layer).reshape(len(x), 3, self.config.heads, -1).swapaxes(0, 1)
-        )
-        queries, keys, values = (
-            one.astype(self.dtype) for one in (rotate(queries, turns), rotate(keys, turns), values)
-        )
-
-        def product(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
-            precision = precision_for(self.dtype)
-            return jnp.einsum(
-                pattern, left, right, precision=precision, preferred_element_type=jnp.float32
-            )
+        qkv = self.qkv(x, layer).reshape(len(x), 3, self.config.heads, -1).swapaxes(0, 1)
+        queries, keys = (rotate(one, turns).astype(self.dtype) for one in qkv[:2])
+        values = qkv[2].astype(self.dtype)
 
         def attend(query: jax.Array) -> jax.Array:
-            scores = product("hd,khd->hk", query, keys) * query.shape[-1] ** -0.5
-            return product(
-                "hk,khd->hd", jax.nn.softmax(scores, where=is_real).astype(self.dtype), values
-            )
+            scores = einsum("hd,khd->hk", query, keys) * query.shape[-1] ** -0.5
+            weights = jax.nn.softmax(scores, where=is_real).astype(self.dtype)
+            return einsum("hk,khd->hd", weights, values)
 
         mixed = lax.map(attend, queries, batch_size=min(_QUERIES_AT_ONCE, len(x)))
         return self.output(mixed.reshape(x.shape), layer)

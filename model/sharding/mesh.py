@@ -1,4 +1,4 @@
-"""Chooses a mesh that divides the model."""
+"""Chooses the sizes of tensor and expert parallelism for a model and its devices."""
 
 from callwright.model.config import ModelConfig
 from callwright.model.errors import MeshError
@@ -13,9 +13,9 @@ def choose_partition(
     expert: int | None = None,
     use_all: bool = False,
 ) -> Partition:
-    """By default as many devices as can be used, with as many of them as can be splitting heads.
+    """By default, use as many devices as possible, with the most tensor parallelism that fits.
 
-    If one size is given, the other is 1, or with `use_all` whatever takes in every device.
+    If only one size is given, the other is 1. With `use_all`, it takes the remaining devices.
     """
     counts = [device_count] if use_all else range(device_count, 0, -1)
     candidates = (Partition(n // t, t) for n in counts for t in range(n, 0, -1) if n % t == 0)

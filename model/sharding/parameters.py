@@ -1,4 +1,7 @@
-"""A model's arrays. Each is described, with a `Split` for every axis, before it is allocated."""
+"""A model's weights, as a pytree that is replaced and never changed in place.
+
+Each array is described, with a `Split` for every axis, before it is allocated.
+"""
 
 import functools
 import math
@@ -18,37 +21,32 @@ _Node = TypeVar("_Node")
 
 
 def parameter(*axes: int | Split, dtype: DTypeLike = jnp.float32) -> Parameter:
-    """Until it is loaded, its value is the shape of one device's part."""
+    """Until the parameter is loaded, its value is only the shape of one device's shard."""
     splits = tuple(map(Split.of, axes))
     return nnx.Param(jax.ShapeDtypeStruct([one.local for one in splits], dtype), splits=splits)
 
 
-def splits_of(parameter: Parameter) -> tuple[Split, ...]:
-    splits: tuple[Split, ...] = parameter.splits
-    return splits
-
-
 def whole_shape(parameter: Parameter) -> tuple[int, ...]:
-    return tuple(one.size for one in splits_of(parameter))
+    return tuple(one.size for one in parameter.splits)
 
 
 def local_part(parameter: Parameter) -> Any:
     """The shape and dtype of what one device holds."""
-    shape = [one.local for one in splits_of(parameter)]
+    shape = [one.local for one in parameter.splits]
     return jax.ShapeDtypeStruct(shape, parameter.get_value().dtype)
 
 
 def partition_spec(parameter: Parameter) -> PartitionSpec:
-    return PartitionSpec(*(one.mesh_axes or None for one in splits_of(parameter)))
+    return PartitionSpec(*(one.mesh_axes or None for one in parameter.splits))
 
 
 def parts_together(parameter: Parameter) -> tuple[int, ...]:
-    """The shape of the loaded array: all parts side by side, with their padding and overlaps."""
-    return tuple(one.held.size for one in splits_of(parameter))
+    """The shape of the loaded array: all shards side by side, with their padding and overlaps."""
+    return tuple(one.held.size for one in parameter.splits)
 
 
 def parameters_of(module: nnx.Module) -> dict[str, Parameter]:
-    """By path, in the order of `jax.tree.leaves`."""
+    """Every parameter by its attribute path, in the order of `jax.tree.leaves`."""
     return find_nodes(module, nnx.Param)
 
 
@@ -60,10 +58,7 @@ def find_nodes(module: nnx.Module, kind: type[_Node]) -> dict[str, _Node]:
 
 
 def replace_nodes(module: _Node, pairs: Iterable[tuple[Any, Any]]) -> _Node:
-    """A copy of the module in which each (old, new) submodule or parameter is replaced.
-
-    A model is never changed in place. The copy shares every array that was not replaced.
-    """
+    """Copy the module, replacing each (old, new) submodule or parameter. Arrays are shared."""
     new = {id(old): one for old, one in pairs}
     copy: _Node = jax.tree.map(
         lambda node: new.get(id(node), node), module, is_leaf=lambda node: id(node) in new

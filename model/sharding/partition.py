@@ -1,7 +1,7 @@
-"""Which part of each array a device holds.
+"""How each array is sharded. A shard is called a part here.
 
 The whole forward pass runs under one `shard_map`. Each device runs a narrower model, with its own
-heads, experts and words, and the devices add up their results twice a layer.
+heads, experts and vocabulary. Each layer has two all-reduces, after the mixer and the MLP.
 """
 
 import functools
@@ -26,11 +26,11 @@ MESH_AXES = ("expert", "tensor")
 LOGICAL_AXES: dict[LogicalAxis, tuple[str, ...]] = {
     "heads": ("tensor",),
     "experts": ("expert", "tensor"),
-    "expert_width": ("tensor",),  # only where whole experts cannot be dealt over that axis
+    "expert_width": ("tensor",),  # only if the experts do not divide among all devices
     "width": ("expert", "tensor"),
     "vocabulary": ("expert", "tensor"),
 }
-"""The mesh axes that cut each kind of axis. Every other axis is whole on every device."""
+"""The mesh axes that shard each logical axis. Every other axis is replicated."""
 
 _PADDING = -1
 
@@ -63,44 +63,43 @@ class Split:
         return int(self.held.shape[1])
 
     def own_part(self) -> jax.Array | int:
-        """Inside a step, the part that this device holds."""
+        """The index of this device's part. Call it only under `shard_map`."""
         return lax.axis_index(self.mesh_axes) if self.mesh_axes else 0
 
     def times(self, count: int) -> "Split":
-        """Each entry becomes this many."""
+        """Expand each entry into `count` adjacent entries, such as a head into its dimensions."""
         spread = self.held[..., None] * count + np.arange(count)
         held = np.maximum(spread, _PADDING).reshape(len(self.held), -1)
         return Split(self.size * count, held, self.mesh_axes)
 
     def then(self, other: "Split") -> "Split":
-        """The two axes end to end."""
+        """Concatenate the two axes."""
         later = np.where(other.held == _PADDING, _PADDING, other.held + self.size)
         return Split(self.size + other.size, np.hstack([self.held, later]), self.mesh_axes)
 
     @property
     def bands(self) -> "Split":
-        """The bands of 128 that cover each part.
+        """The bands that cover each part. A band is 128 adjacent entries of the axis.
 
         A matrix is stored in whole bands, so no scale block or packed byte is ever cut.
         """
         return self._cover[0]
 
-    def into_bands(self, x: jax.Array) -> jax.Array:
-        """Inside a step, place [..., local] where this device's bands have those entries."""
+    def into_bands(self, x: jax.Array) -> jax.Array:  # [..., local] -> [..., bands * 128]
         width, places = self.bands.local * ALIGNMENT, self._cover[1]
         if places is None:
             return pad_axis(x, -1, width)
         spread = jnp.zeros((*x.shape[:-1], width), x.dtype)
         return spread.at[..., jnp.asarray(places)[self.own_part()]].set(x, unique_indices=True)
 
-    def out_of_bands(self, x: jax.Array) -> jax.Array:
+    def out_of_bands(self, x: jax.Array) -> jax.Array:  # [..., bands * 128] -> [..., local]
         if (places := self._cover[1]) is None:
             return x[..., : self.local]
         return x[..., jnp.asarray(places)[self.own_part()]]
 
     @functools.cached_property
     def _cover(self) -> tuple["Split", np.ndarray | None]:
-        """The bands, and where in them each part's entries lie; None if they simply come first."""
+        """The bands, and each entry's offset in them. Offsets of 0, 1, 2... are given as None."""
         position = np.arange(self.local)
         is_padding = self.held == _PADDING
         band = np.where(is_padding, _PADDING - position // ALIGNMENT, self.held // ALIGNMENT)
@@ -113,7 +112,7 @@ class Split:
 
     @functools.cached_property
     def runs(self) -> list[list[tuple[int, range]]]:
-        """For each part, its stretches of adjacent entries, as (place in the part, entries)."""
+        """Each part's runs of adjacent entries, as (offset in the part, entries)."""
 
         def of_part(held: np.ndarray) -> Iterator[tuple[int, range]]:
             breaks = np.flatnonzero((np.diff(held) != 1) | (held[:-1] == _PADDING)) + 1
@@ -145,29 +144,30 @@ class Partition:
         return tuple(name for name in LOGICAL_AXES[axis] if getattr(self, name) > 1)
 
     def heads(self, count: int) -> Split:
-        """Where there are fewer heads than parts, neighbours hold copies of one."""
-        return self._dealt(count, self.mesh_axes("heads"))
+        """If there are fewer heads than devices, neighbouring devices replicate a head."""
+        return self._even(count, self.mesh_axes("heads"))
 
     def experts(self, count: int, width: int) -> tuple[Split, Split]:
-        """The experts, and each one's width."""
+        """Shard the axis of experts, and the axis of each expert's width."""
         across = self.mesh_axes("expert_width") if count % self.device_count else ()
         among = tuple(name for name in self.mesh_axes("experts") if name not in across)
-        return self._dealt(count, among), self._banded(width, across)
+        return self._even(count, among), self._banded(width, across)
 
     def bands(self, axis: LogicalAxis, size: int) -> Split:
-        """An axis that any mesh can divide, because it is padded with zeros."""
+        """Shard an axis in whole bands, padding it with zeros so that any mesh divides it."""
         return self._banded(size, self.mesh_axes(axis))
 
-    def total(self, partial: jax.Array, axis: LogicalAxis) -> jax.Array:
-        """Inside a step, finish a sum over this axis."""
+    @jax.named_scope("all_reduce")
+    def all_reduce(self, partial: jax.Array, axis: LogicalAxis) -> jax.Array:
         names = self.mesh_axes(axis)
         return lax.psum(partial, names) if names else partial
 
-    def total_of_parts(self, parts: jax.Array, axis: LogicalAxis) -> jax.Array:
-        """Likewise for [parts, ...], which are added up first if they must leave the device."""
-        return self.total(parts.sum(0, keepdims=True), axis) if self.mesh_axes(axis) else parts
+    def all_reduce_parts(self, parts: jax.Array, axis: LogicalAxis) -> jax.Array:
+        """All-reduce split-K partial sums [parts, ...]. On one device they stay unsummed."""
+        is_sharded = bool(self.mesh_axes(axis))
+        return self.all_reduce(parts.sum(0, keepdims=True), axis) if is_sharded else parts
 
-    def _dealt(self, count: int, names: tuple[str, ...]) -> Split:
+    def _even(self, count: int, names: tuple[str, ...]) -> Split:
         parts = self._parts(names)
         firsts = np.arange(parts)[:, None] * count // parts
         return Split(count, firsts + np.arange(max(1, count // parts)), names)

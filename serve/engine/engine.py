@@ -57,8 +57,8 @@ class Engine:
         self.limits = limits = self.deployment.limits
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
         runner = ModelRunner(self.deployment, tables)
-        shard, encoder = self.deployment.shard, self.deployment.encoder
-        vocabulary = config.vocabulary_size, shard.programs.logits_width, shard.logits_placement
+        worker, encoder = self.deployment.worker, self.deployment.encoder
+        vocabulary = config.vocabulary_size, worker.programs.logits_width, worker.logits_placement
         programs = SamplerPrograms(limits.max_batch, *vocabulary, self.end_tokens, processors)
         slots = SlotSampler(programs, known_tokens)
         # Every shape is dispatched before any is sampled, so that running overlaps with tracing.

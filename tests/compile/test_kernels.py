@@ -12,7 +12,7 @@ from benchmarks.programs import integers
 from benchmarks.shapes import QWEN36_35B
 from callwright.kernels_pallas.common.weight import WeightFormat, round_up
 from callwright.kernels_pallas.registry import with_options
-from callwright.model.checkpoint.quantize import Precision
+from callwright.model.config import Precision
 
 FORMATS = {
     "float32": (WeightFormat(), jnp.float32),

@@ -15,7 +15,7 @@ from callwright.serve.engine.runner.deployment import abstract_model
 from callwright.serve.prompts import PromptBuilder
 from tests.checkpoints import random_tokens, reference_model, write_checkpoint
 from tests.engines import start_engine
-from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twins
+from tests.model.quantized_checkpoints import FORMATS, SQUARE, is_projection, quantized_twins
 from tests.model.stepping import load
 from tests.serve.families import checks
 from tests.serve.families.mtp import add_head, check_drafts

@@ -13,7 +13,7 @@ from callwright.model.cache.layout import empty_cache
 from callwright.model.checkpoint.describe import describe_model
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.load import load_model
-from callwright.model.checkpoint.quantize import Precision
+from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.sharding.partition import ONE_DEVICE
 

@@ -1,1 +1,1 @@
-"""The file formats that weights come in."""
+"""Checkpoint formats. Each yields named tensors, and has a row in `FORMATS` in load.py."""

@@ -1,31 +1,26 @@
-"""The tensors in safetensors files, read only when and as far as they are needed."""
+"""The safetensors format. A tensor is read from its file only when it is needed."""
 
 import json
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ml_dtypes
 import numpy as np
 import safetensors
 
+from callwright.model.checkpoint.formats.base import FloatTensor
 from callwright.model.errors import CheckpointError
 
-FLOAT_TYPES: dict[str, Any] = {
-    "BF16": ml_dtypes.bfloat16,
-    "F16": np.float16,
-    "F32": np.float32,
-    "F64": np.float64,
-}
-_TYPES = FLOAT_TYPES | {
-    "F8_E4M3": ml_dtypes.float8_e4m3fn,
-    "I8": np.int8,
-    "I32": np.int32,
-    "I64": np.int64,
-}
+if TYPE_CHECKING:
+    from callwright.model.checkpoint.files import Checkpoint
+
+FLOAT_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
+_INTEGER_TYPES = {"I8": "int8", "I32": "int32", "I64": "int64"}
+_TYPES: dict[str, Any] = {**FLOAT_TYPES, "F8_E4M3": ml_dtypes.float8_e4m3fn, **_INTEGER_TYPES}
 _COPIED_AT_ONCE = 1 << 24
 
 
@@ -50,8 +45,12 @@ class Tensor:
                 f"{' or '.join(type_names)}"
             )
 
+    def as_floats(self, **options: bool) -> FloatTensor:
+        self.require(*FLOAT_TYPES)
+        return FloatTensor(self.shape, self.read, **options)
+
     def read(self, index: tuple[int, ...] = ()) -> np.ndarray:
-        """The entry at an index of the first axes. Unlike a mapping, it leaves no pages behind."""
+        """Read `tensor[index]`. Unlike mmap, this leaves no pages resident in the process."""
         shape = self.shape[len(index) :]
         place = int(np.ravel_multi_index(index, self.shape[: len(index)])) if index else 0
         size = math.prod(shape) * self.dtype.itemsize
@@ -59,15 +58,25 @@ class Tensor:
         return data.view(self.dtype).reshape(shape)
 
     def mapped(self) -> np.ndarray:
-        """For a table, of which a few scattered rows are wanted at a time."""
+        """Memory-map the tensor. This suits a table of which only a few rows are read."""
         with self.path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         memory.madvise(mmap.MADV_RANDOM)  # or each row would bring in its neighbours
         return np.ndarray(self.shape, self.dtype, memory, self.offset)
 
 
-def tensors_in(path: Path) -> dict[str, Tensor]:
-    """safetensors checks the file, but does not tell where a tensor lies, nor read fp8 to NumPy."""
+def recognizes(checkpoint: "Checkpoint") -> bool:
+    return True  # this is the default format, and `Checkpoint` names any file that is missing
+
+
+def named_tensors(
+    checkpoint: "Checkpoint", is_wanted: Callable[[str], bool]
+) -> Iterator[tuple[str, FloatTensor]]:
+    return ((name, one.as_floats()) for name, one in checkpoint.tensors.items() if is_wanted(name))
+
+
+def tensors_in(path: Path) -> Iterator[Tensor]:
+    """In file order. The library validates the file, but gives no offsets and no fp8 in NumPy."""
     try:
         with safetensors.safe_open(path, framework="numpy"), path.open("rb") as file:
             entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -75,23 +84,17 @@ def tensors_in(path: Path) -> dict[str, Tensor]:
     except (OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"the weight file {path} is truncated or corrupt: {error}") from error
     entries.pop("__metadata__", None)
-    return {
-        name: Tensor(name, entry["dtype"], tuple(entry["shape"]), path, start + first, end - first)
-        for name, entry in entries.items()
-        for first, end in [entry["data_offsets"]]
-    }
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        first, end = entry["data_offsets"]
+        yield Tensor(name, entry["dtype"], tuple(entry["shape"]), path, start + first, end - first)
 
 
 def copy_tensors(tensors: Sequence[Tensor], path: Path) -> None:
     """Write a safetensors file, never holding a whole tensor in memory."""
     entries, end = {}, 0
-    for tensor in tensors:
-        span = [end, end := end + tensor.byte_count]
-        entries[tensor.name] = {
-            "dtype": tensor.type_name,
-            "shape": tensor.shape,
-            "data_offsets": span,
-        }
+    for one in tensors:
+        span = [end, end := end + one.byte_count]
+        entries[one.name] = {"dtype": one.type_name, "shape": one.shape, "data_offsets": span}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as target:

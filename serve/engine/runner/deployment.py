@@ -1,4 +1,4 @@
-"""Puts a model on its devices. Every host does this, and they must come to the same result."""
+"""Loads a model onto its devices. Every host does this, and all must make the same choices."""
 
 import dataclasses
 import logging
@@ -13,8 +13,8 @@ from callwright.model.checkpoint.describe import describe_model
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.formats.orbax.manifest import Manifest
 from callwright.model.checkpoint.load import load_model
-from callwright.model.checkpoint.quantize import Precision
 from callwright.model.checkpoint.random_weights import with_random_weights
+from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.sharding.mesh import choose_partition
 from callwright.model.sharding.parameters import bytes_per_device
@@ -43,7 +43,7 @@ class Deployment:
     model: Transformer
     kernels: Kernels
     limits: EngineLimits
-    shard: Worker
+    worker: Worker
     encoder: ImageEncoder | None
 
 
@@ -55,7 +55,7 @@ def abstract_model(
     *,
     use_all: bool = False,
 ) -> Transformer:
-    """The model of a config.json under these options, with no weights yet."""
+    """Build the model that config.json and the options describe, with shapes but no weights."""
     config = read_config(values)
     config = dataclasses.replace(config, vision=None) if options.text_only else config
     if options.speculate == "mtp":
@@ -77,7 +77,7 @@ def abstract_model(
 
 
 def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Transformer:
-    """Refuse all that can be refused before the weights are fetched."""
+    """Build the abstract model and check the options, before any weights are downloaded."""
     values = checkpoint.read_json("config.json")
     converted = checkpoint.manifest.id if checkpoint.manifest else None
     hosts.agree(options=options, config=values, conversion=converted)
@@ -99,7 +99,7 @@ def deploy(
     hosts: Hosts,
     image_format: ImageFormat | None = None,
 ) -> Deployment:
-    """`image_format` is for the first host, which alone runs the vision tower."""
+    """Load the weights and choose the kernels. Only the first host passes `image_format`."""
     partition, mesh = model.partition, model.partition.mesh(jax.devices())
     logger.info(
         "Using %d of %d devices (--tensor-parallel %d --expert-parallel %d), each with %.1f GiB",
@@ -126,8 +126,8 @@ def deploy(
 
 
 def follow(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> None:
-    """On every host but the first: repeat its calls on the model, until it stops."""
-    shard = deploy(checkpoint, describe(checkpoint, options, hosts), options, hosts).shard
+    """Run on every other host: repeat the first host's worker calls until that host stops."""
+    worker = deploy(checkpoint, describe(checkpoint, options, hosts), options, hosts).worker
     logger.info("Loaded, and stepping with the first host")
     for method, arguments in hosts.received():
-        getattr(shard, method)(*arguments)
+        getattr(worker, method)(*arguments)

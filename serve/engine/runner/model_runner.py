@@ -23,7 +23,7 @@ _SCORED_AT_ONCE = 64  # prompt tokens; each needs a row of logits
 class ModelRunner:
     def __init__(self, deployment: Deployment, ngram_tables: Sequence[NgramTable]) -> None:
         self._deployment, self._ngram_tables = deployment, ngram_tables
-        self._packer = deployment.shard.programs.packer
+        self._packer = deployment.worker.programs.packer
         self._page_counts = [0] * deployment.limits.max_batch  # in each slot's table on the device
 
     def warm_up(self, seq: SequenceState) -> Iterator[jax.Array]:
@@ -102,4 +102,4 @@ class ModelRunner:
 
     def _call(self, method: str, *arguments: Any) -> Any:
         self._deployment.hosts.send((method, arguments))
-        return getattr(self._deployment.shard, method)(*arguments)
+        return getattr(self._deployment.worker, method)(*arguments)

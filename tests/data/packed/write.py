@@ -10,7 +10,7 @@ import types
 import safetensors.torch
 import torch
 
-from tests.model.published import FOLDER, GROUP, MATRICES, SIDE, known_matrix
+from tests.model.quantized_checkpoints import FOLDER, GROUP, MATRICES, SIDE, known_matrix
 
 
 def linear_of(number, **options):

@@ -21,7 +21,7 @@ from callwright.model.sharding.parameters import parameters_of
 from callwright.serve.engine import EngineOptions
 from callwright.serve.engine.runner.deployment import abstract_model
 from tests.checkpoints import edit_json, random_tokens, write_checkpoint
-from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twins
+from tests.model.quantized_checkpoints import FORMATS, SQUARE, is_projection, quantized_twins
 from tests.model.stepping import load
 from tests.serve.conftest import TEMPLATE
 from tests.serve.converted.bucket import bucket_app

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from callwright.kernels_pallas.registry import kernels_for
-from callwright.model.checkpoint.quantize import Precision
+from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer
 from callwright.serve.engine.runner.limits import check_cache_dtype, check_weights_fit, plan_limits

@@ -1,4 +1,4 @@
-"""`callwright.json`, which makes a folder a converted checkpoint. It is written last."""
+"""`callwright.json`, which describes a converted checkpoint. It is written last."""
 
 import dataclasses
 import json
@@ -11,24 +11,17 @@ from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.model.errors import CheckpointError
 
 MANIFEST = "callwright.json"
-UNFINISHED = "callwright.unfinished"
-"""Stands in the output while it is written."""
-WEIGHTS = "weights"
 FORMAT_VERSION = 1
 
 _FILE_NAME = re.compile(r"(?!\.\.?$)[^/\\]+")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Manifest:
-    id: str
-    """Random, so that cached files of two conversions to one place never mix."""
-    formats: Mapping[str, Sequence[WeightFormat]]
-    """For each `Linear`, by its path in the model, the format of every layer."""
-    files: list[str]
-    """The config, tokenizer and template."""
-    tensor_files: list[str]
-    """Safetensors files of what stays off the device, as the source had it."""
+    id: str  # random, so that the cached files of two conversions to one path never mix
+    formats: Mapping[str, Sequence[WeightFormat]]  # each layer's format, by its `Linear`'s key
+    files: list[str]  # the config, tokenizer and template
+    tensor_files: list[str]  # safetensors files that hold the n-gram tables and the MTP head
 
     def encode(self) -> bytes:
         formats = {path: _encode_formats(kinds) for path, kinds in self.formats.items()}
@@ -61,14 +54,8 @@ def _encode_formats(formats: Sequence[WeightFormat]) -> list[dict[str, Any]]:
 
 
 def _decode_formats(entries: list[dict[str, Any]]) -> list[WeightFormat]:
-    by_layer = {
-        layer: WeightFormat(
-            entry["encoding"],
-            tuple(entry["block_shape"]),
-            entry["has_zero_points"],
-            entry["scale_dtype"],
-        )
-        for entry in entries
-        for layer in entry["layers"]
-    }
+    by_layer: dict[int, WeightFormat] = {}
+    for entry in entries:
+        rest = tuple(entry["block_shape"]), entry["has_zero_points"], entry["scale_dtype"]
+        by_layer |= dict.fromkeys(entry["layers"], WeightFormat(entry["encoding"], *rest))
     return [by_layer[layer] for layer in range(len(by_layer))]

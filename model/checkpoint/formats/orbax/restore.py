@@ -1,7 +1,7 @@
 """Reads a converted checkpoint onto any mesh.
 
-It goes through TensorStore, one layer down from Orbax. Orbax's own restore can cut an array only
-evenly, and devices here hold parts that are padded, overlapping or in several stretches.
+It uses TensorStore, which Orbax is built on. Orbax's own restore can only shard an array evenly,
+but the shards here may be padded, overlapping or not contiguous.
 """
 
 import itertools
@@ -11,8 +11,8 @@ import tensorstore
 from jax.sharding import Mesh
 from tqdm import tqdm
 
+from callwright.model.checkpoint.files import WEIGHTS
 from callwright.model.checkpoint.formats.orbax.keys import format_1_key
-from callwright.model.checkpoint.formats.orbax.manifest import WEIGHTS
 from callwright.model.checkpoint.storage import Store
 from callwright.model.checkpoint.weight_loader import WeightLoader
 from callwright.model.errors import CheckpointError
@@ -29,7 +29,7 @@ def restore(store: Store, model: Transformer, mesh: Mesh) -> Transformer:
         spec = {"kvstore": database | {"path": path}, "fill_missing_data_reads": False}
         return tensorstore.open({"driver": "zarr3", **spec}, read=True, context=context).result()
 
-    filling = WeightLoader(parameters.values(), mesh)
+    loader = WeightLoader(parameters.values(), mesh)
     total = sum(math.prod(whole_shape(one)) for one in parameters.values())
     progress = tqdm(total=total, desc="Restoring weights", unit="", unit_scale=True)
     with progress, store.reporting("restore the weights in"):
@@ -43,8 +43,8 @@ def restore(store: Store, model: Transformer, mesh: Mesh) -> Transformer:
                         f"{name} has the shape {piece.shape}, but config.json implies "
                         f"{(layers, *rest)}"
                     )
-                filling.write(parameter, piece, (first, *[0] * len(rest)))
+                loader.write(parameter, piece, (first, *[0] * len(rest)))
                 progress.update(piece.size)
                 if (first := first + length) == layers:
                     break
-    return filling.finish(model)
+    return loader.finish(model)

@@ -1,4 +1,4 @@
-"""Writes a converted checkpoint, so that an interruption leaves nothing that looks whole."""
+"""Writes a converted checkpoint, such that an interrupted write never looks complete."""
 
 import contextlib
 import json
@@ -13,14 +13,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from callwright.model.checkpoint.files import INDEX, SMALL_FILES, Checkpoint
+from callwright.model.checkpoint.files import INDEX, SMALL_FILES, UNFINISHED, WEIGHTS, Checkpoint
 from callwright.model.checkpoint.formats.orbax.keys import format_1_key
-from callwright.model.checkpoint.formats.orbax.manifest import (
-    MANIFEST,
-    UNFINISHED,
-    WEIGHTS,
-    Manifest,
-)
+from callwright.model.checkpoint.formats.orbax.manifest import MANIFEST, Manifest
 from callwright.model.checkpoint.formats.safetensors import Tensor, copy_tensors
 from callwright.model.checkpoint.load import load_model
 from callwright.model.checkpoint.matching import stays_on_host
@@ -31,7 +26,7 @@ from callwright.model.layers.linear import linears_of
 from callwright.model.sharding.parameters import parameters_of
 from callwright.model.transformer import Transformer
 
-_CHUNK_BYTES = 1 << 22  # the least that a host must read to get at its part
+_CHUNK_BYTES = 1 << 22  # the smallest unit that a host can read
 _PIECE_BYTES = 1 << 26
 _FILE_BYTES = 1 << 28
 _TENSOR_FILES = "host-tensors-"
@@ -42,7 +37,7 @@ def convert(source: Checkpoint, model: Transformer, store: Store) -> None:
     files = _small_files(source, keeps_tower=model.vision is not None)
     with _Claim(store, list(files)) as claim:
         model = load_model(source, model, model.partition.mesh(jax.devices()))
-        ngram_tables(source, model.config.ngrams)  # a fault in them should show now
+        ngram_tables(source, model.config.ngrams)  # report a faulty table now, not at serving
         groups = _file_sized([one for name, one in source.tensors.items() if stays_on_host(name)])
         tensor_files = [f"{_TENSOR_FILES}{number:05}.safetensors" for number in range(len(groups))]
         claim.check()
@@ -54,9 +49,7 @@ def convert(source: Checkpoint, model: Transformer, store: Store) -> None:
         for name, content in files.items():
             store.write(name, content)
         formats = {format_1_key(path): one.formats for path, one in linears_of(model).items()}
-        manifest = Manifest(
-            id=claim.id, formats=formats, files=list(files), tensor_files=tensor_files
-        )
+        manifest = Manifest(claim.id, formats, list(files), tensor_files)
         store.write(MANIFEST, manifest.encode())
 
 
@@ -94,10 +87,10 @@ class _Claim:
 
     def _clear(self) -> None:
         store = self._store
-        # Orbax's threads can outlast an interruption, and the clearing that follows it.
+        # Orbax's threads may write temporary files even after an interrupted run has cleaned up.
         ours: tuple[str, ...] = (f"{WEIGHTS}.orbax-checkpoint-tmp",)
         if (mark := store.read(UNFINISHED)) is not None:
-            # By prefix, since a file that is being written has a suffix.
+            # These are prefixes, since a half-written file has a temporary suffix.
             ours += (f"{WEIGHTS}/", _TENSOR_FILES, MANIFEST, *json.loads(mark)["files"])
         for name in store.names():
             if name.startswith(ours):
@@ -120,10 +113,8 @@ def _staged(store: Store) -> Iterator[Path]:
 
 
 def _save_arrays(model: Transformer, folder: Path) -> None:
-    arrays = {
-        format_1_key(path): _in_pieces(one.get_value())
-        for path, one in parameters_of(model).items()
-    }
+    parameters = parameters_of(model).items()
+    arrays = {format_1_key(path): _in_pieces(one.get_value()) for path, one in parameters}
     # Orbax copies what it writes. Without a limit, that is the whole model at once.
     in_flight = max(_FILE_BYTES, *(2 * piece.nbytes for piece in jax.tree.leaves(arrays)))
     handler = ocp.PyTreeCheckpointHandler(
@@ -140,7 +131,7 @@ def _save_arrays(model: Transformer, folder: Path) -> None:
 
 
 def _in_pieces(array: jax.Array) -> list[jax.Array]:
-    """Runs of layers that share its memory. They are of one length, so restoring compiles once."""
+    """Split by layer without copying. Pieces are equally long, so restoring compiles once."""
     layers = len(array)
     lengths = (n for n in range(2, layers + 1) if layers % n == 0)
     length = max((n for n in lengths if n * array.nbytes <= layers * _PIECE_BYTES), default=1)

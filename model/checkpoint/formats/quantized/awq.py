@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from callwright.model.checkpoint.formats.quantized.method import Layout, Method, Scheme, refuse
+from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse
 from callwright.model.families.settings import Settings
 
-_LAYOUT = Layout(
+_LAYOUT = Packing(
     values="qweight",
     scales="scales",
     zero_points="qzeros",
@@ -25,7 +25,7 @@ def read_awq(settings: Settings) -> Method:
     kept = ["lm_head", *settings.texts("modules_to_not_convert")]
 
     def scheme_of(names: Sequence[str]) -> Scheme | None:
-        # A bare "mlp.gate" is meant for the router, though gate_proj begins so too.
+        # The entry "mlp.gate" means the router, so it must not match "mlp.gate_proj".
         is_kept = any(part in name.replace("gate_proj", "") for part in kept for name in names)
         return None if is_kept else scheme
 

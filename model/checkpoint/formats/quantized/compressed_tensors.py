@@ -3,13 +3,8 @@
 from collections.abc import Sequence
 
 from callwright.kernels_pallas.common.weight import Encoding
-from callwright.model.checkpoint.formats.quantized.method import (
-    Layout,
-    Method,
-    Scheme,
-    matches,
-    refuse,
-)
+from callwright.model.checkpoint.formats.quantized import method
+from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse
 from callwright.model.families.settings import Settings
 
 _ENCODINGS: dict[tuple[str, int], tuple[Encoding, str]] = {
@@ -17,10 +12,7 @@ _ENCODINGS: dict[tuple[str, int], tuple[Encoding, str]] = {
     ("int", 8): ("int8", "int-quantized"),
     ("float", 8): ("fp8", "float-quantized"),
 }
-_LAYOUTS = [
-    Layout(values="weight_packed", packed_along="in"),
-    Layout(),
-]
+_LAYOUTS = [Packing(values="weight_packed", packed_along="in"), Packing()]
 
 
 def read_compressed_tensors(settings: Settings) -> Method:
@@ -38,7 +30,7 @@ def read_compressed_tensors(settings: Settings) -> Method:
     def scheme_of(names: Sequence[str]) -> Scheme | None:
         if _is_listed(ignored, names):
             return None
-        # A module's name goes before its class.
+        # A group that lists the module by name takes priority over one that lists its class.
         found = (
             one for by in (names, ["Linear"]) for listed, one in schemes if _is_listed(listed, by)
         )
@@ -71,6 +63,6 @@ def _scheme(group: Settings, usual_format: str) -> Scheme:
 
 def _is_listed(entries: Sequence[str], names: Sequence[str]) -> bool:
     return any(
-        matches(entry[3:], names) if entry.startswith("re:") else entry in names
+        method.matches(entry[3:], names) if entry.startswith("re:") else entry in names
         for entry in entries
     )

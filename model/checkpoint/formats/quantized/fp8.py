@@ -3,14 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from callwright.model.checkpoint.formats.quantized.method import (
-    Layout,
-    Method,
-    Scheme,
-    as_pattern,
-    matches,
-    refuse,
-)
+from callwright.model.checkpoint.formats.quantized import method
+from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse
 from callwright.model.families.settings import Settings
 
 
@@ -19,16 +13,14 @@ def read_fp8(settings: Settings) -> Method:
         if (found := settings.text(key, usual)) != usual:
             refuse(f"FP8 with {key} {found}")
     scheme = Scheme("fp8", settings.sides("weight_block_size") or (None, None))
-    kept = settings.texts("modules_to_not_convert") or [
-        "lm_head",
-        *settings.texts("ignored_layers"),
-    ]
-    # An entry is the start of a name, up to a dot, or the end of one.
+    kept = settings.texts("modules_to_not_convert")
+    kept = kept or ["lm_head", *settings.texts("ignored_layers")]
+    # An entry matches the start of a module's name, up to a dot, or the end of the name.
     pattern = "|".join(
-        rf"(?:{as_pattern(one)})(?:(?<=\.)|\.|$)|.*{re.escape(one)}$" for one in kept
+        rf"(?:{method.as_pattern(one)})(?:(?<=\.)|\.|$)|.*{re.escape(one)}$" for one in kept
     )
 
     def scheme_of(names: Sequence[str]) -> Scheme | None:
-        return None if matches(pattern, names) else scheme
+        return None if method.matches(pattern, names) else scheme
 
-    return Method([Layout(scales="weight_scale_inv"), Layout()], [scheme], scheme_of)
+    return Method([Packing(scales="weight_scale_inv"), Packing()], [scheme], scheme_of)

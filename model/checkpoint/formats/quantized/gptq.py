@@ -2,13 +2,8 @@
 
 from collections.abc import Sequence
 
-from callwright.model.checkpoint.formats.quantized.method import (
-    Layout,
-    Method,
-    Scheme,
-    matches,
-    refuse,
-)
+from callwright.model.checkpoint.formats.quantized import method
+from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse
 from callwright.model.families.settings import Settings
 
 
@@ -28,13 +23,13 @@ def read_gptq(settings: Settings) -> Method:
         if "lm_head" in names and not has_head:
             return None
         for key, scheme in rules.items():
-            if matches(key.removeprefix("-:").removeprefix("+:"), names):
+            if method.matches(key.removeprefix("-:").removeprefix("+:"), names):
                 return scheme
         return usual
 
     # GPTQModel subtracts from the packed word, so a zero point of 0 borrows from its neighbour.
     borrows = "gptqmodel" in str(settings.section("meta").value("quantizer"))
-    layout = Layout(
+    layout = Packing(
         values="qweight",
         scales="scales",
         zero_points="qzeros",

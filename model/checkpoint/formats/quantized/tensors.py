@@ -1,48 +1,49 @@
 """Finds the tensors that together hold a quantized matrix, and checks that they agree."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from callwright.kernels_pallas.common.weight import ALIGNMENT, WeightFormat
-from callwright.model.checkpoint.formats.quantized.blocks import PER_WORD, Blocks, unpack
-from callwright.model.checkpoint.formats.quantized.method import Layout, Method, Scheme, refuse
+from callwright.model.checkpoint.formats.base import RowReader, SourceTensor
+from callwright.model.checkpoint.formats.quantized import unpack
+from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse
+from callwright.model.checkpoint.formats.quantized.unpack import PER_WORD, UnpackedMatrix
 from callwright.model.checkpoint.formats.safetensors import FLOAT_TYPES, Tensor
 from callwright.model.errors import CheckpointError
 
-# Only weights are quantized here, so what was calibrated for activations goes unused.
+# A checkpoint's scales for activations and for the KV cache are not used.
 _OF_ACTIVATIONS = re.compile(r".*[._](input|output|activation|[qkv])_(scale|zero_point)")
 _SYMMETRIC_ZERO = 0x88888888
 
 
 @dataclass(frozen=True)
 class QuantizedTensor:
-    shape: tuple[int, ...]
-    """What the unquantized tensor's would be."""
-    layout: Layout
+    shape: tuple[int, ...]  # of the unquantized tensor
+    layout: Packing
     scheme: Scheme
     values: Tensor
     scales: Tensor
     zero_points: Tensor | None
+    is_optional: bool = False
 
-    @property
-    def path(self) -> Path:
-        return self.values.path
-
-    @property
-    def offset(self) -> int:
-        return self.values.offset
-
-    def stored_format(self, *, is_transposed: bool, sections: int) -> WeightFormat:
+    def stored_format(self, asked: WeightFormat, transposed: bool, sections: int) -> WeightFormat:
         rows, span = self.scheme.block
-        scheme = replace(self.scheme, block=(span, rows)) if is_transposed else self.scheme
-        height = self.shape[-1 if is_transposed else -2] // sections
+        scheme = replace(self.scheme, block=(span, rows)) if transposed else self.scheme
+        height = self.shape[-1 if transposed else -2] // sections
         return scheme.stored_format(is_aligned=sections == 1 or height % ALIGNMENT == 0)
 
-    def unpack(self, expert: tuple[int, ...] = (), *, is_transposed: bool = False) -> Blocks:
+    def rows(self, expert: Any, transposed: bool, stored: WeightFormat, dtype: Any) -> RowReader:
+        matrix = self._unpacked(expert, transposed)
+        return lambda start, stop: unpack.repack_rows(matrix, start, stop - start, stored)
+
+    def read(self) -> np.ndarray:
+        return np.asarray(self._unpacked((), False).dequantized())
+
+    def _unpacked(self, expert: tuple[int, ...], transposed: bool) -> UnpackedMatrix:
         values, scales = self.values.read(expert), self.scales.read(expert)
         zero_points = self.zero_points.read(expert) if self.zero_points else None
         if zero_points is not None and self.layout.zeros_lowered:
@@ -56,34 +57,25 @@ class QuantizedTensor:
             zero_points = None
         sides = self.shape[-2:]
         block = tuple(side or size for side, size in zip(self.scheme.block, sides, strict=True))
-        blocks: Blocks = unpack(
-            values,
-            scales,
-            zero_points,
-            self.layout,
-            sides,
-            block,
-            self.scheme.encoding,
-            is_transposed,
-        )
-        return blocks
-
-    def dequantized(self) -> np.ndarray:
-        return np.asarray(self.unpack().dequantized())
+        how = self.layout, sides, block, self.scheme.encoding, transposed
+        matrix: UnpackedMatrix = unpack.unpack(values, scales, zero_points, *how)
+        return matrix
 
 
 def gather_quantized(
     tensors: Mapping[str, Tensor], method: Method
-) -> tuple[dict[str, Tensor | QuantizedTensor], set[str]]:
-    """By the names of the unquantized tensors. Also the biases that only some packers write."""
+) -> Iterator[tuple[str, SourceTensor]]:
+    """Yield each matrix under its unquantized name, and then the tensors that are plain floats."""
     rest = {name: one for name, one in tensors.items() if not _OF_ACTIVATIONS.fullmatch(name)}
-    found: dict[str, Tensor | QuantizedTensor] = {}
+    biases = set()
     for layout in method.layouts:
         for name in list(rest):
             if (own := _owner(name, layout.scales)) and _name(own, layout.values) in rest:
-                found[own] = _take(rest, own, layout, method)
-    biases = (rest.get(_name(name, "bias")) for name in found)
-    return found | rest, {bias.name for bias in biases if bias and not bias.read().any()}
+                yield own, _take(rest, own, layout, method)
+                biases.add(_name(own, "bias"))
+    for name, tensor in rest.items():
+        is_zero_bias = name in biases and not tensor.read().any()  # AutoGPTQ always writes a bias
+        yield name, tensor.as_floats(may_quantize=False, is_optional=is_zero_bias)
 
 
 def _name(own: str, part: str) -> str:
@@ -97,7 +89,7 @@ def _owner(name: str, part: str) -> str | None:
     return next((own for own in owners if _name(own, part) == name), None)
 
 
-def _take(rest: dict[str, Tensor], own: str, layout: Layout, method: Method) -> QuantizedTensor:
+def _take(rest: dict[str, Tensor], own: str, layout: Packing, method: Method) -> QuantizedTensor:
     values, scales = (rest.pop(_name(own, part)) for part in (layout.values, layout.scales))
     zero_points, groups, exact = (
         rest.pop(_name(own, part), None)
@@ -120,11 +112,8 @@ def _take(rest: dict[str, Tensor], own: str, layout: Layout, method: Method) -> 
         columns = inputs
     grid = oriented(scales.shape[len(stack) :])
     block = _block_of((rows, columns), grid, method)
-    if (
-        block is None
-        or scales.shape[: len(stack)] != stack
-        or len(scales.shape) > len(values.shape)
-    ):
+    is_stacked_alike = scales.shape[: len(stack)] == stack
+    if block is None or not is_stacked_alike or len(scales.shape) > len(values.shape):
         raise CheckpointError(
             f"{scales.name} has the shape {scales.shape}, which does not fit {values.name} "
             f"{values.shape} and the quantization_config"
@@ -155,16 +144,15 @@ def _take(rest: dict[str, Tensor], own: str, layout: Layout, method: Method) -> 
 def _block_of(
     sides: tuple[int, int], grid: tuple[int, int], method: Method
 ) -> tuple[int | None, int | None] | None:
-    """The block, of those that the config names, that cuts the matrix into this grid of scales."""
+    """Find which of the config's block shapes gives the matrix this grid of scales."""
     for block in (*(scheme.block for scheme in method.schemes), (None, None), (1, None)):
-        if grid == tuple(
-            -(-size // (side or size)) for size, side in zip(sides, block, strict=True)
-        ):
+        counts = (-(-size // (side or size)) for size, side in zip(sides, block, strict=True))
+        if grid == tuple(counts):
             return block[0], block[1] if grid[1] > 1 else None
     return None
 
 
-def _raised(words: np.ndarray, layout: Layout) -> np.ndarray:
+def _raised(words: np.ndarray, layout: Packing) -> np.ndarray:
     """Add one to each of a word's eight zero points."""
     if layout.zeros_lowered == "as words":
         return np.asarray(words + 0x11111111)

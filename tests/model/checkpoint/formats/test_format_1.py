@@ -20,7 +20,7 @@ from callwright.model.cache.layout import empty_cache
 from callwright.model.checkpoint.files import Checkpoint, read_json
 from callwright.model.checkpoint.formats.orbax.keys import format_1_key
 from callwright.model.checkpoint.ngram_table import ngram_tables
-from callwright.model.checkpoint.quantize import Precision
+from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.layers.vision import VisionTower, cut_patches
 from callwright.model.sharding.parameters import parameters_of
@@ -42,10 +42,16 @@ def computed(model, folder):
     return np.concatenate(results)
 
 
+def assert_as_released(actual, name):
+    expected = np.load(FOLDER / "expected.npz")[name]
+    print(f"{name}: largest gap {np.abs(actual - expected).max():.1e}")
+    np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
 @pytest.mark.parametrize("name", ["flash-next-int4", "vl-fp8"])
 def test_it_opens_whole(name):
     actual = computed(load(FOLDER / name), FOLDER / name)
-    np.testing.assert_allclose(actual, np.load(FOLDER / "expected.npz")[name], atol=1e-3)
+    assert_as_released(actual, name)
 
 
 def test_a_hybrid_moe_at_int4_opens_with_its_mtp_head():
@@ -65,8 +71,7 @@ def test_a_hybrid_moe_at_int4_opens_with_its_mtp_head():
         return [jax.nn.log_softmax(one)[:, : model.config.vocabulary_size : 10] for one in logits]
 
     actual = np.ravel(logprobs(model, Batch(np.array(TOKENS), layout, None, states)))
-    expected = np.load(FOLDER / "expected.npz")["hybrid-moe-int4"]
-    np.testing.assert_allclose(actual, expected, atol=1e-3)
+    assert_as_released(actual, "hybrid-moe-int4")
 
 
 def test_no_key_has_changed():

@@ -12,7 +12,7 @@ from callwright.model.checkpoint.describe import describe_model, quantization_of
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.formats.quantized import method_of
 from callwright.model.checkpoint.ngram_table import ngram_tables
-from callwright.model.checkpoint.quantize import Precision
+from callwright.model.config import Precision
 from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
 from callwright.model.layers.linear import linears_of
@@ -24,8 +24,14 @@ from tests.checkpoints import (
     reference_logprobs,
     write_checkpoint,
 )
-from tests.model import published
-from tests.model.published import FORMATS, SQUARE, is_projection, quantized_twins
+from tests.model.quantized_checkpoints import (
+    FORMATS,
+    SQUARE,
+    block_fp8,
+    is_projection,
+    prepacked,
+    quantized_twins,
+)
 from tests.model.stepping import load, stepped_logprobs
 
 QUERY = "model.layers.0.self_attn.q_proj"
@@ -120,7 +126,7 @@ def test_fused_experts_in_fp8(tmp_path, width, is_transposed):
             original,
             lambda all: all.update({k: v.mT.contiguous() for k, v in all.items() if is_experts(k)}),
         )
-    quantized, exact = quantized_twins(original, tmp_path, *published.block_fp8(), is_experts)
+    quantized, exact = quantized_twins(original, tmp_path, *block_fp8(), is_experts)
     assert_same_matrices(load(quantized), load(exact))
 
 
@@ -142,7 +148,7 @@ def test_an_ngram_table_in_fp8(tmp_path):
 
 def test_autogptqs_habits(original, tmp_path):
     """It writes a bias of zeros for every matrix, and reads each zero point plus one, in 4 bits."""
-    pack, config = published.prepacked("gptq-v2")
+    pack, config = prepacked("gptq-v2")
 
     def as_autogptq(name, tensor):
         parts, exact = pack(name, tensor)

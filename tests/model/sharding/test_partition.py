@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from callwright.model.checkpoint.quantize import Precision
+from callwright.model.config import Precision
 from callwright.model.errors import MeshError
 from callwright.model.families import read_config
 from callwright.model.sharding.mesh import choose_partition

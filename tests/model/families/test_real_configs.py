@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from callwright.model.checkpoint.matching import map_tensors
-from callwright.model.checkpoint.quantize import Precision
 from callwright.model.checkpoint.weight_mapping import weight_mappings
+from callwright.model.config import Precision
 from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer

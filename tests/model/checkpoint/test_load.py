@@ -1,14 +1,18 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 from callwright.model.checkpoint.files import Checkpoint
-from callwright.model.checkpoint.quantize import Precision
+from callwright.model.checkpoint.formats.base import FloatTensor
+from callwright.model.checkpoint.load import FORMATS
+from callwright.model.config import Precision
 from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer
@@ -118,6 +122,25 @@ def test_half_precision_files_load(folder, original, dtype):
         folder, lambda tensors: tensors.update({k: v.to(dtype) for k, v in tensors.items()})
     )
     assert_same_weights(load(folder), load(original), rtol=2**-8, atol=1e-7)
+
+
+def test_a_new_format_only_has_to_yield_named_tensors(folder, original, monkeypatch):
+    """This one keeps its tensors in a NumPy archive."""
+
+    def named_tensors(checkpoint, is_wanted):
+        with np.load(checkpoint.folder / "model.npz") as archive:
+            for name in filter(is_wanted, archive):
+                array = archive[name]
+                yield name, FloatTensor(array.shape, lambda index=(), array=array: array[index])
+
+    npz = SimpleNamespace(
+        recognizes=lambda checkpoint: (checkpoint.folder / "model.npz").exists(),
+        named_tensors=named_tensors,
+    )
+    monkeypatch.setattr("callwright.model.checkpoint.load.FORMATS", [npz, *FORMATS])
+    np.savez(folder / "model.npz", **safetensors.numpy.load_file(folder / "model.safetensors"))
+    (folder / "model.safetensors").unlink()
+    assert_same_weights(load(folder, quantize="int4"), load(original, quantize="int4"), rtol=0)
 
 
 def test_fused_and_separate_experts_quantize_alike(original, tmp_path):

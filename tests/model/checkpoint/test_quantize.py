@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 from callwright.kernels_pallas.common.weight import dequantize
-from callwright.model.checkpoint.quantize import Precision, quantize
+from callwright.model.checkpoint.quantize import quantize
+from callwright.model.config import Precision
 
 ERRORS = {"int8": 0.008, "fp8": 0.03, "int4": 0.08}  # root mean square, for normal weights
 

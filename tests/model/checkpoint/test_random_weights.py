@@ -7,8 +7,8 @@ import pytest
 from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.moe import reference as moe_reference
 from callwright.kernels_pallas.registry import kernels_for
-from callwright.model.checkpoint.quantize import Precision
 from callwright.model.checkpoint.random_weights import with_random_weights
+from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer
 from tests.model.stepping import stepped_logprobs
