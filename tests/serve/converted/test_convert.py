@@ -14,6 +14,7 @@ import pytest
 from callwright.model.checkpoint import weight_loader
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.formats.orbax import save
+from callwright.model.checkpoint.formats.orbax.keys import format_1_key
 from callwright.model.checkpoint.ngram_table import ngram_tables
 from callwright.model.checkpoint.storage import Store
 from callwright.model.errors import CheckpointError
@@ -61,10 +62,12 @@ def test_it_restores_to_the_bit_and_orbax_opens_it_too(original, converted):
     arrays = ocp.PyTreeCheckpointer().restore(converted / "weights")
     assert max(map(len, arrays.values())) > 1
     arrays = {name: np.concatenate(pieces) for name, pieces in arrays.items()}
-    assert_same_weights(arrays, {name: one[...] for name, one in parameters_of(model).items()})
+    expected = {format_1_key(path): one[...] for path, one in parameters_of(model).items()}
+    assert arrays.keys() == expected.keys()
+    assert_same_weights(arrays, expected)
 
 
-def test_an_accelerators_way_of_filling_gives_the_same(original, converted, monkeypatch):
+def test_an_accelerators_way_of_loading_gives_the_same(original, converted, monkeypatch):
     expected = load(converted)
     monkeypatch.setattr(weight_loader, "_allocate", weight_loader._InDevice)
     assert_same_weights(load(converted), expected)
