@@ -30,7 +30,7 @@ def draft(
     batch, rows = inputs.batch, len(inputs.room)
     last = batch.logit_tokens
 
-    @jax.jit  # the later depths share one trace
+    @jax.jit  # the second and later draft tokens share one trace
     def advance(hidden: jax.Array, pages: KVPages, batch: Batch, places: jax.Array) -> Any:
         assert model.drafter is not None
         step = Step.of(batch, places, model.config.rotary, kernels)

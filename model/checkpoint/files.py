@@ -99,6 +99,12 @@ class Checkpoint:
             ) from error
 
 
+def read_text(path: Path) -> str:
+    """Read a template or a tokenizer in the encodings that `json.loads` accepts, such as UTF-16."""
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data))
+
+
 def read_json(path: Path) -> dict[str, Any]:
     if not path.exists():
         raise CheckpointError(f"{path} is missing")

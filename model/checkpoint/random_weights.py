@@ -56,5 +56,5 @@ def _noise(
         bits ^= bits >> 13
     levels = (bits >> 24).astype(jnp.int32) - 128
     if dtype == jnp.int8:
-        return jnp.where(levels & 0x7F == 0x7F, 0, levels).astype(dtype)  # NaN in fp8
+        return jnp.where(levels & 0x7F == 0x7F, 0, levels).astype(dtype)  # 0x7F is NaN in fp8
     return (mean + spread * (levels + 0.5) / _SPREADS["int8"]).astype(dtype)

@@ -1,4 +1,4 @@
-"""Qwen3, dense and mixture-of-experts. Qwen3-Coder is the latter."""
+"""Qwen3, dense and mixture-of-experts. Qwen3-Coder uses the MoE architecture."""
 
 import dataclasses
 

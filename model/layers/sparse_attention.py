@@ -20,7 +20,7 @@ from callwright.model.layers.linear import Linear, einsum
 from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.layers.rope import rotation
 
-_TOKENS_AT_ONCE = 16  # each gathers a whole budget of keys and values
+_TOKENS_AT_ONCE = 16  # kept small, since each token gathers a budget of keys and values
 _BUDGETS_PER_BLOCK = 4
 
 

@@ -61,7 +61,7 @@ class Tensor:
         """Memory-map the tensor. This suits a table of which only a few rows are read."""
         with self.path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        memory.madvise(mmap.MADV_RANDOM)  # or each row would bring in its neighbours
+        memory.madvise(mmap.MADV_RANDOM)  # readahead would load rows that are not needed
         return np.ndarray(self.shape, self.dtype, memory, self.offset)
 
 

@@ -1,4 +1,4 @@
-"""FP8 in blocks, as Qwen publishes it, or with one scale a tensor."""
+"""FP8 in blocks, as Qwen publishes it, or with one scale for each tensor."""
 
 import re
 from collections.abc import Sequence

@@ -120,7 +120,7 @@ def _take(rest: dict[str, Tensor], own: str, layout: Packing, method: Method) ->
         )
     is_symmetric = not any(one.has_zero_points for one in method.schemes)
     if zero_points and is_symmetric and zero_points.type_name != "I32":
-        # Early compressed-tensors saved them unpacked, even where all are zero.
+        # Early versions of compressed-tensors saved unpacked zero points, even if all were zero.
         zero_points = zero_points if zero_points.read().astype(np.float32).any() else None
     if zero_points:
         zero_points.require("I32" if is_packed else values.type_name)
