@@ -254,6 +254,10 @@ def kernels_for(backend: str, platform: str) -> Kernels:
 
 def compiler_options(platform: str) -> dict[str, Any]:
     """What to give `jax.jit` for a function that calls the kernels."""
+    if platform == "gpu":
+        # The cache fills the memory, so XLA would try to save a few bytes by computing the tile
+        # plan again in every layer. That added 189 launches to a decode step of Qwen3-30B-A3B.
+        return {"xla_disable_hlo_passes": "rematerialization"}
     if platform != "cpu":
         return {}
     # By default XLA splits a reduction in two or sends it to a library. Either way it first copies

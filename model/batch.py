@@ -1,6 +1,6 @@
 """The inputs of one forward pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from callwright.kernels_pallas.common.weight import pad_axis
 from callwright.kernels_pallas.gated_delta import StateLayout
 from callwright.kernels_pallas.gated_delta.schedule import Schedule, schedule_of
 from callwright.kernels_pallas.paged_attention import TokenLayout
+from callwright.kernels_pallas.paged_attention.query_tiles import plan_once
 from callwright.kernels_pallas.registry import Kernels, Operations
 from callwright.model.layers.rope import RotaryConfig, rotation
 
@@ -50,6 +51,10 @@ class Step:
         batch = _padded(batch, rows := kernels.rows_for(most))
         turns = rotation(rotary, pad_axis(places, -1, rows))
         return cls(kernels, batch, tokens, turns, batch.states and schedule_of(batch.states))
+
+    def with_query_tiles(self, heads_per_kv_head: int) -> "Step":
+        layout = plan_once(self.layout, heads_per_kv_head, self.kernels.paged_attention)
+        return replace(self, batch=self.batch._replace(layout=layout))
 
     @property
     def operations(self) -> Operations:

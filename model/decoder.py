@@ -64,6 +64,7 @@ class Decoder(nnx.Module):
             streams = Streams(jnp.repeat(x[:, None], config.streams.count, axis=1))
         else:
             streams = Streams(x[:, None], jnp.zeros((1, *x.shape), self.precision.dtype))
+        step = step.with_query_tiles(self.attention.heads.local // self.attention.kv_heads.local)
         run = self._unrolled if step.kernels.unrolls(step.tokens.most) else self._rolled
         streams, cache = run(step, (streams, cache))
         first = jnp.int32(0)
@@ -85,17 +86,19 @@ class Decoder(nnx.Module):
         kinds, indices = _layers_of(self.config)
         pattern = _shortest_period(kinds)
 
-        def run_layer(kind: _Kind, first: jax.Array, turn: Any, carry: _Carry) -> _Carry:
-            own = tuple(jnp.asarray(indices)[first + turn])
+        def run_layer(kind: _Kind, first: int, period: Any, turn: Any, carry: _Carry) -> _Carry:
+            # Computed, because on a GPU each lookup in the table would be a kernel launch.
+            strides = indices[(first + len(pattern)) % len(kinds)] - indices[first]
+            own = tuple(a + period * b + turn for a, b in zip(indices[first], strides, strict=True))
             (values, update), cache = self._layer(step, kind, own, carry)
             if update is not None:  # a loop's carry must keep its shape
                 update = update.sum(0, keepdims=True).astype(self.precision.dtype)
             return Streams(values, update), cache
 
         def run_period(period: jax.Array, carry: _Carry) -> _Carry:
-            first = period * len(pattern)
+            first = 0
             for kind, run in itertools.groupby(pattern):
-                layer, count = functools.partial(run_layer, kind, first), len(list(run))
+                layer, count = functools.partial(run_layer, kind, first, period), len(list(run))
                 carry = layer(0, carry) if count == 1 else lax.fori_loop(0, count, layer, carry)
                 first += count
             return carry

@@ -28,9 +28,11 @@ def kernels_under_test(backend, config, *, strict=False):
 
     if backend.startswith("xla"):
         return kernels_for("xla", "gpu" if backend == "xla-batched" else "cpu")
-    if jax.__version_info__ < ((0, 11, 2) if backend == "tpu" else (0, 12, 1)):
+    if jax.__version_info__ < (0, 11, 2):
         unavailable(f"jax {jax.__version__} is too old for the {backend} interpreter")
     _pass_numpy_to_callbacks()
+    if backend == "gpu" and jax.__version_info__ < (0, 12, 1):
+        _fill_the_old_interpreters_gaps()
     kernels = kernels_for("interpret" if backend == "tpu" else "interpret-gpu", "cpu")
     if not strict:
         return kernels
@@ -59,3 +61,29 @@ def _pass_numpy_to_callbacks():
         return int(x) if isinstance(x, np.ndarray) else original(x)
 
     callback.io_callback_impl, shared_memory._to_int = call, to_int
+
+
+@functools.cache
+def _fill_the_old_interpreters_gaps():
+    """The GPU interpreter of jax 0.11.2 lacks two forms of wgmma that its compiler has.
+
+    It takes no left operand from registers, and no accumulator that starts from a value.
+    """
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from callwright.kernels_pallas.common import hopper
+
+    def wgmma(total_ref, left, right, original=plgpu.wgmma):
+        def through_smem(buffer):
+            buffer[...] = left
+            plgpu.commit_smem()
+            original(total_ref, buffer, right)
+
+        if isinstance(left, jax.Array):
+            pl.run_scoped(through_smem, *hopper.term_buffers(*left.shape, 1))
+        else:
+            original(total_ref, left, right)
+
+    plgpu.wgmma = wgmma
+    hopper.matmul_add = lambda total, left, right: total + hopper.matmul(left, right)

@@ -18,6 +18,6 @@ def write_rows(table: jax.Array, index: tuple[jax.Array, ...], rows: jax.Array) 
 
 
 def _never_one(index: tuple[jax.Array, ...], spare: int) -> tuple[jax.Array, ...]:
-    """Pad an index of one row to two. For one, a TPU would re-lay out the whole table and back."""
+    """Pad an index to two rows. For a single row, a TPU copies the table to another layout."""
     layer, *rest = index
     return layer, *(jnp.append(one, spare) if len(one) == 1 else one for one in rest)

@@ -37,7 +37,7 @@ def delta_net(
     *,
     rule: GatedDelta,
     **options: Any,
-) -> tuple[jax.Array, DeltaState]:
+) -> tuple[jax.Array, DeltaState]:  # [rows, heads * value size]
     rows, layout = len(projected.mixed), schedule.layout
     if rows > MAX_DECODE_TOKENS:
         return prefill_gpu.delta_net(projected, weights, state, layer, schedule, rule, **options)

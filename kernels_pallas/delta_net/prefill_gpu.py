@@ -25,7 +25,7 @@ def delta_net(
     schedule: Schedule,
     rule: GatedDelta,
     **options: Any,
-) -> tuple[jax.Array, DeltaState]:
+) -> tuple[jax.Array, DeltaState]:  # [rows, heads * value size]
     rows, layout, key_heads = len(projected.mixed), schedule.layout, weights.key_heads
     runs = -(-rows // _RUN)
     per_token = layout.sequences, schedule.offsets

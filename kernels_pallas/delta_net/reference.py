@@ -19,7 +19,7 @@ def delta_net(
     schedule: Schedule,
     *,
     rule: GatedDelta,
-) -> tuple[jax.Array, DeltaState]:
+) -> tuple[jax.Array, DeltaState]:  # [rows, heads * value size]
     rows, key_width = len(projected.mixed), weights.key_heads * weights.key_size
     *_, heads, value_size, key_size = state.matrices.shape
     mixed, recent = convolve(projected.mixed, weights.taps[layer], state.recent, layer, schedule)

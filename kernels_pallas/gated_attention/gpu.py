@@ -45,12 +45,12 @@ def gated_attention(
     *,
     attend: PagedAttention,
     **options: Any,
-) -> tuple[jax.Array, KVPages]:
+) -> tuple[jax.Array, KVPages]:  # [rows, heads * size]
     if tokens.most > MAX_DECODE_TOKENS:
         operands = heads, rotation, cache, layer, layout, tokens
         return reference.gated_attention(*operands, attend=attend)
     most, group_size = tokens.most, heads.count // heads.kv_count
-    layout = layout._replace(sequences=layout.sequences[:most], positions=layout.positions[:most])
+    layout = TokenLayout(layout.sequences[:most], layout.positions[:most], layout.page_table)
     tiles = query_tiles(layout, group_size)
     places, per_tile = tiles.tiling.places, tiles.tiling.sources.shape[1]
     shape = len(tiles.positions), heads.kv_count, tiles.positions.shape[1]
@@ -82,10 +82,8 @@ def _tiled_place(
 ) -> list[jax.Array]:
     """The tile, KV head and row of one head of a token."""
     group_size = heads.count // heads.kv_count
-    (tile, offset), (kv_head, rank) = (
-        hopper.unravel(place, per_tile),
-        hopper.unravel(head, group_size),
-    )
+    tile, offset = hopper.unravel(place, per_tile)
+    kv_head, rank = hopper.unravel(head, group_size)
     return [tile, kv_head, offset * group_size + rank]
 
 
@@ -138,11 +136,8 @@ def _rotated(ref: Any, norm: NormWeights | None, token: jax.Array, refs: _Refs) 
 
 def _merge(per_tile: int, block: jax.Array, refs: Any, out_ref: Any) -> None:
     heads, places_ref, count_ref, splits = refs
-    (token, head), size, count = (
-        hopper.unravel(block, heads.count),
-        heads.size,
-        splits.maxes.shape[1],
-    )
+    token, head = hopper.unravel(block, heads.count)
+    size, count = heads.size, splits.maxes.shape[1]
     at_once = min(count, _SPLITS_AT_ONCE)
 
     @pl.when(token < count_ref[0])
@@ -154,12 +149,8 @@ def _merge(per_tile: int, block: jax.Array, refs: Any, out_ref: Any) -> None:
             split = jnp.minimum(index, count - 1)
             start, end = (splits.bounds[tile, split + side] for side in (0, 1))
             is_used = (index < count) & (start < end)
-            place = (
-                tile,
-                jnp.where(is_used, split, count - 1),
-                kv_head,
-                *hopper.unravel(row, WGMMA_ROWS),
-            )
+            split = jnp.where(is_used, split, count - 1)
+            place = tile, split, kv_head, *hopper.unravel(row, WGMMA_ROWS)
             row_max = jnp.where(is_used, splits.maxes[place], MASKED)
             return row_max, splits.sums[place], load(splits.accs.at[*place, :size])
 

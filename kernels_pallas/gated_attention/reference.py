@@ -19,7 +19,7 @@ def gated_attention(
     tokens: TokenCount,
     *,
     attend: PagedAttention,
-) -> tuple[jax.Array, KVPages]:
+) -> tuple[jax.Array, KVPages]:  # [rows, heads * size]
     del tokens
     queries, cache = rotate_and_cache(heads, rotation, cache, layer, layout)
     return apply_gate(heads, attend(queries, cache, layer, layout, heads.scale)), cache

@@ -32,10 +32,10 @@ def scan(
     chunked: Chunked,
     states_ref: Any,
     layer: jax.Array,
-    outputs: jax.Array,
+    outputs: jax.Array,  # [tokens, heads, value size]
     **options: Any,
 ) -> jax.Array:
-    """Fill in the chunked tokens' rows of `outputs` [tokens, heads, value size]."""
+    """Fill in the chunked tokens' rows of `outputs`."""
     tokens, heads, value_size = inputs.values.shape
     key_size, chunks = inputs.keys.shape[2], tokens // CHUNK
     buffers = [hopper.term_buffers(CHUNK, width, _TERMS) for width in (CHUNK, key_size, key_size)]
@@ -127,9 +127,8 @@ def _carry_state(block: jax.Array, refs: Any, _: Any, *buffers: list[Any]) -> No
         )
 
         def scaled(block: jax.Array, decays_ref: Any) -> jax.Array:
-            return block * hopper.broadcast_row(
-                hopper.load(decays_ref.at[chunk, head], PER_COLUMN), block
-            )
+            decays = hopper.load(decays_ref.at[chunk, head], PER_COLUMN)
+            return block * hopper.broadcast_row(decays, block)
 
         def own(block: jax.Array, others: Any = 0) -> jax.Array:
             return jnp.where((iota(_SQUARE, 1) >= first) & (iota(_SQUARE, 1) < end), block, others)
@@ -141,9 +140,8 @@ def _carry_state(block: jax.Array, refs: Any, _: Any, *buffers: list[Any]) -> No
         def recall(staged: list[Any]) -> jax.Array:
             # The barrier makes each call split the state again, which saves registers.
             terms = bfloat16_terms(lax.optimization_barrier(state), _TERMS)
-            return scaled(
-                hopper.matmul_add(full(_SQUARE, 0), terms, hopper.transposed(staged)), since_ref
-            )
+            product = hopper.matmul_add(full(_SQUARE, 0), terms, hopper.transposed(staged))
+            return scaled(product, since_ref)
 
         keys = hopper.stage_in_smem(keys_ref.at[tokens, key_head], buffers[1])
         queries = hopper.stage_in_smem(queries_ref.at[tokens, key_head], buffers[2])

@@ -24,8 +24,8 @@ class PreparedChunks(NamedTuple):
     S = decay * S + updates @ keys
     """
 
-    values: jax.Array  # [value size, CHUNK]
-    erasers: jax.Array  # [CHUNK, key size]
+    values: jax.Array  # [value size, CHUNK] the paper's U
+    erasers: jax.Array  # [CHUNK, key size] the paper's W
     queries: jax.Array  # [CHUNK, key size]
     mixing: jax.Array  # [CHUNK, CHUNK]
     keys: jax.Array  # [CHUNK, key size]

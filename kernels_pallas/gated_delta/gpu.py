@@ -19,10 +19,10 @@ _Pair = tuple[jax.Array, jax.Array]
 
 
 def advance_state(
-    state: jax.Array,
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
+    state: jax.Array,  # [64, key size]
+    query: jax.Array,  # [key size]
+    key: jax.Array,  # [key size]
+    value: jax.Array,  # [64]
     decay: jax.Array,
     rate: jax.Array,
 ) -> _Pair:
@@ -59,9 +59,8 @@ def _recurrent(block: jax.Array, refs: Any, out_ref: Any) -> None:
     rows = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)
 
     def continues(segment: jax.Array) -> Any:
-        return (segment < segments.in_use[0]) & (
-            segments.loads[jnp.minimum(segment, count - 1)] == 0
-        )
+        loads = segments.loads[jnp.minimum(segment, count - 1)]
+        return (segment < segments.in_use[0]) & (loads == 0)
 
     @pl.when((first < segments.in_use[0]) & (segments.loads[first] == 1))
     def _() -> None:

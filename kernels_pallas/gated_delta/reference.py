@@ -68,14 +68,10 @@ def _run_segments(
         place = layer, segments.slots[segment]
         # Read out before the write below, or XLA would keep the old array by copying all of it.
         stored = lax.optimization_barrier(states[place])
-        state, outputs = advance(
-            segment, jnp.where(segments.loads[segment], stored, state), outputs
-        )
-        return (
-            state,
-            outputs,
-            states.at[place].set(jnp.where(segments.stores[segment], state, stored)),
-        )
+        state = jnp.where(segments.loads[segment], stored, state)
+        state, outputs = advance(segment, state, outputs)
+        stored = jnp.where(segments.stores[segment], state, stored)
+        return state, outputs, states.at[place].set(stored)
 
     start = jnp.zeros(states.shape[2:]), outputs, states
     _, outputs, states = lax.fori_loop(0, segments.in_use[0], step, start)

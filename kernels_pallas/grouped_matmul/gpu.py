@@ -39,7 +39,7 @@ def grouped_matmul(
     count: jax.Array,
     out_dtype: DTypeLike,
     **options: Any,
-) -> jax.Array:
+) -> jax.Array:  # [tiles, rows, out]
     matrices = Matrices(weight, jnp.zeros(1, jnp.int32), len(weight.values))
     return run_together([TiledMatmul(x, matrices, groups, count, x.dtype, out_dtype)], **options)[0]
 

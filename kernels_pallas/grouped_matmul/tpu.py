@@ -32,7 +32,7 @@ def grouped_matmul(
     *,
     quantize_x: bool = False,
     interpret: Any = False,
-) -> jax.Array:
+) -> jax.Array:  # [tiles, rows, out]
     tiles, rows, inputs = x.shape
     outputs = weight.out_features
     scales, scale_entries = _row_scales(weight, groups)

@@ -53,7 +53,7 @@ def moe(
     *,
     matmul: MatmulKernel,
     **options: Any,
-) -> jax.Array:
+) -> jax.Array:  # [parts, rows, hidden]
     if tokens.most > MAX_DECODE_TOKENS:
         sort = functools.partial(sort_by_expert, **options)
         return reference.moe(x, routed, shared, tokens, matmul=matmul, sort=sort)
@@ -63,7 +63,7 @@ def moe(
 
 
 def _gate_up(
-    x: jax.Array,
+    x: jax.Array,  # [rows, hidden]
     routed: RoutedExperts | None,
     shared: SharedExpert | None,
     tokens: TokenCount,

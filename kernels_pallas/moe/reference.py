@@ -46,7 +46,7 @@ def moe(
     *,
     matmul: MatmulKernel,
     sort: Callable[[RoutedExperts, TokenCount, int], SortedTokens] = sort_by_expert,
-) -> jax.Array:
+) -> jax.Array:  # [1, rows, hidden]
     gate_ups = []
     if routed:
         height = matmul.best_tile_rows(len(x) * routed.chosen, routed.logits.shape[1])

@@ -8,7 +8,7 @@ its own position; the step's keys and values must be in the cache already.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,7 @@ class TokenLayout(NamedTuple):
     sequences: jax.Array  # [tokens] a row of the page table; one past the last marks padding
     positions: jax.Array  # [tokens]
     page_table: jax.Array  # [sequences, most pages]; spare entries may name any page
+    query_tiles: Any = None  # see `query_tiles.plan_once`
 
     @property
     def is_real(self) -> jax.Array:
@@ -51,6 +52,7 @@ class AttentionKernel(Kernel):
     run: PagedAttention
     page_size: int
     head_alignment: int  # heads are padded to a multiple of this size, in the cache too
+    tile_rows: int | None = None  # the height of its query tiles, if that is fixed
 
 
 def to_cache(entries: jax.Array, dtype: DTypeLike) -> jax.Array:

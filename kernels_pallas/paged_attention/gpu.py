@@ -27,6 +27,7 @@ from callwright.kernels_pallas.paged_attention.query_tiles import (
 )
 
 PAGE_SIZE = 64
+TILE_ROWS = WGMMA_ROWS
 HEAD_ALIGNMENT = 64
 """64 values of bfloat16 fill one 128-byte swizzle."""
 
@@ -54,15 +55,15 @@ def paged_attention(
     layout: TokenLayout,
     scale: float,
     **options: Any,
-) -> jax.Array:
-    tiled = query_tiles(layout, heads_per_kv_head(queries, cache))
+) -> jax.Array:  # [tokens, heads, head size]
+    tiled = layout.query_tiles or query_tiles(layout, heads_per_kv_head(queries, cache))
     tiles = tiled.tile(queries)
     result = _merge(attend_splits(tiles, tiled, cache, layer, layout, scale, **options))
     return tiled.untile(result.reshape(*tiles.shape[:2], -1, tiles.shape[3])).astype(queries.dtype)
 
 
 def query_tiles(layout: TokenLayout, group_size: int) -> QueryTiles:
-    return plan_tiles(layout, group_size, most_rows=WGMMA_ROWS, row_multiple=WGMMA_ROWS)
+    return plan_tiles(layout, group_size, most_rows=TILE_ROWS, row_multiple=TILE_ROWS)
 
 
 def attend_splits(
@@ -103,7 +104,7 @@ def split_count(blocks: int, most_pages: int) -> int:
 
 
 def _split_bounds(tiled: QueryTiles, page_size: int, splits: int) -> jax.Array:
-    """[tiles, splits + 1]: even rescales of the pages in use. A spare tile's are all empty."""
+    """[tiles, splits + 1]: even shares of the pages in use. A spare tile's are all empty."""
     is_in_use = jnp.arange(len(tiled.positions)) < tiled.tiling.count
     pages = jnp.where(is_in_use, -(-tiled.lengths // page_size), 0)
     return pages[:, None] * jnp.arange(splits + 1) // splits
@@ -113,6 +114,8 @@ def _merge(splits: SplitSoftmax) -> jax.Array:
     """Combine the splits along axis 1. An empty split stored nothing, so it may hold NaN."""
     maxes, sums, accs, bounds = splits
     maxes, sums = (part[..., : accs.shape[-2], None] for part in (maxes, sums))
+    if accs.shape[1] == 1:  # then only a spare tile is empty, and no token reads one
+        return (accs / sums)[:, 0]
     has_pages = jnp.expand_dims(jnp.diff(bounds) > 0, range(2, accs.ndim))
     rescales = jnp.exp(maxes - maxes.max(1, keepdims=True, where=has_pages, initial=MASKED))
     return (rescales * accs).sum(1, where=has_pages) / (rescales * sums).sum(1, where=has_pages)
@@ -142,21 +145,18 @@ def _attend(
 
         def attend(page: Any, key_page: Any, value_page: Any, softmax: _Softmax) -> _Softmax:
             def terms_of(ref: Any) -> list[Any]:
-                return (
-                    hopper.stage_in_smem(ref, page_buffers, from_cache) if page_buffers else [ref]
-                )
+                if not page_buffers:
+                    return [ref]
+                return hopper.stage_in_smem(ref, page_buffers, from_cache)
 
             last_max, row_sum, acc = softmax
             scores = hopper.matmul(queries, hopper.transposed(terms_of(key_page)))
-            visible = page * page_size + iota(scores.shape, 1) <= hopper.broadcast_column(
-                positions, scores
-            )
+            key_positions = page * page_size + iota(scores.shape, 1)
+            visible = key_positions <= hopper.broadcast_column(positions, scores)
             scores = jnp.where(visible, scores * scale, MASKED)
             row_max = jnp.maximum(last_max, scores.max(axis=1))
-            probs, rescale = (
-                jnp.exp(scores - hopper.broadcast_column(row_max, scores)),
-                jnp.exp(last_max - row_max),
-            )
+            probs = jnp.exp(scores - hopper.broadcast_column(row_max, scores))
+            rescale = jnp.exp(last_max - row_max)
             prob_terms = bfloat16_terms(probs, len(queries))
             acc = hopper.matmul_add(
                 acc * hopper.broadcast_column(rescale, acc), prob_terms, terms_of(value_page)

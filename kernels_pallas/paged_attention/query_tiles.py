@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from callwright.kernels_pallas.common.tiling import Tiling, tile_by_group
 from callwright.kernels_pallas.common.weight import pad_axis, round_up
-from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout
+from callwright.kernels_pallas.paged_attention import AttentionKernel, KVPages, TokenLayout
 
 MASKED = -1e30
 """The score of a masked key. With -inf, the running maximum of a softmax would give NaN."""
@@ -18,13 +18,9 @@ class QueryTiles:
     """A tile is [KV heads, rows, head size], and a row is one head of one token."""
 
     positions: jax.Array  # [tiles, rows]
+    lengths: jax.Array  # [tiles] how many keys each tile needs
     tiling: Tiling
     heads_per_kv_head: int
-
-    @property
-    def lengths(self) -> jax.Array:
-        """[tiles]: how many keys each tile needs."""
-        return self.positions.max(axis=1) + 1
 
     @property
     def rows_in_use(self) -> int:
@@ -61,5 +57,13 @@ def plan_tiles(
     )
     tiling = tile_by_group(layout.sequences, sequence_count, tokens)
     positions = jnp.repeat(layout.positions[tiling.sources], group_size, axis=1)
-    rows = round_up(tokens * group_size, row_multiple)
-    return QueryTiles(pad_axis(positions, 1, rows), tiling, group_size)
+    padded = pad_axis(positions, 1, round_up(tokens * group_size, row_multiple))
+    return QueryTiles(padded, positions.max(axis=1) + 1, tiling, group_size)
+
+
+def plan_once(layout: TokenLayout, group_size: int, kernel: AttentionKernel) -> TokenLayout:
+    """Plan the tiles ahead of the loop over layers, since XLA would not hoist that out of it."""
+    if not (rows := kernel.tile_rows):
+        return layout
+    tiles = plan_tiles(layout, group_size, most_rows=rows, row_multiple=rows)
+    return layout._replace(query_tiles=tiles)

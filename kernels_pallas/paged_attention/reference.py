@@ -30,7 +30,7 @@ def paged_attention(
     scale: float,
     *,
     platform: str,
-) -> jax.Array:
+) -> jax.Array:  # [tokens, heads, head size]
     """A CPU is quickest a tile at a time, in float32. An accelerator gets many at once."""
     on_cpu = platform == "cpu"
     most_rows, block_keys, at_once = (128, 256, 1) if on_cpu else (256, 1024, 64)

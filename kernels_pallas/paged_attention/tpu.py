@@ -33,7 +33,7 @@ def paged_attention(
     scale: float,
     *,
     interpret: Any = False,
-) -> jax.Array:
+) -> jax.Array:  # [tokens, heads, head size]
     _, _, page_size, width = cache.keys.shape
     most_rows = min(256, _TILE_ENTRIES // width)
     group_size = heads_per_kv_head(queries, cache)
@@ -109,7 +109,7 @@ def _kernel(
 
     def copies(block: Any) -> list[Any]:
         slot = lax.rem(block, 2)
-        # Repeat the last page to fill a block. A masked value is multiplied by zero, so no NaN.
+        # The last page is repeated to fill a block, since an unwritten buffer might hold NaN.
         return [
             pltpu.make_async_copy(
                 pages.at[

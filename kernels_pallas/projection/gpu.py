@@ -32,7 +32,7 @@ def projection(
     out_dtype: DTypeLike | None = None,
     matmul: MatmulKernel,
     **options: Any,
-) -> list[jax.Array]:
+) -> list[jax.Array]:  # [parts, rows, out] for each matrix
     if tokens.most > MAX_DECODE_TOKENS:
         out_dtype = out_dtype or x.dtype
         return reference.projection(x, matrices, tokens, matmul=matmul, out_dtype=out_dtype)

@@ -19,7 +19,7 @@ def projection(
     in_parts: bool = False,
     out_dtype: DTypeLike | None = None,
     matmul: MatmulKernel,
-) -> list[jax.Array]:
+) -> list[jax.Array]:  # [parts, rows, out] for each matrix
     del in_parts
     (tiles, count), out_dtype = as_tiles(x, tokens, matmul), out_dtype or jnp.float32
     matmuls = [TiledMatmul(tiles, one, None, count, x.dtype, out_dtype) for one in matrices]

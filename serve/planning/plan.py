@@ -99,7 +99,7 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Dep
     if limits and not reason:
         mesh = model.partition.mesh(devices)
         memory, counts, reason = _with_steps(model, kernels, limits, mesh, memory)
-    read = bytes_read_per_token(model, kernels)
+    read = bytes_read_per_step(model, kernels)
     return DeploymentPlan(
         target=str(target),
         fits=reason is None,
@@ -199,13 +199,16 @@ def _with_steps(
     return dataclasses.replace(memory, **needs), counts, reason
 
 
-def bytes_read_per_token(model: Transformer, kernels: Kernels) -> int:
-    """What one chip reads for one stream with no context, if the chosen experts spread evenly."""
+def bytes_read_per_step(model: Transformer, kernels: Kernels, streams: int = 1) -> int:
+    """The weights and state that one chip reads to decode, if tokens choose experts uniformly.
+
+    It leaves out the KV cache, whose share depends on the length of the context.
+    """
     unread = [model.vision, model.drafter, None if model.head is None else model.embedding]
     total = bytes_per_device(model) - sum(
         bytes_per_device(one) for one in unread if one is not None
     )
     if (experts := model.experts) is not None:
         routed = bytes_per_device(experts.gate_up) + bytes_per_device(experts.down)
-        total -= routed - routed * experts.config.chosen // experts.config.count
-    return total + page_and_slot_bytes(model, kernels)[1]
+        total -= round(routed * (1 - experts.config.chosen / experts.config.count) ** streams)
+    return total + streams * page_and_slot_bytes(model, kernels)[1]

@@ -20,13 +20,13 @@ from callwright.serve.planning import plan
 from callwright.serve.planning.compilers import compile_jitted, devices_of
 from callwright.serve.planning.launches import counted
 from tests.compile.conftest import compilable
-from tests.compile.deployments import HYBRID, described
+from tests.compile.deployments import HYBRID, PLAIN, described
 from tests.compile.test_steps import assert_copies_nothing
 
 
-def counts_of(config, compile_one, tokens, target_name="h100"):
-    target = compilable(target_name)
-    model, kernels, limits = described(config(HYBRID), target, quantize="fp8", max_batch=1)
+def counts_of(config, streams, compile_one, tokens):
+    target = compilable("h100")
+    model, kernels, limits = described(config, target, quantize="fp8", max_batch=streams)
     deployment = model, kernels, limits, model.partition.mesh(devices_of(target))
     compiled, counts = counted(functools.partial(compile_one, *deployment, tokens))
     print(counts)
@@ -36,25 +36,30 @@ def counts_of(config, compile_one, tokens, target_name="h100"):
     return compiled, counts, deployment
 
 
+# Of the two models at 1 and 32 streams, these have the fewest launches and the most.
 @pytest.mark.slow
-def test_a_decode_step(config):
-    _, counts, (model, kernels, *_) = counts_of(config, plan.compile_step, 1)
-    assert counts.launches <= 325
+@pytest.mark.parametrize(("name", "streams", "launches"), [(HYBRID, 1, 325), (PLAIN, 32, 500)])
+def test_a_decode_step(config, name, streams, launches):
+    _, counts, (model, kernels, *_) = counts_of(config(name), streams, plan.compile_step, streams)
+    assert counts.launches <= launches
     assert counts.graph_launches == 1
     # Each intermediate is written and read. What several blocks read again comes from the L2 cache.
-    assert 2 * counts.intermediate_bytes < 0.15 * plan.bytes_read_per_token(model, kernels)
+    needed = plan.bytes_read_per_step(model, kernels, streams)
+    print(f"It moves {(moved := 1 + 2 * counts.intermediate_bytes / needed):.3f} times its need")
+    assert moved < 1.15
 
 
 @pytest.mark.slow
-def test_a_prefill_step(config):
-    _, counts, _ = counts_of(config, plan.compile_step, 2048)
+@pytest.mark.parametrize(("name", "streams", "written"), [(HYBRID, 1, 25e9), (PLAIN, 32, 26.6e9)])
+def test_a_prefill_step(config, name, streams, written):
+    _, counts, _ = counts_of(config(name), streams, plan.compile_step, 2048)
     assert counts.launches <= 1500
-    assert counts.intermediate_bytes <= 25e9
+    assert counts.intermediate_bytes <= written
 
 
 @pytest.mark.slow
 def test_the_sampler(config):
-    compiled, counts, _ = counts_of(config, plan.compile_sampler, 1)
+    compiled, counts, _ = counts_of(config(HYBRID), 1, plan.compile_sampler, 1)
     assert counts.launches <= 50
     assert not re.search(r"248320\][^=]* sort\(", compiled.as_text())
 

@@ -8,15 +8,15 @@ from callwright.kernels_pallas.checks.samples import random_normal, random_weigh
 from callwright.kernels_pallas.common.weight import Weight
 from callwright.kernels_pallas.grouped_matmul import integer
 from callwright.kernels_pallas.registry import kernels_for
+from tests.kernels_pallas.cases import combinations
 from tests.kernels_pallas.test_grouped_matmul import FORMATS, check, multiply, numpy_matrices
 
 KERNEL = kernels_for("xla", "cpu").grouped_matmul
 
 
-@pytest.mark.parametrize("name", ["float", "int4-32-zero-points", "fp8-blocks"])
-@pytest.mark.parametrize("height", [8, 16])
-def test_the_last_height_that_goes_row_by_row_and_the_first_that_does_not(name, height):
-    check(KERNEL, FORMATS[name], "float32", (640, 2048), [0, 9, 2], height)
+@combinations(2, kernels=["xla"], name=["int4-32-zero-points", "fp8-blocks", "float"], rows=[8, 16])
+def test_the_last_height_that_goes_row_by_row_and_the_first_that_does_not(kernels, name, rows):
+    check(kernels.grouped_matmul, FORMATS[name], "float32", (640, 2048), [0, 9, 2], rows)
 
 
 def test_integers_lose_less_than_bfloat16_even_beside_an_outlier():

@@ -14,6 +14,7 @@ from callwright.kernels_pallas.checks.fused_samples import FusedSamples
 from callwright.kernels_pallas.checks.workload import Layers, Mlp, Projection, Routing, Workload
 from callwright.kernels_pallas.registry import Operations, kernels_for
 from callwright.model.workload import workload_of
+from tests.kernels_pallas.cases import slow
 
 pytestmark = pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
 
@@ -48,12 +49,12 @@ def check(kernels, operation, workload, step):
 
 
 @pytest.mark.parametrize("operation", Operations._fields)
-@pytest.mark.parametrize(("step", "dtype"), [(LONE, jnp.bfloat16), (FEW, jnp.float32)])
+@pytest.mark.parametrize(("step", "dtype"), [slow(LONE, jnp.bfloat16), (FEW, jnp.float32)])
 def test_a_narrow_model(kernels, operation, step, dtype):
     check(kernels, operation, narrow(dtype=dtype), step)
 
 
-@pytest.mark.parametrize("name", ["bf16", "int4", "fp8 blocks"])
+@pytest.mark.parametrize("name", [slow("bf16"), "int4", slow("fp8 blocks")])
 def test_experts_in_other_formats(kernels, name):
     check(kernels, "moe", narrow(name), LONE)
 
@@ -62,19 +63,21 @@ def test_dense_matrices_that_a_prefill_leaves_to_xla(kernels):
     check(kernels, "add_norm", narrow(norms=[(512, 1)]), (72, [70]))
 
 
-@pytest.mark.parametrize("operation", ["moe", "delta_net"])
+@pytest.mark.parametrize("operation", ["moe", slow("delta_net")])
 def test_a_prefill(kernels, operation):
     weights = narrow().layers.mlps[0].routed
     workload = narrow(mlps=[Mlp(weights, weights, Routing(16, 2, True))])
     check(kernels, operation, workload, (72, [1, 40, 2, 24]))
 
 
-def test_a_dense_mlp_and_shares_that_are_not_normalized(kernels):
+@pytest.mark.slow
+def test_a_dense_mlp_and_routing_weights_that_are_not_normalized(kernels):
     weights = narrow().layers.mlps[0].routed
     mlps = [Mlp((), weights, None), Mlp(weights, (), Routing(16, 2, False))]
     check(kernels, "moe", narrow(mlps=mlps), LONE)
 
 
+@pytest.mark.slow
 def test_attention_with_no_norm_or_gate_and_an_8_bit_cache(kernels):
     plain = {"has_query_key_norm": False, "has_attention_gate": False, "turned_size": 24}
     check(kernels, "gated_attention", narrow(has_fp8_cache=True, **plain), LONE)
@@ -111,3 +114,16 @@ def test_a_prefill_projection_keeps_the_dtype_that_is_asked_for(kernels):
     for asked, expected in (None, jnp.bfloat16), (jnp.float32, jnp.float32):
         run = functools.partial(kernels.operations(72).projection, out_dtype=asked)
         assert {one.dtype for one in jax.eval_shape(run, *operands)} == {jnp.dtype(expected)}
+
+
+def test_the_interpreter_reports_a_race(kernels, capsys):
+    from callwright.kernels_pallas.common.hopper import launch
+
+    def write(block, _, out_ref):
+        out_ref[0] = block
+
+    options = kernels.fused["moe"].run.keywords
+    if "interpret" not in options:
+        pytest.skip("a real GPU detects nothing")
+    np.asarray(launch("race", [(2, write)], (), jax.ShapeDtypeStruct((1,), jnp.int32), **options))
+    assert "RACE DETECTED" in capsys.readouterr().out

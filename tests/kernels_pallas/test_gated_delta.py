@@ -1,7 +1,6 @@
 """Every implementation against the rule as it is written, a token at a time in float64."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -30,43 +29,46 @@ def by_definition(inputs, states, layer, layout):
     return outputs, states
 
 
-def check(kernel, inputs, states, layer, layout):
-    expected = by_definition(inputs, states, layer, layout)
-    for actual, wanted in zip(
-        jax.jit(with_schedule(kernel))(inputs, states, layer, layout), expected, strict=True
-    ):
-        real = layout.sequences < len(layout.slots) if actual.ndim == 3 else ...
+def check(run, inputs, states, layer, layout):
+    expected = by_definition(*jax.device_get((inputs, states, layer, layout)))
+    results = jax.device_get(run(inputs, states, layer, layout))
+    for actual, wanted in zip(results, expected, strict=True):
+        real = np.asarray(layout.sequences) < len(layout.slots) if actual.ndim == 3 else ...
         np.testing.assert_allclose(
             actual[real], wanted[real], atol=1e-4 * np.abs(wanted).max(), rtol=0
         )
 
 
-def operands(kernel, lengths, padding):
+def operands(kernel, lengths, committed, padding=0):
     size = round_up(24, kernel.head_alignment)
-    return random_delta(lengths, 1, 2, size, size, padding)
+    *others, layout = random_delta(lengths, 1, 2, size, size, padding)
+    return *others, layout._replace(committed=np.int32(committed))
 
 
-@pytest.mark.parametrize(
-    ("lengths", "committed", "padding"),
-    [
-        ([1, 4, 0, 3], [1, 2, 0, 0], 2),
-        ([1, 70, 0, 2, 1, 60], [1, 70, 0, 2, 0, 5], 6),
-        ([140], [64], 0),
-    ],
-    ids=["recurrent", "mixed", "chunks alone"],
-)
-def test_outputs_and_the_state_after_any_token(kernels, lengths, committed, padding):
-    inputs, states, layer, layout = operands(kernels.gated_delta, lengths, padding)
-    check(
-        kernels.gated_delta, inputs, states, layer, layout._replace(committed=jnp.array(committed))
-    )
+def compiled(kernel):
+    return jax.jit(with_schedule(kernel))
 
 
-def test_a_repeated_key_and_extreme_decays(kernels):
-    inputs, *rest = operands(kernels.gated_delta, [140], 0)
-    inputs = inputs._replace(
-        keys=inputs.keys.at[:].set(inputs.keys[0]),
-        rates=jnp.ones_like(inputs.rates),
-        log_decays=jnp.zeros_like(inputs.log_decays).at[::9, 0].set(-3000.0),
-    )
-    check(kernels.gated_delta, inputs, *rest)
+def test_the_recurrent_form_and_the_state_after_any_token(kernels):
+    rule = kernels.gated_delta
+    check(compiled(rule), *operands(rule, [1, 4, 0, 3], [1, 2, 0, 0], padding=2))
+
+
+def test_the_chunked_form_and_the_state_after_any_token(kernels):
+    """The three steps have one shape, so they share a program."""
+    rule, run = kernels.gated_delta, compiled(kernels.gated_delta)
+    check(run, *operands(rule, [1, 70, 0, 2, 1, 60], [1, 70, 0, 2, 0, 5], padding=6))
+
+    chunks_alone = [140, 0, 0, 0, 0, 0]
+    check(run, *operands(rule, chunks_alone, [64, 0, 0, 0, 0, 0]))
+
+    # One key is repeated, and the decays are extreme.
+    inputs, *others = jax.tree.map(np.array, operands(rule, chunks_alone, chunks_alone))
+    inputs.keys[:], inputs.rates[:], inputs.log_decays[:] = inputs.keys[0], 1, 0
+    inputs.log_decays[::9, 0] = -3000
+    check(run, inputs, *others)
+
+
+@pytest.mark.slow
+def test_a_step_with_one_sequence(kernels):
+    check(compiled(kernels.gated_delta), *operands(kernels.gated_delta, [140], [64]))

@@ -8,6 +8,7 @@ from callwright.kernels_pallas.checks.samples import random_normal, random_weigh
 from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.common.weight import Weight, WeightFormat, dequantize
 from callwright.kernels_pallas.registry import compiler_options, kernels_for
+from tests.kernels_pallas.cases import combinations
 
 FORMATS = {
     "float": WeightFormat(),
@@ -63,29 +64,21 @@ def check(kernel, weight_format, dtype, shape, sizes, height):
     assert np.abs(actual - expected).max() < TOLERANCES[dtype] * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("name", FORMATS)
+@combinations(4, kernels=["xla", "tpu", "gpu", "xla-batched"], name=FORMATS, dtype=TOLERANCES)
 def test_every_format_with_empty_and_uneven_groups(kernels, name, dtype):
     kernel = kernels.grouped_matmul
     height = min(h for h in kernel.tile_rows if h > 1)
     check(kernel, FORMATS[name], dtype, (256, 256), [0, height + 1, 0, 1, height, 0], height)
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
-def test_plain_jax_with_tiles_of_one_row(platform, name):
-    check(
-        kernels_for("xla", platform).grouped_matmul,
-        FORMATS[name],
-        "float32",
-        (256, 256),
-        [0, 9, 2, 0],
-        1,
-    )
+@combinations(4, kernels=["xla-batched", "xla"], name=FORMATS)
+def test_plain_jax_with_tiles_of_one_row(kernels, name):
+    check(kernels.grouped_matmul, FORMATS[name], "float32", (256, 256), [0, 9, 2, 0], 1)
 
 
-@pytest.mark.parametrize("name", ["int8", "int4-32-zero-points"])
-@pytest.mark.parametrize("shape", [(128, 2304), (1152, 128), (640, 2048)])
+@combinations(
+    1, name=["int8", "int4-32-zero-points"], shape=[(128, 2304), (1152, 128), (640, 2048)]
+)
 def test_matrices_of_several_blocks(kernels, name, shape):
     kernel = kernels.grouped_matmul
     check(kernel, FORMATS[name], "float32", shape, [0, 3], kernel.tile_rows[1])

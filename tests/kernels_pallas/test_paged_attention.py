@@ -2,10 +2,10 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-import pytest
 
 from callwright.kernels_pallas.checks.samples import random_attention
 from callwright.kernels_pallas.paged_attention import FP8_BITS, from_cache, to_cache
+from tests.kernels_pallas.cases import combinations
 
 STEPS = {
     "decode at page edges": [(0, 1), (15, 16), (16, 17), (63, 64), (64, 65), (256, 257)],
@@ -53,22 +53,19 @@ def check(kernel, chunks, dtype, padding, heads=6, kv_heads=2, head_size=128, sc
     assert np.abs(actual[: len(expected)] - expected).max() < TOLERANCES[dtype] * expected.max()
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("step", STEPS)
+@combinations(2, step=STEPS, dtype=TOLERANCES)
 def test_ragged_steps(kernels, step, dtype):
     check(kernels.paged_attention, STEPS[step], dtype, padding=0 if "decode at" in step else 5)
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size"), [(2, 2, 128), (12, 1, 256), (72, 1, 128), (4, 2, None)]
-)
-def test_head_arrangements(kernels, heads, kv_heads, head_size):
-    kernel = kernels.paged_attention
+@combinations(1, sizes=[(4, 2, None), (2, 2, 128), (12, 1, 256), (72, 1, 128)])
+def test_head_arrangements(kernels, sizes):
+    kernel, (heads, kv_heads, head_size) = kernels.paged_attention, sizes
     head_size = head_size or max(kernel.head_alignment, 8)
     check(kernel, [(62, 66), (3, 4)], "bfloat16", 1, heads, kv_heads, head_size)
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
+@combinations(1, dtype=TOLERANCES)
 def test_an_8_bit_cache(kernels, dtype):
     check(kernels.paged_attention, [(62, 66), (300, 301)], dtype, 1, 2, 1, has_fp8_cache=True)
 
@@ -92,8 +89,10 @@ def test_pages_of_other_sequences_and_layers_are_not_read(kernels):
         page_size=kernel.page_size,
         dtype="float32",
     )
-    own = layout.page_table[0, 0]
-    poisoned = jax.tree.map(lambda p: jnp.full_like(p, jnp.nan).at[1, own].set(p[1, own]), cache)
+    own = np.asarray(layout.page_table)[0, 0]
+    poisoned = jax.tree.map(lambda part: np.full(part.shape, np.nan, part.dtype), cache)
+    for dirty, clean in zip(poisoned, jax.device_get(cache), strict=True):
+        dirty[1, own] = clean[1, own]
     run = jax.jit(kernel.run, static_argnums=4)
     clean, dirty = (run(queries, one, layer, layout, 0.1)[0] for one in (cache, poisoned))
     np.testing.assert_array_equal(clean, dirty)

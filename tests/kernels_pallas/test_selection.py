@@ -63,6 +63,7 @@ def test_an_old_jax_is_named(monkeypatch):
         select_kernels("interpret-gpu", WORKLOAD, CPU)
 
 
+@pytest.mark.slow
 def test_auto_takes_each_kernel_that_passes_its_check(interpreted_tpu):
     report = select_kernels("auto", WORKLOAD, TPU).report()
     assert {entry["implementation"] for entry in report.values()} == {"pallas-tpu"}
@@ -121,11 +122,15 @@ def test_this_device_gets_the_best_kernels_that_it_can_run():
         assert entry["implementation"] == (f"pallas-{device.platform}" if is_fit else "xla")
 
 
-def test_the_delta_rule_is_checked_and_reported_only_for_a_model_that_has_it():
+def test_the_delta_rule_is_reported_only_for_a_model_that_has_it():
     hybrid = dataclasses.replace(WORKLOAD, delta_heads=(1, 2, 8, 8))
     assert "gated_delta" not in select_kernels("xla", WORKLOAD).report()
     assert "gated_delta" in select_kernels("xla", hybrid).report()
 
+
+@pytest.mark.slow
+def test_the_start_up_check_notices_a_state_that_is_not_stored():
+    hybrid = dataclasses.replace(WORKLOAD, delta_heads=(1, 2, 8, 8))
     plain = kernels_for("xla", "cpu")
     compare.check_kernel("gated_delta", plain, plain, hybrid)
     rule = plain.gated_delta

@@ -13,6 +13,7 @@ from callwright.kernels_pallas.errors import KernelError
 from callwright.kernels_pallas.registry import kernels_for
 from tests.kernels_pallas import test_grouped_matmul as matmul
 from tests.kernels_pallas import test_paged_attention as attention
+from tests.kernels_pallas.cases import slow
 
 pytestmark = pytest.mark.parametrize("kernels", ["gpu"], indirect=True)
 
@@ -43,8 +44,8 @@ def splits(kernels, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        ("float", "float32"),
-        ("int8", "bfloat16"),
+        slow("float", "float32"),
+        slow("int8", "bfloat16"),
         ("int4-32-zero-points", "float32"),
         ("fp8-blocks", "float32"),
     ],
@@ -64,9 +65,9 @@ def test_a_scale_block_that_straddles_two_splits(kernels, splits):
     ("chunks", "dtype", "options"),
     [
         ([(0, 1), (64, 65), (767, 768)], "bfloat16", {}),
-        ([(3, 4), (710, 711)], "bfloat16", {"has_fp8_cache": True, "head_size": 256}),
+        slow([(3, 4), (710, 711)], "bfloat16", {"has_fp8_cache": True, "head_size": 256}),
         ([(62, 66), (702, 707)], "float32", {}),
-        ([(62, 66), (702, 707)], "bfloat16", {"heads": 4, "kv_heads": 2}),
+        slow([(62, 66), (702, 707)], "bfloat16", {"heads": 4, "kv_heads": 2}),
     ],
     ids=["empty splits", "8-bit cache", "rows that see none of a split", "several heads"],
 )
@@ -83,6 +84,7 @@ def test_the_start_up_check_takes_both_paths(kernels, splits):
     assert splits == [8, 1, 3, 1]
 
 
+@pytest.mark.slow
 def test_the_start_up_check_notices_a_lost_page(kernels, monkeypatch):
     operands = "paged_attention", kernels, PLAIN, WORKLOAD
     compare.check_kernel(*operands)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from callwright.kernels_pallas.common.tiling import tile_by_group
+from callwright.kernels_pallas.common.tiling import Tiling, tile_by_group
 
 
 @pytest.mark.parametrize("size", [1, 4, 16])
@@ -28,12 +28,13 @@ def test_each_row_lands_in_a_tile_of_its_group(size, group_count):
 
 @pytest.mark.parametrize("size", [1, 4])
 def test_other_devices_rows_may_lie_anywhere_or_be_all(size):
-    tiling = tile_by_group(np.array([3, 2, 3, 0, 2, 3]), 3, size, has_gaps=True)
+    run = jax.jit(lambda groups: vars(tile_by_group(groups, 3, size, has_gaps=True)))
+    tiling = Tiling(**jax.device_get(run(np.array([3, 2, 3, 0, 2, 3]))))
     places = tiling.places[np.array([1, 3, 4])]
     assert tiling.count == (3 if size == 1 else 2)
     assert tiling.sources.ravel()[places].tolist() == [1, 3, 4]
     assert tiling.groups[places // size].tolist() == [2, 0, 2]
 
-    tiling = tile_by_group(np.full(6, 3), 3, size, has_gaps=True)
+    tiling = Tiling(**jax.device_get(run(np.full(6, 3))))
     assert tiling.count == 1
     assert set(tiling.groups.tolist()) <= {0, 1, 2}

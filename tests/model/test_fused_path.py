@@ -1,6 +1,7 @@
 """Trained Granite on the fused Hopper kernels, in the interpreter, against transformers.
 
-The interpreter is slow, so the model is cut to its first layer, or to GRANITE_LAYERS of its 24.
+The interpreter is slow, so the model is cut down. GRANITE_WHOLE=1 runs all 24 layers and the whole
+vocabulary.
 """
 
 import dataclasses
@@ -17,7 +18,19 @@ from tests.backends import kernels_under_test
 from tests.checkpoints import TEXT, reference_logprobs
 from tests.model.stepping import load, stepped_logprobs
 
-WORDS = 1024  # the output head is cut too; these are mostly single bytes and common pieces
+IS_WHOLE = os.environ.get("GRANITE_WHOLE") == "1"
+WHOLE_STEPS = 4, 2  # the tokens of the prompt, and those that are then decoded
+WORDS = 1024  # these are mostly single bytes and common pieces
+
+
+def cut_down(granite, folder):
+    """The first layer and the first words, saved in bfloat16 as the model is published."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        granite, dtype=torch.bfloat16, num_hidden_layers=1
+    )
+    model.resize_token_embeddings(WORDS)
+    model.save_pretrained(folder)
+    return folder
 
 
 def with_progress(kernels):
@@ -33,21 +46,18 @@ def with_progress(kernels):
 
 @pytest.mark.slow
 def test_a_prompt_and_decoded_tokens(request, granite, tmp_path):
-    layers = int(os.environ.get("GRANITE_LAYERS", "1"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        granite, dtype=torch.bfloat16, num_hidden_layers=layers
-    )
-    model.resize_token_embeddings(WORDS)
-    model.save_pretrained(tmp_path)  # in bfloat16, as it is published
-    del model
-    text = tokenizers.Tokenizer.from_file(str(granite / "tokenizer.json")).encode(TEXT).ids
-    tokens = [token for token in text if token < WORDS][: 5 if layers > 1 else 3]
-    expected = reference_logprobs(tmp_path, tokens)[0]
+    folder, (prompt, decoded) = granite, WHOLE_STEPS if IS_WHOLE else (2, 1)
+    tokens = tokenizers.Tokenizer.from_file(str(granite / "tokenizer.json")).encode(TEXT).ids
+    if not IS_WHOLE:
+        folder, tokens = cut_down(granite, tmp_path), [token for token in tokens if token < WORDS]
+    tokens = tokens[: prompt + decoded]
+    assert len(tokens) == prompt + decoded
+    expected = reference_logprobs(folder, tokens)[0]
 
     kernels = with_progress(kernels_under_test("gpu", request.config))
-    assert kernels.fuses(len(tokens))
-    decoded = len(tokens) // 2
-    (actual,) = stepped_logprobs(load(tmp_path), kernels, [tokens], len(tokens) - decoded, decoded)
-    gap = np.abs(actual - expected).max()
-    print(f"{layers} layers, largest gap: {gap:.1e}")
-    assert gap < 1e-3
+    assert kernels.fuses(prompt)
+    (actual,) = stepped_logprobs(load(folder), kernels, [tokens], prompt, decoded)
+    gaps = np.abs(actual - expected).max(1)
+    print(f"\nLargest gap over {actual.shape[1]} log-probabilities, at each token: {gaps}")
+    assert (actual.argmax(1) == expected.argmax(1)).all()
+    assert gaps.max() < 1e-3
