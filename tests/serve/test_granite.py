@@ -30,7 +30,7 @@ def test_the_example_in_the_readme(client, capsys):
     readme = (Path(__file__).parents[2] / "README.md").read_text()
     example = re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1]
     exec(example.replace("http://127.0.0.1:8000/v1", str(client.base_url)), {})
-    assert """arguments='{"city": "Porto"}', name='get_weather'""" in capsys.readouterr().out
+    assert capsys.readouterr().out == example.rpartition("  # ")[2]
 
 
 def test_a_streamed_answer(client):
