@@ -9,7 +9,7 @@ import pytest
 from callwright.serve.cli.commands import _parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 SHELL = "".join(re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL))
 

@@ -128,8 +128,8 @@ def _attention_cases(chosen: Kernels, plain: Kernels, workload: Workload) -> Ite
     # A flat softmax would average a long context to nearly zero, and hide a lost part of it.
     scale = 2 * workload.head_size**-0.5
 
-    def run(kernels: Kernels, *operands: Any) -> Any:
-        return kernels.paged_attention.run(*operands, scale)
+    def run(kernels: Kernels, queries: Any, cache: Any, layer: Any, layout: Any) -> Any:
+        return kernels.paged_attention.run(queries, cache, layer, layout, scale)
 
     for chunks in ([(0, 1), (64, 65), (800, 801)], [(0, 70), (250, 330), (127, 128)]):
         operands = random_attention(chunks, **workload.attention_sizes(chosen.paged_attention))

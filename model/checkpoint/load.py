@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import TypeVar
 
@@ -54,11 +54,13 @@ def _load_tensors(checkpoint: Checkpoint, model: _Model, mesh: Mesh) -> _Model:
     total = sum(math.prod(mapping.shape) for mapping in mappings.values())
     with tqdm(total=total, desc="Loading weights", unit="", unit_scale=True) as progress:
         for name in filter(mappings.__contains__, tensors):
-            tensor, mapping = tensors[name], mappings[name]
+            tensor = tensors[name]
+            mapping: WeightMapping = mappings[name]
             if isinstance(owner := mapping.owner, Linear):
                 _load_matrices(loader, owner, mapping, tensor)
             else:
-                array, shape = tensor.read(), whole_shape(owner)[1:]
+                array = tensor.read()
+                shape: Sequence[int] = whole_shape(owner)[1:]
                 array = array.transpose(mapping.axes) if mapping.axes else array
                 loader.write(owner, array.reshape(shape), (*mapping.index, *[0] * len(shape)))
             progress.update(math.prod(mapping.shape))

@@ -59,7 +59,7 @@ class WeightLoader:
     def finish(self, module: _Module) -> _Module:
         """A copy of the module, with the arrays that were written in place of its parameters."""
 
-        def loaded(one: Parameter) -> Parameter:
+        def loaded(one: Parameter) -> Any:
             parts = [self._parts[device, id(one)].finished() for device in self._coordinates]
             sharding = NamedSharding(self._mesh, sharded.partition_spec(one))
             placement = sharded.parts_together(one), sharding

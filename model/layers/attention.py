@@ -52,9 +52,10 @@ class SelfAttention(nnx.Module):
     ) -> tuple[jax.Array, Cache]:  # [parts, rows, hidden] partial sums over this device's heads
         config, operations = self.config, step.operations
         queries, keys, values = project(self.projections, inputs.x, layer, operations, step.tokens)
-        norms = (norm.weights if norm else None for norm in (self.query_norm, self.key_norm))
         heads = AttentionHeads(
-            *(queries, keys, values, *norms),
+            *(queries, keys, values),
+            query_norm=self.query_norm.weights if self.query_norm else None,
+            key_norm=self.key_norm.weights if self.key_norm else None,
             size=config.head_size,
             has_gate=config.attention_gate,
             scale=config.attention_scale,

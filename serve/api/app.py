@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import jax
@@ -31,7 +32,7 @@ from callwright.serve.playground import playground
 from callwright.serve.telemetry.metrics import CONTENT_TYPE, Metrics
 from callwright.serve.telemetry.middleware import ID_HEADERS, StatsMiddleware
 
-_POST_ROUTES = {
+_POST_ROUTES: dict[str, Callable[[Request], Awaitable[Response]]] = {
     "/v1/chat/completions": ChatHandler.endpoint,
     "/v1/completions": CompletionHandler.endpoint,
     "/v1/responses": responses.ResponsesHandler.endpoint,

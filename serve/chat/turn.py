@@ -155,6 +155,6 @@ def _joined(events: Iterable[Event]) -> Iterator[Event]:
     """The engine scans a token at a time. Joining the text saves a stream event for each."""
     for kind, run in itertools.groupby(events, type):
         if kind is Content or kind is Reasoning:
-            yield kind("".join(event.text for event in run))
+            yield kind("".join(one.text for one in run if isinstance(one, Content | Reasoning)))
         else:
             yield from run

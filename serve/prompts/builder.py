@@ -52,8 +52,8 @@ class Prompt:
         constraint = self.constraint
         if constraint and (parser := fields.get("parser")):
             constraint = functools.partial(constraint, parser=parser)
-        own = {"constraint": constraint, "images": self.images, "boundaries": self.boundaries}
-        return Request(self.tokens, **own, **fields)
+        fields |= {"images": self.images, "boundaries": self.boundaries}
+        return Request(self.tokens, constraint=constraint, **fields)
 
 
 class _Rendered(NamedTuple):

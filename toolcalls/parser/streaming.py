@@ -206,9 +206,11 @@ class Parser:
             if self.in_reasoning:
                 self._write(call.text)
                 self._reasoning_calls.append(call)
-            else:
-                for event in call.rejection(self._tools) or [call]:
+            elif rejection := call.rejection(self._tools):
+                for event in rejection:
                     self._events.add(event)
+            else:
+                self._events.add(call)
         cursor.at_line_start = True  # another block may follow directly
 
     def _stray(self, marker: str) -> None:

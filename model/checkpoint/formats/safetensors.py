@@ -36,7 +36,8 @@ class Tensor:
     @property
     def dtype(self) -> np.dtype[Any]:
         self.require(*_TYPES)
-        return np.dtype(_TYPES[self.type_name])
+        dtype: np.dtype[Any] = np.dtype(_TYPES[self.type_name])
+        return dtype
 
     def require(self, *type_names: str) -> None:
         if self.type_name not in type_names:

@@ -13,7 +13,7 @@ from callwright.serve.prompts import Conversation, Message, Picture
 from tests.checkpoints import IMAGE_TOKEN, random_tokens, reference_model
 from tests.engines import start_engine
 from tests.scripted import SCRIPT
-from tests.serve.speculation import check_speculation, check_async_scheduling
+from tests.serve.speculation import check_async_scheduling, check_speculation
 
 OPTIONS = {"dtype": "float32", "max_batch": 4, "step_tokens": 80, "image_tokens": 80}
 

@@ -7,9 +7,9 @@ import pytest
 
 from callwright.serve.api.service import Service
 from callwright.serve.engine.async_engine import AsyncEngine
+from callwright.serve.options import ServerOptions
 from callwright.serve.prompts import PromptBuilder
 from callwright.serve.server import HttpServer
-from callwright.serve.options import ServerOptions
 
 
 @pytest.fixture
