@@ -8,7 +8,7 @@ import codecs
 import contextlib
 import functools
 import itertools
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TypeVar
 
 from callwright.sampling.grammar import GrammarError, Matcher
@@ -18,12 +18,22 @@ from callwright.serve.constraints.custom_input import JsonInputStage, XmlInputSt
 from callwright.serve.constraints.plan import ConstraintPlan, HeaderGrammars
 from callwright.serve.constraints.stages import RECENT, FixedStage, FreeStage, GrammarStage, Stage
 from callwright.serve.engine.constraint import Allowed
+from callwright.serve.errors import RequestError
 from callwright.toolcalls.parser.readers.xml_exact import OPEN_FUNCTION
 from callwright.toolcalls.parser.streaming import AFTER_REASONING, Parser, parse
 from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 
 _T = TypeVar("_T")
 _Stages = Generator[Stage, None, _T]
+
+
+@contextlib.contextmanager
+def _as_request_error() -> Iterator[None]:
+    try:
+        yield
+    except GrammarError as error:
+        message = f"the request's grammar or schema cannot be followed: {error}"
+        raise RequestError(message) from error
 
 
 class TurnMatcher:
@@ -66,6 +76,7 @@ class TurnMatcher:
         self._stages = self._structured_turn() if plan.is_structured else self._free_turn()
         self._stage = next(self._stages)
 
+    @_as_request_error()
     def allowed(self) -> Allowed:
         return self._allowed_in(self._stage)
 
@@ -77,12 +88,15 @@ class TurnMatcher:
             return [self.allowed()] * self._count_plain_text(tokens)
         return []
 
+    @_as_request_error()
     def allows(self, tokens: Sequence[int]) -> bool:
         return self._stage.allows(tokens)
 
+    @_as_request_error()
     def fixed_tokens(self) -> list[int]:
         return self._stage.fixed_tokens()
 
+    @_as_request_error()
     def advance(self, token: int) -> None:
         if not self._plan.is_structured:
             self._record(self._decoder.decode(self._vocabulary.tokens[token]))

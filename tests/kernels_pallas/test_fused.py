@@ -116,7 +116,7 @@ def test_a_prefill_projection_keeps_the_dtype_that_is_asked_for(kernels):
         assert {one.dtype for one in jax.eval_shape(run, *operands)} == {jnp.dtype(expected)}
 
 
-def test_the_interpreter_reports_a_race(kernels, capsys):
+def test_the_interpreter_reports_a_race(kernels):
     from callwright.kernels_pallas.common.hopper import launch
 
     def write(block, _, out_ref):
@@ -125,5 +125,6 @@ def test_the_interpreter_reports_a_race(kernels, capsys):
     options = kernels.fused["moe"].run.keywords
     if "interpret" not in options:
         pytest.skip("a real GPU detects nothing")
-    np.asarray(launch("race", [(2, write)], (), jax.ShapeDtypeStruct((1,), jnp.int32), **options))
-    assert "RACE DETECTED" in capsys.readouterr().out
+    output = jax.ShapeDtypeStruct((1,), jnp.int32)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):
+        np.asarray(launch("race", [(2, write)], (), output, **options))

@@ -1,6 +1,7 @@
 """A model's weights are a pytree that can be replaced, and is never changed in place."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -27,7 +28,7 @@ def folder(tmp_path):
 
 def logprobs(model):
     kernels, count = kernels_for("xla", jax.default_backend()), len(TOKENS)
-    layout = TokenLayout(np.zeros(count, np.int32), np.arange(count), np.zeros((1, 1), np.int32))
+    layout = TokenLayout(np.zeros(count, np.int32), np.arange(count), jnp.zeros((1, 1), np.int32))
     hidden, _ = model(
         Batch(np.array(TOKENS), layout, None), empty_cache(model, kernels, 1), kernels
     )

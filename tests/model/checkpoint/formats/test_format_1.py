@@ -55,7 +55,7 @@ def test_it_opens_whole(name):
 
 
 def test_a_hybrid_moe_at_int4_opens_with_its_mtp_head():
-    model = load(FOLDER / "hybrid-moe-int4", has_drafter=True)
+    model = load(FOLDER / "hybrid-moe-int4", quantize="int4", has_drafter=True)
     assert model.experts.down.formats[0].encoding == "int4"
     kernels, count = kernels_for("xla", "cpu"), len(TOKENS)
     rows, pages = np.zeros(count, np.int32), -(-count // kernels.paged_attention.page_size)

@@ -341,7 +341,7 @@ def test_null_is_absence_and_a_whole_float_an_integer(accept, submitted, route, 
     accept(route, body_for(route, seed=7, top_k=3, n=1))
     floats = {"seed": 7.0, "top_k": 3.0, "n": 1.0, limit_field(route): 1.0, "novel": 1}
     accept(route, dict.fromkeys(model.model_fields) | body_for(route, **floats))
-    plain, varied = (dataclasses.replace(one, constraint=None) for one in submitted)
+    plain, varied = (dataclasses.replace(one, constraint=None, parser=None) for one in submitted)
     assert repr(plain) == repr(varied)
     accept(route, body_for(route, seed=-(2**70), top_k=10**12, thinking_budget=2**70))
 
