@@ -1,6 +1,7 @@
 """Sets JAX's GPU memory fraction and compilation cache, unless JAX's own variables do."""
 
 import os
+from pathlib import Path
 
 import jax
 
@@ -13,7 +14,10 @@ def take_gpu_memory() -> None:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
 
 
-def keep_compiled_steps() -> None:
+def keep_compiled_steps() -> Path | None:
+    """Turn on JAX's compilation cache. Returns a folder for ours, unless that is in a bucket."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    folder = jax.config.jax_enable_compilation_cache and jax.config.jax_compilation_cache_dir
+    return Path(folder, "steps") if folder and "://" not in folder else None

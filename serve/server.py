@@ -46,7 +46,7 @@ def run_server(
 ) -> None:
     """Serve until interrupted. The main thread loads, so that Ctrl-C works at every stage."""
     take_gpu_memory()
-    keep_compiled_steps()
+    step_cache = keep_compiled_steps()
     with joined(host_options) as hosts:
         if not hosts.is_first:
             follow(Checkpoint(model), options, hosts)
@@ -61,7 +61,9 @@ def run_server(
             checkpoint = Checkpoint(model)
             checkpoint.read_json("config.json")  # the likeliest failure, so report it first
             prompts = PromptBuilder(checkpoint, options, **prompt_options)
-            engine = Engine(checkpoint, options, processors=loaded, hosts=hosts)
+            engine = Engine(
+                checkpoint, options, processors=loaded, hosts=hosts, step_cache=step_cache
+            )
             prompts.warm_up()
             stall_seconds = server_options.stall_seconds(jax.default_backend(), options.kernels)
             service = Service(AsyncEngine(engine, stall_seconds), prompts, int(time.time()))

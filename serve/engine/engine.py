@@ -37,8 +37,13 @@ class Engine:
         *,
         processors: Sequence[Processor] = (),
         hosts: Hosts | None = None,
+        step_cache: Path | None = None,
     ) -> None:
-        """Load a model by hub name, folder or bucket path, and compile every step it will run."""
+        """Load a model by hub name, folder or bucket path, and compile every step it will run.
+
+        `step_cache` is a folder that keeps the compiled steps. It notices edits to the source, but
+        not code that is patched at run time.
+        """
         self.options = options = options or EngineOptions()
         self.checkpoint = checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
         hosts = hosts or Hosts()
@@ -52,7 +57,9 @@ class Engine:
         self.end_tokens = end_tokens(checkpoint)
         tables = ngram_tables(checkpoint, config.ngrams)
 
-        self.deployment = deploy(checkpoint, described, options, hosts, self.image_format)
+        self.deployment = deploy(
+            checkpoint, described, options, hosts, self.image_format, step_cache
+        )
         self.kernels = self.deployment.kernels
         self.limits = limits = self.deployment.limits
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)

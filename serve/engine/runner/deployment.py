@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
 from callwright.serve.engine.images import ImageFormat
+from callwright.serve.engine.runner.executables import ExecutableCache
 from callwright.serve.engine.runner.hosts import Hosts
 from callwright.serve.engine.runner.image_encoder import ImageEncoder
 from callwright.serve.engine.runner.limits import (
@@ -98,6 +100,7 @@ def deploy(
     options: EngineOptions,
     hosts: Hosts,
     image_format: ImageFormat | None = None,
+    step_cache: Path | None = None,
 ) -> Deployment:
     """Load the weights and choose the kernels. Only the first host passes `image_format`."""
     partition, mesh = model.partition, model.partition.mesh(jax.devices())
@@ -122,7 +125,13 @@ def deploy(
     tower_bytes = max(hosts.gather(encoder.working_bytes if encoder else 0))
     free = free_bytes(mesh.local_devices)
     limits = plan_limits(model, kernels, options, free and min(hosts.gather(free)), tower_bytes)
-    return Deployment(hosts, model, kernels, limits, Worker(model, kernels, limits, mesh), encoder)
+    executables = None
+    # An interpreted kernel calls back into this process, and several hosts compile together.
+    if step_cache and hosts.count == 1 and not options.kernels.startswith("interpret"):
+        settings = jax.tree.structure(model), kernels.report(), limits, options, mesh.shape
+        executables = ExecutableCache(step_cache, list(mesh.devices.flat), *settings)
+    worker = Worker(model, kernels, limits, mesh, executables)
+    return Deployment(hosts, model, kernels, limits, worker, encoder)
 
 
 def follow(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> None:

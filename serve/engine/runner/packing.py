@@ -93,10 +93,12 @@ class BatchPacker:
     def size(self, bucket: int) -> int:
         return int(self._sections(bucket)[-1].stop)
 
+    def bucket_of(self, packed_size: int) -> int:
+        return next(one for one in self.limits.buckets if self.size(one) == packed_size)
+
     def unpack(self, packed: PackedBatch, page_tables: jax.Array, feed: jax.Array) -> UnpackedBatch:
         """On the device."""
-        limits = self.limits
-        bucket = next(size for size in limits.buckets if self.size(size) == len(packed.integers))
+        limits, bucket = self.limits, self.bucket_of(len(packed.integers))
         table, logit_rows, tokens, places = (packed.integers[one] for one in self._sections(bucket))
         count, is_recurrent = limits.rows_for(bucket), limits.snapshot_count is not None
         rows, feed = _Row(*table.reshape(count, -1).T), feed[:count]

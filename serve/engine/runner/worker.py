@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from callwright.kernels_pallas.registry import Kernels
 from callwright.model.transformer import Transformer
 from callwright.sampling.logprobs import Logprobs
+from callwright.serve.engine.runner.executables import ExecutableCache
 from callwright.serve.engine.runner.extra_inputs import feature_shape
 from callwright.serve.engine.runner.limits import EngineLimits
 from callwright.serve.engine.runner.packing import PackedBatch
@@ -21,11 +22,17 @@ class Worker:
     """With several hosts, it returns arrays on its first device, and takes a NumPy feed."""
 
     def __init__(
-        self, model: Transformer, kernels: Kernels, limits: EngineLimits, mesh: Mesh
+        self,
+        model: Transformer,
+        kernels: Kernels,
+        limits: EngineLimits,
+        mesh: Mesh,
+        executables: ExecutableCache | None = None,
     ) -> None:
         self.programs = programs = ModelPrograms(model, kernels, limits, mesh)
         self._weights, self._replicated = jax.tree.leaves(model), NamedSharding(mesh, REPLICATED)
         self._cache, self._page_tables, self._no_feed = programs.empty_state()
+        self._executables, self._forward_for = executables, functools.cache(self._forward_program)
         self._is_single_host = self._replicated.is_fully_addressable
         self._last: tuple[Any, ...] = ()  # the last step's inputs and hidden states, for MTP
         self._no_images = {
@@ -49,7 +56,7 @@ class Worker:
             features = blank if packed.features is None else self._placed(packed.features)
             packed = packed._replace(features=features)
         feed = self._no_feed if feed is None else self._placed(feed)
-        logits, hidden, self._cache, self._page_tables = self.programs.forward(
+        logits, hidden, self._cache, self._page_tables = self._forward_for(len(packed.integers))(
             self._weights, self._cache, self._page_tables, packed, feed
         )
         self._last = packed, feed, hidden
@@ -79,6 +86,15 @@ class Worker:
     def set_page_table(self, slot: int, pages: np.ndarray) -> None:
         row = np.pad(pages, (0, self._page_tables.shape[1] - len(pages)))
         self._page_tables = self.programs.set_page_table(self._page_tables, np.int32(slot), row)
+
+    def _forward_program(self, packed_size: int) -> Any:
+        programs = self.programs
+        if self._executables is None:
+            return programs.forward
+        bucket = programs.packer.bucket_of(packed_size)
+        return self._executables.get(
+            f"forward-{bucket}", lambda: programs.forward.lower(*programs.forward_operands(bucket))
+        )
 
     def _placed(self, array: Any) -> jax.Array:
         """Upload it first, or jit would trace once for NumPy inputs and again for device ones."""
