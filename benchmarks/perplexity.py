@@ -15,9 +15,24 @@ from callwright.serve.cli.serve import DEFAULT_MODEL
 from callwright.serve.engine import Engine, EngineOptions, Request
 
 
-def window_losses(model: str, quantize: str, text: str, count: int, window: int) -> np.ndarray:
+# --quantize and --quantize-activations. The first is the baseline.
+SETTINGS = [
+    *(("none", "off"), ("int8", "off"), ("int8", "on")),
+    *(("fp8", "off"), ("fp8", "on"), ("int4", "off")),
+]
+
+
+def window_losses(
+    model: str, setting: tuple[str, str], text: str, count: int, window: int
+) -> np.ndarray:
     """The mean negative log-probability in each window. Together they hold `count` tokens."""
-    options = EngineOptions(quantize=quantize, max_batch=1, max_context=2 * window, speculate="off")
+    options = EngineOptions(
+        quantize=setting[0],
+        quantize_activations=setting[1],
+        max_batch=1,
+        max_context=2 * window,
+        speculate="off",
+    )
     engine = Engine(model, options)
     tokens = engine.tokenizer.encode(text)
     if (windows := min(count, len(tokens)) // window) < 2:
@@ -37,13 +52,15 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=6144)
     parser.add_argument("--window", type=int, default=256)
     given = parser.parse_args()
-    text, losses = given.text.read_text("utf-8-sig"), {}
-    print("| `--quantize` | Windows | Perplexity | Change |\n|---|---|---|---|")
-    for name in ("none", "int4", "int8", "fp8"):
-        losses[name] = own = window_losses(given.model, name, text, given.tokens, given.window)
-        rises = own - losses["none"]
+    text, losses = given.text.read_text("utf-8-sig"), []
+    print("| `--quantize` | `--quantize-activations` | Perplexity | Change |\n|---|---|---|---|")
+    for setting in SETTINGS:
+        losses.append(own := window_losses(given.model, setting, text, given.tokens, given.window))
+        rises = own - losses[0]
         change = f"{np.expm1(rises.mean()):+.1%} ± {rises.std(ddof=1) / len(own) ** 0.5:.1%}"
-        print(f"| `{name}` | {len(own)} | {np.exp(own.mean()):.2f} | {change} |", flush=True)
+        print(
+            f"| `{setting[0]}` | `{setting[1]}` | {np.exp(own.mean()):.2f} | {change} |", flush=True
+        )
 
 
 if __name__ == "__main__":
