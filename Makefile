@@ -42,8 +42,9 @@ lint: $(VENV)/.dev $(LINKS)
 	$(BIN)/mypy
 
 # The real TPU and H100 compilers, on the oldest JAX that the kernels support and on the pinned one.
+# The fused kernels also go through the old one's interpreter.
 test-compile:
-	scripts/test-compile 0.11.2 -m 'not slow'
+	scripts/test-compile 0.11.2 -m 'not slow' tests/kernels_pallas/test_fused.py
 	scripts/test-compile $(shell sed -n 's/^jax==\(.*\); python_version >=.*/\1/p' constraints.txt)
 
 # A wheel and a git URL, installed and served outside the checkout on Python 3.11.

@@ -17,7 +17,7 @@ from callwright.serve.engine import Engine, EngineOptions, Request
 
 # --quantize and --quantize-activations. The first is the baseline.
 SETTINGS = [
-    *(("none", "off"), ("int8", "off"), ("int8", "on")),
+    *(("none", "off"), ("int8", "off"), ("int8", "auto"), ("int8", "on")),
     *(("fp8", "off"), ("fp8", "on"), ("int4", "off")),
 ]
 

@@ -125,10 +125,10 @@ KERNELS = (  # the first row that fits is taken
     KernelEntry("grouped_matmul", "xla", "grouped_matmul.reference.grouped_matmul"),
     KernelEntry("paged_attention", "xla", "paged_attention.reference.paged_attention"),
     KernelEntry("gated_delta", "xla", "gated_delta.reference.gated_delta"),
-    KernelEntry("prefill_matmul", "xla", "grouped_matmul.integer.prefill_matmul",
-                supports=_is_int8_on_a_cpu, constants={"tile_rows": integer.PREFILL_TILE_ROWS}),
     KernelEntry("prefill_matmul", "xla", "grouped_matmul.reference.grouped_matmul",
                 _8BIT, _is_8bit_forced),
+    KernelEntry("prefill_matmul", "xla", "grouped_matmul.integer.prefill_matmul",
+                supports=_is_int8_on_a_cpu, constants={"tile_rows": integer.PREFILL_TILE_ROWS}),
 
     KernelEntry("grouped_matmul", "pallas-tpu", "grouped_matmul.tpu.grouped_matmul"),
     KernelEntry("paged_attention", "pallas-tpu", "paged_attention.tpu.paged_attention"),

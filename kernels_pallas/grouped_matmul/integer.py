@@ -2,7 +2,7 @@
 
 A float matmul must first convert the matrix, which for a few rows is most of its time. So in
 decoding, activations are quantized to 16 bits, and one vectorized pass over the matrix accumulates
-every row. In prefill they are quantized to 8 bits, for XLA's int8 matmul.
+every row. In prefill they are split into two int8 terms, for XLA's int8 matmul.
 """
 
 import jax
@@ -20,6 +20,7 @@ PREFILL_TILE_ROWS = (32, 256)
 ROWS_AT_ONCE = 4  # more spill from AVX2's registers
 
 _WAYS = 4
+_LOW_TERM_LEVELS = 128  # in one step of the high term
 _LARGEST_LEVEL = 2**15 - 1
 _LARGEST_TOTAL = 2**24 - 2**17  # of a row's levels, so that times 128 and rounded they fit an int32
 
@@ -62,17 +63,22 @@ def prefill_matmul(
 ) -> jax.Array:
     """The grouped matmul in 8 bits, by a library that takes VNNI or AMX where the CPU has them.
 
-    A row has one scale, since a library's product cannot stop to scale its sums.
+    A row has one scale, since a library's product cannot stop to scale its sums. Eight bits at that
+    scale cost Granite 2% in perplexity, so a second int8 term holds what the first rounds away.
     """
 
-    def multiply_tile(levels: jax.Array, groups: jax.Array) -> jax.Array:
+    def multiply_tile(terms: jax.Array, groups: jax.Array) -> jax.Array:
         values = lax.dynamic_index_in_dim(weight.values, groups[0], keepdims=False)
-        return jnp.einsum("trk,ok->tro", levels, values, preferred_element_type=jnp.int32)
+        sums = jnp.einsum("trk,ok->tro", terms, values, preferred_element_type=jnp.int32)
+        high, low = jnp.split(sums, 2, axis=1)
+        return high + low / _LOW_TERM_LEVELS
 
     assert weight.scales is not None
     x = x.astype(jnp.float32)
-    levels, steps = activations.to_levels(x, jnp.abs(x).max(-1, keepdims=True), "int8")
-    sums = map_tiles(multiply_tile, (levels, groups), count, 1)
+    high, steps = activations.to_levels(x, jnp.abs(x).max(-1, keepdims=True), "int8")
+    low = jnp.round((x / jnp.where(steps > 0, steps, 1) - high) * _LOW_TERM_LEVELS)
+    terms = jnp.concatenate([high, low.astype(jnp.int8)], axis=1)
+    sums = map_tiles(multiply_tile, (terms, groups), count, 1)
     return (sums * steps * weight.scales[groups]).astype(out_dtype)
 
 

@@ -23,8 +23,8 @@ def workload_of(*names, dtype=jnp.bfloat16):
     )
 
 
-def rounded(x, encoding, span):
-    blocks = np.float32(x).reshape(len(x), -1, span)
+def rounded(x, encoding):
+    blocks = np.float32(x).reshape(len(x), -1, 128)
     largest, peaks = 127 if encoding == "int8" else 448, np.abs(blocks).max(-1, keepdims=True)
     levels = blocks * (np.float32(largest) / peaks)
     levels = levels.round() if encoding == "int8" else levels.astype(ml_dtypes.float8_e4m3fn)
@@ -32,28 +32,30 @@ def rounded(x, encoding, span):
 
 
 @pytest.mark.parametrize(
-    ("kernels", "name", "span"),
-    [
-        ("xla", "int8", 256),
-        ("xla", "fp8", 128),
-        ("tpu", "int8", 128),
-        ("gpu", "int8", 128),
-        ("gpu", "fp8-blocks", 128),
-    ],
+    ("kernels", "name"),
+    [("xla", "fp8"), ("tpu", "int8"), ("gpu", "int8"), ("gpu", "fp8-blocks")],
     indirect=["kernels"],
 )
-def test_rows_are_rounded_and_then_multiplied_exactly(kernels, name, span):
+def test_rows_are_rounded_and_then_multiplied_exactly(kernels, name):
     weight = random_weight(workload_of(name).weights[0])
     x = random_normal((16, 256), jnp.bfloat16).at[:, 3].multiply(30)
     run = with_options(kernels.grouped_matmul, quantize_x=True).run
-    run = integer.prefill_matmul if span == 256 else run
     actual = jax.jit(run, static_argnums=4)(
         x[None], weight, jnp.array([1]), jnp.int32(1), jnp.float32
     )
-    expected = rounded(x, weight.encoding, span) @ numpy_matrices(weight)[1].T
+    expected = rounded(x, weight.encoding) @ numpy_matrices(weight)[1].T
     unrounded = np.float64(x) @ numpy_matrices(weight)[1].T
     # An H100 keeps about 14 bits in an fp8 sum.
     assert np.abs(actual[0] - expected).max() < 0.1 * np.abs(unrounded - expected).max()
+
+
+def test_a_cpus_two_terms_lose_less_than_bfloat16_even_beside_an_outlier():
+    weight = random_weight(workload_of("int8").weights[0])
+    x = random_normal((16, 256), jnp.bfloat16).at[:, 3].multiply(30).at[1].set(0)
+    run = jax.jit(integer.prefill_matmul, static_argnums=4)
+    (actual,) = np.asarray(run(x[None], weight, jnp.array([1]), jnp.int32(1), jnp.float32))
+    expected = np.float64(x) @ numpy_matrices(weight)[1].T
+    assert (np.abs(actual - expected).max(1) <= 2**-9 * np.abs(expected).max(1)).all()
 
 
 @pytest.mark.parametrize("kernels", ["gpu"], indirect=True)

@@ -116,7 +116,7 @@ def test_a_prefill_projection_keeps_the_dtype_that_is_asked_for(kernels):
         assert {one.dtype for one in jax.eval_shape(run, *operands)} == {jnp.dtype(expected)}
 
 
-def test_the_interpreter_reports_a_race(kernels):
+def test_the_interpreter_reports_a_race(kernels, capsys):
     from callwright.kernels_pallas.common.hopper import launch
 
     def write(block, _, out_ref):
@@ -126,5 +126,8 @@ def test_the_interpreter_reports_a_race(kernels):
     if "interpret" not in options:
         pytest.skip("a real GPU detects nothing")
     output = jax.ShapeDtypeStruct((1,), jnp.int32)
-    with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):
+    try:
         np.asarray(launch("race", [(2, write)], (), output, **options))
+    except jax.errors.JaxRuntimeError as error:  # jax 0.11.2 only prints it
+        print(error)
+    assert "RACE DETECTED" in capsys.readouterr().out

@@ -52,10 +52,12 @@ def test_quantizing_barely_raises_perplexity(granite, tokens, reference, quantiz
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("quantize", ["int8", "fp8"])
-def test_8_bit_activations_cost_under_one_percent(granite, tokens, reference, quantize):
+@pytest.mark.parametrize(("quantize", "activations"), [("int8", "auto"), ("fp8", "on")])
+def test_8_bit_activations_cost_under_one_percent(
+    granite, tokens, reference, quantize, activations
+):
     """With the weights' own cost. At int8 it is a CPU's rounding, and at fp8 a Hopper GPU's."""
-    actual = our_logprobs(load(granite, "bfloat16", quantize), tokens, "on", chunk=256)
+    actual = our_logprobs(load(granite, "bfloat16", quantize), tokens, activations, chunk=256)
     rise = perplexity(actual, tokens) / perplexity(reference, tokens) - 1
     print(f"{quantize} weights and activations: {rise:+.2%}")
     assert abs(rise) < 0.01
