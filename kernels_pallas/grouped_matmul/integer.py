@@ -19,7 +19,7 @@ PREFILL_TILE_ROWS = (32, 256)
 """For `prefill_matmul`. It is as quick on low tiles, and they hold less padding."""
 ROWS_AT_ONCE = 4  # more spill from AVX2's registers
 
-_WAYS = 4
+_WAYS = 2
 _LOW_TERM_LEVELS = 128  # in one step of the high term
 _LARGEST_LEVEL = 2**15 - 1
 _LARGEST_TOTAL = 2**24 - 2**17  # of a row's levels, so that times 128 and rounded they fit an int32
