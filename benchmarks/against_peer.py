@@ -22,11 +22,11 @@ from callwright.serve.engine import Engine, EngineOptions, Request
 from callwright.serve.prompts import PromptBuilder
 from tests.checkpoints import TEXT
 
-Job = list[tuple[list[list[int]], int]]
+Workload = list[tuple[list[list[int]], int]]
 """Batches in turn: the prompts that run together, and how many tokens each gets."""
 
 
-def jobs(engine: Engine) -> dict[str, Callable[[], Job]]:
+def workloads(engine: Engine) -> dict[str, Callable[[], Workload]]:
     """Each call gives new prompts, so that only the agent's later turns hit a cache."""
     text, prompts = engine.tokenizer.encode(TEXT), PromptBuilder(engine.checkpoint)
 
@@ -34,14 +34,14 @@ def jobs(engine: Engine) -> dict[str, Callable[[], Job]]:
         start = random.randrange(len(text) - length)
         return [random.randrange(100, 49000), *text[start : start + length - 1]]
 
-    def turns() -> Job:
+    def turns() -> Workload:
         tools, salt = agent.tools(), secrets.token_hex(4)
         tools[0]["function"]["description"] += f" ({salt})"
-        job: Job = []
+        workload: Workload = []
         for messages, length in agent.turns(salt):
             conversation = ChatReader(ChatBody(messages=messages, tools=tools)).read()
-            job.append(([prompts.tokens(conversation)], length))
-        return job
+            workload.append(([prompts.tokens(conversation)], length))
+        return workload
 
     return {
         "prefill": lambda: [([passage(512)], 1)],
@@ -51,10 +51,10 @@ def jobs(engine: Engine) -> dict[str, Callable[[], Job]]:
     }
 
 
-def our_seconds(engine: Engine, job: Job) -> float:
+def our_seconds(engine: Engine, workload: Workload) -> float:
     """The whole engine is timed, with its sampler and detokenizer."""
     greedy, start = SamplingParams(temperature=0), time.perf_counter()
-    for prompts, length in job:
+    for prompts, length in workload:
         engine.generate(
             [Request(one, sampling=greedy, max_tokens=length, ignore_eos=True) for one in prompts]
         )
@@ -74,13 +74,13 @@ def main() -> None:
     timings: dict[str, list[tuple[float, float]]] = {}
     with subprocess.Popen(arguments.peer, text=True, **pipes) as peer:
 
-        def both(job: Job) -> tuple[float, float]:
-            print(json.dumps(job), file=peer.stdin, flush=True)
+        def both(workload: Workload) -> tuple[float, float]:
+            print(json.dumps(workload), file=peer.stdin, flush=True)
             theirs = float(peer.stdout.readline())
-            return our_seconds(engine, job), theirs
+            return our_seconds(engine, workload), theirs
 
         both([([list(range(100, 228))], 4)])  # the first touch of the weights
-        for name, make in jobs(engine).items():
+        for name, make in workloads(engine).items():
             if rounds := arguments.agent_rounds if name == "agent" else arguments.rounds:
                 timings[name] = pairs = [both(make()) for _ in range(rounds)]
                 ours, theirs = map(statistics.median, zip(*pairs, strict=True))

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-TARGETS = {
-    "prefill": ("Prefill of 512 tokens", 1.2),
-    "decode": ("Decode, one stream", 1.2),
-    "8-streams": ("Decode, 8 streams", 1.4),
-    "agent": ("Agent, ten turns", 1.0),
+LABELS = {
+    "prefill": "Prefill of 512 tokens",
+    "decode": "Decode, one stream",
+    "8-streams": "Decode, 8 streams",
+    "agent": "Agent, ten turns",
 }
 
 
@@ -22,15 +22,14 @@ def main(timings: Path, picture: Path) -> None:
     figure = Figure(figsize=(7.5, 2.6), dpi=110, layout="constrained")
     axes = figure.subplots()
     for row, (name, pairs) in enumerate(json.loads(timings.read_text()).items()):
-        label, target = TARGETS[name]
         ratios = [theirs / ours for ours, theirs in pairs]
-        bar = axes.barh(label, statistics.median(ratios), 0.6, color="#9db8d9")
+        bar = axes.barh(LABELS[name], statistics.median(ratios), 0.6, color="#9db8d9")
         (dots,) = axes.plot(ratios, [row] * len(ratios), ".", color="#1b3a61")
-        mark = axes.vlines(target, row - 0.4, row + 0.4, color="#c0392b")
+    mark = axes.axvline(1, color="#c0392b")
     axes.invert_yaxis()
     axes.set_xlabel("Callwright's speed at int8, over llama.cpp's at Q8_0")
     axes.spines[["top", "right"]].set_visible(False)
-    names = ["Median", "Each round", "Target"]
+    names = ["Median", "Each round", "llama.cpp"]
     figure.legend([bar, dots, mark], names, loc="outside right upper", frameon=False)
     figure.savefig(picture)
 

@@ -20,7 +20,7 @@ _GRAMMAR = r"start: /[^\x00-\x1f]*/ /\n/"  # a line of any length, much like a s
 _SETTLING_STEPS, _PROFILED_STEPS, _PROFILE_ROWS = 4, 8, 30
 
 
-class GrammarGuide:
+class RepeatingMatcher:
     spans = ()
 
     def __init__(self, grammar: Matcher) -> None:
@@ -112,7 +112,7 @@ class Workloads:
             sampling=QWEN_SAMPLING,
             max_tokens=max_tokens,
             ignore_eos=True,
-            constraint=(lambda _: GrammarGuide(self._grammar)) if is_constrained else None,
+            constraint=(lambda _: RepeatingMatcher(self._grammar)) if is_constrained else None,
         )
 
     def _step(self) -> list[Any]:
