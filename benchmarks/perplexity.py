@@ -14,7 +14,6 @@ import numpy as np
 from callwright.serve.cli.serve import DEFAULT_MODEL
 from callwright.serve.engine import Engine, EngineOptions, Request
 
-
 # --quantize and --quantize-activations. The first is the baseline.
 SETTINGS = [
     *(("none", "off"), ("int8", "off"), ("int8", "auto"), ("int8", "on")),

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from benchmarks.cases import Attention, Matmul
 from benchmarks.hardware import choices
 from benchmarks.hardware.report import Report
 from benchmarks.hardware.workloads import Workloads
-from benchmarks.shapes import FORMATS, QWEN36_35B, TINY, Shapes, config_of
-from benchmarks.timing import copy_bandwidth, describe_device
+from benchmarks.kernels.cases import Attention, Matmul
+from benchmarks.kernels.shapes import FORMATS, QWEN36_35B, TINY, Shapes, config_of
+from benchmarks.kernels.timing import copy_bandwidth, describe_device
 from callwright.serve.bench.local import stand_in
 from callwright.serve.engine import Engine, EngineOptions
 from callwright.serve.jax_defaults import keep_compiled_steps, take_gpu_memory

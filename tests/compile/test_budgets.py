@@ -10,9 +10,9 @@ import sys
 import jax
 import pytest
 
-from benchmarks.programs import Program
-from benchmarks.shapes import QWEN3_30B, QWEN36_35B, model_of
-from benchmarks.spills import usages_of
+from benchmarks.kernels.programs import Program
+from benchmarks.kernels.shapes import QWEN3_30B, QWEN36_35B, model_of
+from benchmarks.kernels.spills import usages_of
 from callwright.kernels_pallas.checks import compare
 from callwright.kernels_pallas.registry import Operations
 from callwright.model.workload import workload_of

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import programs
-from benchmarks.programs import integers
-from benchmarks.shapes import QWEN36_35B
+from benchmarks.kernels import programs
+from benchmarks.kernels.programs import integers
+from benchmarks.kernels.shapes import QWEN36_35B
 from callwright.kernels_pallas.common.weight import WeightFormat, round_up
 from callwright.kernels_pallas.registry import with_options
 from callwright.model.config import Precision

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import programs
-from benchmarks.shapes import FORMATS, QWEN36_35B
-from benchmarks.spills import usages_of
+from benchmarks.kernels import programs
+from benchmarks.kernels.shapes import FORMATS, QWEN36_35B
+from benchmarks.kernels.spills import usages_of
 from callwright.kernels_pallas.paged_attention import FP8_BITS
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("target", ["h100"], indirect=True)]

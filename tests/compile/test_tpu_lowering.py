@@ -7,8 +7,8 @@ import jax
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from benchmarks import programs
-from benchmarks.shapes import FORMATS, QWEN36_35B
+from benchmarks.kernels import programs
+from benchmarks.kernels.shapes import FORMATS, QWEN36_35B
 from callwright.kernels_pallas.registry import kernels_for
 from callwright.serve.planning.targets import target_named
 from tests.compile.deployments import HYBRID, described, draft_step, forward_step

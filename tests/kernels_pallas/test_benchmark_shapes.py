@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.shapes import QWEN3_30B, QWEN36_35B, model_of
+from benchmarks.kernels.shapes import QWEN3_30B, QWEN36_35B, model_of
 from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.sharding.parameters import bytes_per_device

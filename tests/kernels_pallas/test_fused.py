@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.shapes import FORMATS, QWEN3_30B, QWEN36_35B, model_of
+from benchmarks.kernels.shapes import FORMATS, QWEN3_30B, QWEN36_35B, model_of
 from callwright.kernels_pallas.checks.compare import MATCHES_REFERENCE
 from callwright.kernels_pallas.checks.fused_samples import FusedSamples
 from callwright.kernels_pallas.checks.workload import Layers, Mlp, Projection, Routing, Workload

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.shapes import TINY, model_of
+from benchmarks.kernels.shapes import TINY, model_of
 from callwright.kernels_pallas import registry, selection
 from callwright.kernels_pallas.checks import compare
 from callwright.kernels_pallas.checks.workload import Workload

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from benchmarks.shapes import FORMATS, MOST_CONTEXT, MOST_SEQUENCES, Matrix, Shapes
+from benchmarks.kernels.shapes import FORMATS, MOST_CONTEXT, MOST_SEQUENCES, Matrix, Shapes
 from callwright.kernels_pallas.checks.compare import with_schedule
 from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.common.weight import WeightFormat

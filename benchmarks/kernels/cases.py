@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.shapes import CHOSEN_EXPERTS, Matrix
-from benchmarks.timing import TURNS, copies_to_stay_cold, seconds_per_turn
+from benchmarks.kernels.shapes import CHOSEN_EXPERTS, Matrix
+from benchmarks.kernels.timing import TURNS, copies_to_stay_cold, seconds_per_turn
 from callwright.kernels_pallas.checks.samples import (
     random_attention,
     random_delta,

@@ -10,10 +10,18 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 
-from benchmarks import tokamax_peer
-from benchmarks.cases import Attention, Case, DeltaRule, Matmul
-from benchmarks.shapes import FORMATS, FULL_LOAD, LIGHT_LOAD, QWEN3_30B, QWEN36_35B, Load, Shapes
-from benchmarks.timing import ON_CPU, PLATFORM, copy_bandwidth, describe_device
+from benchmarks.kernels import tokamax_peer
+from benchmarks.kernels.cases import Attention, Case, DeltaRule, Matmul
+from benchmarks.kernels.shapes import (
+    FORMATS,
+    FULL_LOAD,
+    LIGHT_LOAD,
+    QWEN3_30B,
+    QWEN36_35B,
+    Load,
+    Shapes,
+)
+from benchmarks.kernels.timing import ON_CPU, PLATFORM, copy_bandwidth, describe_device
 from callwright.kernels_pallas.checks.workload import Workload
 from callwright.kernels_pallas.registry import kernels_for
 from callwright.kernels_pallas.selection import select_kernels

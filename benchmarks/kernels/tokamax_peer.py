@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.cases import Attention, Case, Matmul
-from benchmarks.timing import ON_CPU, TURNS, seconds_per_turn
+from benchmarks.kernels.cases import Attention, Case, Matmul
+from benchmarks.kernels.timing import ON_CPU, TURNS, seconds_per_turn
 from callwright.kernels_pallas.checks.samples import random_normal
 from callwright.kernels_pallas.common.weight import Weight, decode
 

@@ -1,6 +1,6 @@
 """Reads each Hopper kernel's registers and spills from the H100 compiler, at the real shapes.
 
-It needs the [plan-gpu] extra, and no GPU. Usage: python -m benchmarks.spills [PATTERN]
+It needs the [plan-gpu] extra, and no GPU. Usage: python -m benchmarks.kernels.spills [PATTERN]
 """
 
 import argparse
@@ -14,8 +14,8 @@ from callwright.serve.planning.targets import keep_off_the_hardware, target_name
 
 keep_off_the_hardware()
 
-from benchmarks.programs import Program, programs_of  # noqa: E402
-from benchmarks.shapes import QWEN3_30B, QWEN36_35B  # noqa: E402
+from benchmarks.kernels.programs import Program, programs_of  # noqa: E402
+from benchmarks.kernels.shapes import QWEN3_30B, QWEN36_35B  # noqa: E402
 from callwright.kernels_pallas.registry import kernels_for  # noqa: E402
 from callwright.serve.planning.compilers import compile_for_one, devices_of  # noqa: E402
 

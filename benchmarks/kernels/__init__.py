@@ -1,0 +1,1 @@
+"""Times the basic kernels, and gives the shapes and programs that the compile tests share."""
