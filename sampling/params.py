@@ -5,12 +5,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from callwright.sampling.errors import RequestError, as_float, as_int, wrong_type
 from callwright.sampling.spans import Span
+
+_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (-1, math.inf),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The defaults sample from the model's own distribution.
+    """The defaults sample from the model's own distribution. None stands for a default.
 
     In order: penalties and bias, the mask, processors, temperature, top-k, top-p and min-p.
     """
@@ -34,17 +45,37 @@ class SamplingParams:
     """Turns on each loaded processor that it names, with these settings."""
 
     def __post_init__(self) -> None:
-        _check_range("temperature", self.temperature, 0, 100)
-        _check_range("top_k", self.top_k, -1, math.inf)
-        _check_range("top_p", self.top_p, 0, 1)
-        _check_range("min_p", self.min_p, 0, 1)
-        _check_range("presence_penalty", self.presence_penalty, -2, 2)
-        _check_range("frequency_penalty", self.frequency_penalty, -2, 2)
-        _check_range("repetition_penalty", self.repetition_penalty, 0.01, 100)
-        for token, bias in self.logit_bias.items():
-            _check_range(f"logit_bias[{token}]", bias, -100, 100)
+        """Make every value plain Python, so that no later step meets a type that it cannot use."""
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            value = getattr(SamplingParams, name) if value is None else value
+            value = as_int(name, value) if name == "top_k" else as_float(name, value)
+            self._set(name, _within(name, value, low, high))
+        if self.seed is not None:
+            self._set("seed", as_int("seed", self.seed))
+        biases = {}
+        for token, bias in _as_mapping("logit_bias", self.logit_bias).items():
+            bias = _within(f"logit_bias[{token}]", as_float("logit_bias", bias), -100, 100)
+            biases[as_int("logit_bias", token)] = bias
+        self._set("logit_bias", biases)
+        self._set("processors", _as_mapping("processors", self.processors))
+        spans = () if self.spans is None else self.spans
+        if not isinstance(spans, Sequence) or not all(isinstance(one, Span) for one in spans):
+            raise RequestError("spans must be a sequence of Span", param="spans")
+        self._set("spans", spans)
+
+    def _set(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
 
 
-def _check_range(name: str, value: float, low: float, high: float) -> None:
+def _within(name: str, value: float, low: float, high: float) -> float:
     if not low <= value <= high:
-        raise ValueError(f"{name} must be between {low} and {high}, not {value}")
+        message = f"{name} must be between {low} and {high}, not {value}"
+        raise RequestError(message, param=name.partition("[")[0])
+    return value
+
+
+def _as_mapping(name: str, value: Any) -> Mapping[Any, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise wrong_type(name, "a mapping", value)
+    return value or {}

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from callwright.sampling.errors import RequestError, as_ints, wrong_type
+
 Array = jax.Array | np.ndarray
 
 MAX_SPANS = 16
@@ -59,8 +61,12 @@ class Span:
     """It fires only while the output has fewer tokens than this."""
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.tokens) <= MAX_SPAN_TOKENS:
-            raise ValueError(f"spans have 1 to {MAX_SPAN_TOKENS} tokens, not {len(self.tokens)}")
+        if not isinstance(self.trigger, Trigger):
+            raise wrong_type("spans", "given a trigger, such as AtStart()", self.trigger)
+        as_ints("spans", [self.times, self.before, *vars(self.trigger).values()])
+        if not 0 < (length := len(as_ints("spans", self.tokens))) <= MAX_SPAN_TOKENS:
+            message = f"spans have 1 to {MAX_SPAN_TOKENS} tokens, not {length}"
+            raise RequestError(message, param="spans")
 
 
 class SpanTable(NamedTuple):
@@ -90,7 +96,7 @@ def make_span_table(spans: Sequence[Span]) -> SpanTable:
 
     def column(values: Sequence[int], spare: int = 0) -> np.ndarray:
         padded = [*values, *[spare] * (MAX_SPANS - len(values))]
-        return np.array([[max(_NO_TOKEN, min(value, FOREVER)) for value in padded]], np.int32)
+        return np.array([[max(_NO_TOKEN, min(int(value), FOREVER)) for value in padded]], np.int32)
 
     tokens = np.zeros((1, MAX_SPANS, MAX_SPAN_TOKENS), np.int32)
     for index, span in enumerate(spans):

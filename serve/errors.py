@@ -2,15 +2,7 @@
 
 from callwright.kernels_pallas.errors import KernelError
 from callwright.model.errors import CheckpointError, MeshError
-
-
-class RequestError(ValueError):
-    """The request is at fault. `param` names its field and `code` is for programs."""
-
-    def __init__(self, message: str, *, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        self.param = param
-        self.code = code
+from callwright.sampling.errors import RequestError as RequestError
 
 
 def too_long(tokens: int, limit: int) -> RequestError:

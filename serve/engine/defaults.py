@@ -16,6 +16,8 @@ _SETTINGS = (
     "frequency_penalty",
     "repetition_penalty",
 )
+# Special tokens that always end a reply. A base model's files often name only one of them.
+_END_MARKS = ("<|im_end|>", "<|endoftext|>", "<|end_of_text|>")
 
 
 def default_sampling(checkpoint: Checkpoint) -> SamplingParams:
@@ -44,6 +46,7 @@ def end_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:
     for config in (generation, model, model.get("text_config") or {}):
         named = config.get("eos_token_id")
         tokens += named if isinstance(named, list) else [named]
+    tokens += map(tokenizer_of(checkpoint).control_tokens.get, _END_MARKS)
     size = tokenizer_of(checkpoint).size
     whole = (int(one) for one in tokens if isinstance(one, int | float) and one % 1 == 0)
     return tuple(dict.fromkeys(one for one in whole if 0 <= one < size))

@@ -64,6 +64,7 @@ class StepLoop:
 
     def step(self) -> list[Output]:
         outputs = self._report(self._sampler.sample_deferred())
+        outputs += self._report(self._scheduler.failed())
         if batch := self._next or self._run(*self._schedule()):
             return outputs + self._report(self._sample(batch))
         if not outputs and self.sequences:

@@ -11,6 +11,7 @@ from callwright.kernels_pallas.registry import compiler_options
 from callwright.model.layers.vision import Patches, VisionTower, cut_patches
 from callwright.serve.engine.images import Image, ImageFormat
 from callwright.serve.engine.sequence import SequenceState
+from callwright.serve.errors import GenerationError
 
 _KEPT = 4
 
@@ -42,7 +43,11 @@ class ImageEncoder:
         for placed in wanted:
             if placed.start not in seq.image_features:
                 seq.image_features[placed.start] = self._begin(placed.image)
-        return all(seq.image_features[placed.start].done() for placed in wanted)
+        futures = [seq.image_features[placed.start] for placed in wanted]
+        for future in futures:
+            if future.done() and (error := future.exception()):
+                seq.fail(GenerationError(f"an image could not be encoded: {error}"))
+        return not seq.error and all(future.done() for future in futures)
 
     def pending(self) -> list[Future[np.ndarray]]:
         return list(self._kept.values())

@@ -90,9 +90,14 @@ class BatchSampler:
         """Bring the sequence's row on the device up to date."""
         seq, sampler = chunk.seq, self._sampler
         if chunk.admitted:
-            params = dataclasses.replace(seq.request.sampling, spans=seq.constraint.spans)
             row, seq.saved_sampler_row = seq.saved_sampler_row, None
-            sampler.fill(seq.slot, row or sampler.new_row(params, seq.seed, seq.request.prompt))
+            try:
+                params = dataclasses.replace(seq.request.sampling, spans=seq.constraint.spans)
+                row = row or sampler.new_row(params, seq.seed, seq.request.prompt)
+            except Exception as error:  # whatever the checks missed must not stop the others
+                seq.fail(error)
+                return
+            sampler.fill(seq.slot, row)
         if seq.unobserved:
             sampler.observe(seq.slot, seq.unobserved)
             seq.unobserved.clear()

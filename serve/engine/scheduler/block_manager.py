@@ -8,6 +8,7 @@ class BlockManager:
     """Reference-counted pages. A released page stays reusable until its room is needed."""
 
     def __init__(self, page_count: int) -> None:
+        self.page_count = page_count
         self._ref_counts = [0] * page_count
         self._free = OrderedDict.fromkeys(range(page_count))  # first to be overwritten first
         self._page_of_hash: dict[bytes, int] = {}
@@ -25,9 +26,12 @@ class BlockManager:
             pages.append(self._page_of_hash[page_hash])
         return pages
 
+    def can_acquire(self, fresh_count: int, shared: Sequence[int] = ()) -> bool:
+        return fresh_count + sum(page in self._free for page in shared) <= len(self._free)
+
     def acquire(self, fresh_count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Hold the shared pages and as many fresh ones; if there is no room, hold nothing."""
-        if fresh_count + sum(page in self._free for page in shared) > len(self._free):
+        if not self.can_acquire(fresh_count, shared):
             return None
         for page in shared:
             self._free.pop(page, None)

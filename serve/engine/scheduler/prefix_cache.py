@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from array import array
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from callwright.serve.engine.scheduler.block_manager import BlockManager
@@ -25,14 +26,21 @@ class PrefixCache:
         self._blocks, self._page_size, self._snapshots = blocks, page_size, snapshots
 
     def match(self, seq: SequenceState) -> PrefixHit:
-        # Logits are not cached, so the last token always runs, as do those that need scores.
-        reusable = len(seq.tokens) - 1 if seq.score_from is None else seq.score_from
         hashes = self._page_hashes(seq)
-        pages = self._blocks.longest_prefix(hashes[: reusable // self._page_size])
+        pages = self._blocks.longest_prefix(hashes[: self._reusable_pages(seq)])
         if self._snapshots is None:
             return PrefixHit(pages, None, len(pages))
         count, slot = self._snapshots.latest(hashes[: len(pages)])
         return PrefixHit(pages[:count], slot, len(pages))
+
+    def is_being_computed(self, seq: SequenceState, running: Iterable[SequenceState]) -> bool:
+        """Whether a running sequence is about to fill a page that this one could then reuse."""
+        hashes, reusable = self._page_hashes(seq), self._reusable_pages(seq)
+        return any(
+            (page := other.computed // self._page_size) < min(reusable, len(other.page_hashes))
+            and other.page_hashes[page] == hashes[page]
+            for other in running
+        )
 
     def touch(self, seq: SequenceState, hit: PrefixHit) -> None:
         """On admission, renew the snapshots at its boundaries and demote those that it passes."""
@@ -62,6 +70,11 @@ class PrefixCache:
             self._snapshots.discard(seq.rolling_snapshots.get(is_milestone, b""))
             seq.rolling_snapshots[is_milestone] = page_hash
         return self._snapshots.add(page_hash, _priority(seq, end, Priority.ROLLING))
+
+    def _reusable_pages(self, seq: SequenceState) -> int:
+        # Logits are not cached, so the last token always runs, as do those that need scores.
+        tokens = len(seq.tokens) - 1 if seq.score_from is None else seq.score_from
+        return tokens // self._page_size
 
     def _page_hashes(self, seq: SequenceState) -> list[bytes]:
         """Each covers the salt, and all tokens and images so far. A collision would mix prompts."""

@@ -3,7 +3,7 @@
 import itertools
 from array import array
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
 from typing import NamedTuple
 
 from callwright.serve.engine.scheduler.block_manager import BlockManager
@@ -14,7 +14,6 @@ from callwright.serve.engine.sequence import SequenceState
 ON_DEVICE = -1
 """Stands for a draft token that only the device knows so far."""
 
-_SHORT = 64  # tokens; more than most injected text
 
 
 class Chunk(NamedTuple):
@@ -45,7 +44,10 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence is preempted."""
+    """Decoding goes first, and prompts share the rest of each step's tokens.
+
+    When pages run out, the sequence that was admitted last is preempted.
+    """
 
     def __init__(
         self,
@@ -84,24 +86,24 @@ class Scheduler:
         else:
             self.waiting.remove(seq)
 
+    def failed(self) -> list[SequenceState]:
+        """Those whose set-up has failed, among the running and the next in line."""
+        next_in_line = itertools.islice(self.waiting, self._max_batch)
+        return [seq for seq in itertools.chain(self.running, next_in_line) if seq.error]
+
     def schedule(self, paused: Collection[SequenceState] = ()) -> list[Chunk]:
         """The next step's chunks. Paused sequences keep their slots and pages, and get none."""
         self._grow_or_preempt()
-        # Decoding goes first, so that no prefill starves it.
-        ready = (seq for seq in self.running if seq not in paused)
-        candidates = deque(sorted(ready, key=lambda seq: len(seq.tokens) - seq.computed > _SHORT))
-        chunks: list[Chunk] = []
-        budget = self._step_tokens
-        # Admission waits for unfinished prompts, whose prefix the newcomer may be able to reuse.
-        while budget > 0 and (candidates or all(chunk.is_last for chunk in chunks)):
-            admitted = not candidates
-            seq, restore_from = self._admit() if admitted else (candidates.popleft(), None)
-            if seq is None:
-                break
-            end = self._chunk_end(seq, budget)
-            chunks.append(Chunk(seq, seq.computed, end, admitted, restore_from))
-            budget -= end - seq.computed
-        return chunks
+        wanted = {seq: len(seq.tokens) - seq.computed for seq in self.running if seq not in paused}
+        decoding = [seq for seq, count in wanted.items() if count <= 1 + seq.replay_count]
+        chunks, budget = [], self._step_tokens
+        for seq in decoding:
+            if count := min(wanted.pop(seq), budget):
+                chunks.append(Chunk(seq, seq.computed, seq.computed + count))
+                budget -= count
+        for seq, hit in self._admissible():
+            wanted[seq] = len(seq.tokens) - len(hit.pages) * self._page_size
+        return chunks + self._schedule_prefills(wanted, budget)
 
     def commit(self, chunk: Chunk) -> int | None:
         """Record that a chunk is in the cache. Returns a slot to snapshot its state to, if any."""
@@ -120,7 +122,7 @@ class Scheduler:
     ) -> list[Chunk]:
         """The step after these chunks, before their tokens are known, if it will only decode."""
         are_all = len(chunks) + len(paused) >= len(self.running)
-        if not are_all or not all(one.seq.max_drafts for one in chunks) or self._next_to_admit():
+        if not are_all or not all(one.seq.max_drafts for one in chunks) or any(self._admissible()):
             return []
         following = [
             Chunk(one.seq, one.end, one.end + 1, in_flight=drafts[row])
@@ -166,6 +168,28 @@ class Scheduler:
         elif count:
             self.commit(Chunk(seq, seq.computed, seq.computed + count))
 
+    def _schedule_prefills(self, wanted: Mapping[SequenceState, int], budget: int) -> list[Chunk]:
+        """Half the budget is kept for the oldest prompt. The rest goes to the shortest first."""
+        if not wanted:
+            return []
+        oldest, chunks = min(wanted, key=lambda seq: seq.id), []
+        kept = min(wanted[oldest], -(-budget // 2))
+        for seq in sorted(wanted, key=lambda seq: (wanted[seq], seq.id)):
+            if seq is oldest:
+                kept = 0
+            if budget <= kept:
+                continue
+            hit = None
+            if seq.slot < 0:
+                # An admission earlier in this step may have taken its pages, or share its prefix.
+                if not (hit := self._check_admission(seq)):
+                    continue
+                self._admit(seq, hit)
+            end = self._chunk_end(seq, budget - kept)
+            chunks.append(Chunk(seq, seq.computed, end, bool(hit), hit.snapshot if hit else None))
+            budget -= end - seq.computed
+        return chunks
+
     def _max_accepted(self, seq: SequenceState) -> int:
         """A replay that crossed the end of a page would miss the snapshot that is taken there."""
         return -(len(seq.tokens) + 1) % self._page_size if self._is_recurrent else self._step_tokens
@@ -188,29 +212,35 @@ class Scheduler:
                 self.waiting.appendleft(youngest)
                 self.preemptions += 1
 
-    def _next_to_admit(self) -> tuple[SequenceState, PrefixHit] | None:
+    def _admissible(self) -> Iterator[tuple[SequenceState, PrefixHit]]:
         for seq in itertools.islice(self.waiting, len(self._free_slots)):
-            hit = self._prefixes.match(seq)
-            if self._is_ready(seq, len(hit.pages) * self._page_size):
-                return seq, hit
-        return None
+            if hit := self._check_admission(seq):
+                yield seq, hit
 
-    def _admit(self) -> tuple[SequenceState | None, int | None]:
-        if (found := self._next_to_admit()) is None:
-            return None, None
-        seq, hit = found
+    def _check_admission(self, seq: SequenceState) -> PrefixHit | None:
+        """The sequence's hit in the prefix cache, if it can start now."""
         # Pages for the whole prompt are taken at once, so that prefills never preempt each other.
+        pages, first = self._pages_for(len(seq.tokens)), self.waiting[0]
+        if seq is not first:
+            # Those that overtake the first in line must leave room for it, or it could starve.
+            taken = sum(len(one.pages) for one in self.running if one.id > first.id)
+            if pages + taken + self._pages_for(len(first.tokens)) > self.blocks.page_count:
+                return None
+        if self._prefixes.is_being_computed(seq, self.running):
+            return None
+        hit = self._prefixes.match(seq)
+        has_room = self.blocks.can_acquire(pages - len(hit.pages), hit.pages)
+        return hit if has_room and self._is_ready(seq, len(hit.pages) * self._page_size) else None
+
+    def _admit(self, seq: SequenceState, hit: PrefixHit) -> None:
         pages = self.blocks.acquire(self._pages_for(len(seq.tokens)) - len(hit.pages), hit.pages)
-        if pages is None:
-            return None, None
-        seq.pages, seq.computed = array("i", pages), len(hit.pages) * self._page_size
+        seq.pages, seq.computed = array("i", pages or ()), len(hit.pages) * self._page_size
         seq.slot = self._free_slots.pop()
         if seq.cached_tokens is None:
             seq.cached_tokens = min(seq.computed, len(seq.request.prompt))
         self.waiting.remove(seq)
         self.running.append(seq)
         self._prefixes.touch(seq, hit)
-        return seq, hit.snapshot
 
     def _release(self, seq: SequenceState) -> None:
         self.running.remove(seq)

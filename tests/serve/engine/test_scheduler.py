@@ -204,3 +204,64 @@ def test_requests_that_arrive_together_share_their_first_message():
     for agent in (1, 2):
         scheduler.add(sequence(agent, [0] * 20 + [agent] * 5, boundaries={20}))
     assert step(scheduler) + step(scheduler) == [(1, 0, 20), (1, 20, 25), (2, 20, 25)]
+
+
+def steps_until_first_token(scheduler, seq):
+    scheduler.add(seq)
+    prompt = len(seq.tokens)
+    for count in range(1, 1000):
+        step(scheduler)
+        if len(seq.tokens) > prompt:
+            return count
+    return None
+
+
+@pytest.mark.parametrize("is_hybrid", [False, True])
+@pytest.mark.parametrize("long_prompts", [1, 3])
+@pytest.mark.parametrize("shared", [0, 40])
+def test_a_short_request_does_not_wait_for_long_prompts(is_hybrid, long_prompts, shared):
+    limits = {"page_count": 7000, "max_batch": 8, "step_tokens": 256}
+    scheduler = hybrid(4, **limits) if is_hybrid else make(**limits)
+    for index in range(long_prompts):  # the third has no room, and waits
+        scheduler.add(sequence(index, [0] * shared + [index + 1] * 12_000))
+    step(scheduler)
+    assert steps_until_first_token(scheduler, sequence(9, [0] * shared + [9] * 50)) <= 1 + is_hybrid
+
+
+def test_a_long_prompt_keeps_half_of_each_step_however_many_short_ones_come():
+    scheduler, long = make(page_count=200, max_batch=8, step_tokens=16), sequence(0, [0] * 400)
+    scheduler.add(long)
+    for index in range(1, 51):
+        scheduler.add(sequence(index, [index] * 12))
+        step(scheduler)
+        for seq in [one for one in scheduler.running if one.id and len(one.tokens) > 12]:
+            scheduler.remove(seq)
+    assert long.computed == 400
+
+
+def test_prompts_of_one_length_run_in_the_order_that_they_came():
+    scheduler = make(page_count=32)
+    for index in range(3):
+        scheduler.add(sequence(index, [index] * 16))
+    assert step(scheduler) + step(scheduler) == [(0, 0, 8), (0, 8, 16)]
+
+
+def test_short_requests_that_overtake_a_long_one_leave_room_for_it():
+    scheduler = make(page_count=10, max_batch=8, step_tokens=64)
+    blocker, long = sequence(0, [0] * 17), sequence(1, [1] * 28)
+    scheduler.add(blocker)
+    step(scheduler)
+    for seq in [long, *(sequence(index, [index]) for index in range(2, 8))]:
+        scheduler.add(seq)
+    step(scheduler)
+    assert [seq.id for seq in scheduler.running] == [0, 2, 3, 4]
+    scheduler.remove(blocker)
+    assert (1, 0, 28) in step(scheduler)
+
+
+def test_a_request_waits_for_a_prefix_that_another_is_computing():
+    scheduler, second = make(page_count=32), sequence(1, [0] * 24 + [1])
+    scheduler.add(sequence(0, [0] * 40))
+    step(scheduler)
+    assert steps_until_first_token(scheduler, second) == 3
+    assert second.cached_tokens == 24
