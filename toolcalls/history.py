@@ -9,7 +9,10 @@ from callwright.toolcalls.parser.streaming import parse
 from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.toolbox import Toolbox
 
-_NOT_REPAIRS = (Code.SCHEMA_BREACH, Code.REHEARSED_CALL, Code.UNKNOWN_TOOL, Code.MALFORMED_CALL)
+_NOT_REPAIRS = (
+    *(Code.SCHEMA_BREACH, Code.EMPTY_PARAMETER, Code.RETYPED_ARGUMENT),
+    *(Code.REHEARSED_CALL, Code.UNKNOWN_TOOL, Code.MALFORMED_CALL),
+)
 
 
 def arguments_as_object(arguments: Any) -> dict[str, Any]:

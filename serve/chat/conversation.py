@@ -58,6 +58,9 @@ class Grammar:
     syntax: Literal["lark", "gbnf", "regex"] = "lark"
     scope: Literal["answer", "output"] = "answer"
     """`output` constrains the reasoning and any calls too."""
+    _: KW_ONLY
+    field: str = "grammar"
+    """The request field that error messages name."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,15 @@ class Conversation:
     auto_constraint: bool | None = None
     """Whether calls that the model opens by itself are constrained. None: as the server says."""
     answer: JsonAnswer | Grammar | None = None
+    answer_follows_prefill: bool = False
+    """If a prefill does not fit `answer`, constrain the text after it, in place of refusing."""
     thinking_budget: int | None = None
     effort: Effort | None = None
     template_arguments: Mapping[str, Any] = field(default_factory=dict)
     continue_last: bool = False
     """The last message is the start of the assistant's reply, which the model goes on with."""
+    add_generation_prompt: bool = True
+    """Whether the prompt ends with the header of the assistant's next message."""
     diagnostics: Sequence[Diagnostic] = ()
     """What was left out or changed while the request was read."""
 

@@ -7,7 +7,13 @@ from callwright.toolcalls.events import Call, Code, Diagnostic, Event
 
 Outcome = Literal["clean", "forced", "repaired", "failed"]
 
-LOST = {Code.UNKNOWN_TOOL, Code.MALFORMED_CALL, Code.TRUNCATED_CALL, Code.UNCLOSED_FENCE}
+LOST = {
+    Code.UNKNOWN_TOOL,
+    Code.MALFORMED_CALL,
+    Code.TRUNCATED_CALL,
+    Code.UNCLOSED_FENCE,
+    Code.QUOTED_CALL,
+}
 REPAIRS = {
     Code.DRIFTED_TAG,
     Code.MISSING_WRAPPER,
@@ -16,6 +22,8 @@ REPAIRS = {
     Code.PREFIXED_NAME,
     Code.REPAIRED_JSON,
     Code.DUPLICATE_PARAMETER,
+    Code.EMPTY_PARAMETER,
+    Code.RETYPED_ARGUMENT,
     Code.CALL_IN_REASONING,
 }
 
@@ -23,18 +31,27 @@ REPAIRS = {
 def call_outcomes(events: Iterable[Event], *, is_forced: bool) -> list[Outcome]:
     """The parser gives a call's diagnostics straight after it. The worst one is the outcome."""
     outcomes: list[Outcome] = []
-    follows_call = False
+    call: Call | None = None  # the one whose diagnostics are being read
     for event in events:
-        code = event.code if isinstance(event, Diagnostic) else None
         if isinstance(event, Call):
             outcomes.append("forced" if is_forced else "clean")
-            follows_call = True
-        elif code in REPAIRS and follows_call:
+            call = event
+        elif not isinstance(event, Diagnostic):
+            call = None
+        elif call and event.code in REPAIRS:
             outcomes[-1] = "repaired"
+        elif (
+            call
+            and event.code in (Code.SCHEMA_BREACH, Code.UNKNOWN_TOOL)
+            and _is_about(event, call)
+        ):
+            outcomes[-1], call = "failed", None
         else:
-            if code == Code.SCHEMA_BREACH and follows_call:
-                outcomes[-1] = "failed"
-            elif code in LOST:
-                outcomes.append("failed")
-            follows_call = False
+            outcomes += ["failed"] if event.code in LOST else []
+            call = None
     return outcomes
+
+
+def _is_about(diagnostic: Diagnostic, call: Call) -> bool:
+    """An undeclared tool may be reported with its call, or on its own."""
+    return diagnostic.code == Code.SCHEMA_BREACH or repr(call.name) in diagnostic.message

@@ -34,6 +34,9 @@ class ReplyOptions:
     """One for each reply."""
     max_tokens: int | None = None
     stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    min_tokens: int = 0
+    bad_words: Sequence[Sequence[int]] = ()
     ignore_eos: bool = False
     cache_salt: str = ""
     top_logprobs: int | None = None
@@ -73,8 +76,10 @@ class ChatTurn:
                 parser=reply.parser,
                 sampling=sampling,
                 max_tokens=options.max_tokens,
-                # A forced reply has no content, so a stop string could only cut its call off.
-                stop=() if conversation.must_call else options.stop,
+                stop=options.stop,
+                stop_token_ids=options.stop_token_ids,
+                min_tokens=options.min_tokens,
+                bad_words=options.bad_words,
                 ignore_eos=options.ignore_eos,
                 cache_salt=options.cache_salt,
                 logprobs=options.top_logprobs is not None,

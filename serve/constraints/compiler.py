@@ -15,13 +15,14 @@ from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Code, Diagnostic
 from callwright.toolcalls.grammar.calls import (
     REASONING,
+    CallForm,
     CallSyntax,
     UnenforceableError,
     answer_grammar,
     arguments_grammar,
+    stop_after_call,
 )
 from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
-from callwright.toolcalls.schema.document import DanglingReferenceError, Schema
 
 _CACHE_SIZE = LIMITS.tools  # enough for the tools of several agents
 
@@ -54,13 +55,19 @@ class GrammarCompiler:
     def reasoning(self) -> Matcher:
         return self.vocabulary.compile(REASONING)
 
-    def arguments(self, name: str, schema: Any, *, strict: bool, may_link: bool) -> CompiledSchema:
-        return self._schema(f"the tool {name!r}", "tools", schema, strict, may_link)
+    def arguments(self, name: str, schema: Any, form: CallForm) -> CompiledSchema:
+        return self._schema(f"the tool {name!r}", "tools", schema, form.is_strict, form)
 
     def answer(self, form: JsonAnswer | Grammar) -> CompiledSchema:
         if isinstance(form, JsonAnswer):
             return self._schema("the answer's schema", form.field, form.schema, form.strict, None)
-        return CompiledSchema(self.custom(form, "grammar", "grammar"), [])
+        return CompiledSchema(self.custom(form, form.field, form.field), [])
+
+    def stop_after_call(self, stops: Sequence[str]) -> Matcher | None:
+        """Whitespace and the dialect's own markers separate calls, so they cannot end a turn."""
+        markers = tuple(filter(None, [self.syntax.dialect.opener, self.syntax.dialect.closer]))
+        texts = [one for one in stops if one.strip() and not any(m in one for m in markers)]
+        return self.compile(stop_after_call(texts)) if texts else None
 
     def custom(self, grammar: Grammar, subject: str, param: str) -> Matcher:
         check_limit("grammar_characters", len(grammar.definition), subject, param)
@@ -73,37 +80,33 @@ class GrammarCompiler:
             raise RequestError(f"{subject} cannot be compiled: {error}", param=param) from error
 
     def _schema(
-        self, subject: str, param: str, schema: Any, strict: bool, may_link: bool | None
+        self, subject: str, param: str, schema: Any, strict: bool, form: CallForm | None
     ) -> CompiledSchema:
         check_schema(schema, subject, param)
-        matcher, relaxed = self._for_schema(json.dumps(schema), may_link)
+        matcher, relaxed = self._for_schema(json.dumps(schema), form)
         if relaxed and strict:
             raise RequestError(f"{param}: {subject} is strict, but {relaxed[0]}", param=param)
         notes = [Diagnostic(Code.RELAXED_SCHEMA, f"in {subject}, {why}", "") for why in relaxed]
         return CompiledSchema(matcher, notes)
 
-    def _compile_schema(self, schema: str, may_link: bool | None) -> tuple[Matcher, list[str]]:
-        """The matcher, and what it leaves unenforced. `may_link` is None for an answer."""
+    def _compile_schema(self, schema: str, form: CallForm | None) -> tuple[Matcher, list[str]]:
+        """The matcher, and what it leaves unenforced. `form` is None for an answer."""
 
         def attempt(schema: Any) -> tuple[Matcher, list[str]]:
-            if may_link is None:
+            if form is None:
                 text, relaxed = answer_grammar(schema)
             else:
-                text, relaxed = arguments_grammar(self.syntax, schema, may_link=may_link)
+                text, relaxed = arguments_grammar(self.syntax, schema, form)
             return self.vocabulary.compile(text), list(map(str, relaxed))
 
         try:
             return attempt(json.loads(schema))
         except (UnenforceableError, GrammarError) as error:
-            anything = {} if may_link is None else {"type": "object"}
+            anything = {} if form is None else {"type": "object"}
             return attempt(anything)[0], [f"none of the schema can be enforced: {error}"]
 
 
 def check_schema(schema: Any, subject: str, param: str) -> None:
-    """Refuse a schema that is too large or has a dangling `$ref`, even if it is not enforced."""
+    """Refuse a schema that is too large, even if it is not enforced."""
     size = len(json.dumps(schema, ensure_ascii=False, separators=(",", ":")))
     check_limit("schema_characters", size, f"{param}: the size of {subject}", param)
-    try:
-        Schema(schema).check_references()
-    except DanglingReferenceError as error:
-        raise RequestError(f"{param}: in {subject}, {error}", param=param) from error

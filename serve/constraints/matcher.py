@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Generator, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from callwright.sampling.grammar import GrammarError, Matcher
 from callwright.sampling.spans import FOREVER, AtBudget, InsteadOfEnd, InsteadOfToken, Span
@@ -27,6 +27,24 @@ _T = TypeVar("_T")
 _Stages = Generator[Stage, None, _T]
 
 
+class TurnConstraint(NamedTuple):
+    """Starts a `TurnMatcher` for each reply that the engine runs."""
+
+    plan: ConstraintPlan
+    parser: Parser | None = None
+    stop_after_call: Matcher | None = None
+
+    def __call__(self, max_tokens: int) -> "TurnMatcher":
+        return TurnMatcher(self, max_tokens)
+
+    def for_reply(self, parser: Parser, stop: Sequence[str]) -> "TurnConstraint":
+        """For one reply whose parser the engine feeds. This may compile a small grammar."""
+        has_calls = self.plan.is_structured and self.plan.headers
+        return TurnConstraint(
+            self.plan, parser, self.plan.compiler.stop_after_call(stop if has_calls else ())
+        )
+
+
 @contextlib.contextmanager
 def _as_request_error() -> Iterator[None]:
     try:
@@ -37,11 +55,12 @@ def _as_request_error() -> Iterator[None]:
 
 
 class TurnMatcher:
-    def __init__(self, plan: ConstraintPlan, max_tokens: int, parser: Parser | None = None) -> None:
+    def __init__(self, constraint: TurnConstraint, max_tokens: int) -> None:
         """In free text, the reply's parser tells a call from one that is quoted or reasoned about.
 
-        The engine feeds `parser` before each `advance`. Without one, the matcher feeds its own.
+        The engine feeds that parser before each `advance`. Without one, the matcher feeds its own.
         """
+        plan, parser, self._stop_after_call = constraint
         self._plan, self._syntax = plan, plan.compiler.syntax
         self._vocabulary = vocabulary = plan.compiler.vocabulary
         self._match = functools.partial(GrammarStage, vocabulary)
@@ -67,10 +86,10 @@ class TurnMatcher:
         ]
 
         self._parser, self._feeds_parser = parser or plan.new_parser(), parser is None
-        # The parser lags behind this text while the engine holds back a possible stop string.
-        self._recent, self._length = plan.prefix[-RECENT:], self._parser.length
+        self._recent = plan.prefix[-RECENT:]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._free = FreeStage(vocabulary, self._opener if plan.must_not_call else [])
+        markers = tuple(filter(None, [*self._syntax.headers, self._syntax.dialect.closer]))
+        self._free = FreeStage(vocabulary, markers if plan.must_not_call else ())
         self._marker_bytes = {*b"<>", *(header.encode()[0] for header in self._syntax.headers)}
         self._has_called = self._has_closed_reasoning = self._was_recoverable = False
         self._stages = self._structured_turn() if plan.is_structured else self._free_turn()
@@ -109,7 +128,7 @@ class TurnMatcher:
     def _record(self, text: str) -> None:
         if self._feeds_parser:
             self._parser.scan(text)
-        self._recent, self._length = (self._recent + text)[-RECENT:], self._length + len(text)
+        self._recent = (self._recent + text)[-RECENT:]
         self._has_closed_reasoning |= f"\n{THINK_CLOSE}" in self._recent
         self._has_called |= self._parser.has_call
 
@@ -132,7 +151,7 @@ class TurnMatcher:
 
     def _count_plain_text(self, tokens: Sequence[int]) -> int:
         """How many of the tokens can neither open a call, nor end the reasoning or the turn."""
-        is_settled = self._parser.is_settled and self._parser.length == self._length
+        is_settled = self._parser.is_settled and not self._free.is_in_marker
         if self._plan.is_single_call or self._plan.is_structured or not is_settled:
             return 0
         marks, pieces = self._marker_bytes, self._vocabulary.tokens
@@ -154,16 +173,18 @@ class TurnMatcher:
                 yield from self._unconstrained()
             if headers.further is None or self._syntax.link:
                 break
-            stage = self._match([headers.further], may_end=lambda stage: not stage.data)
+            following = [headers.further, *filter(None, [self._stop_after_call])]
+            stage = self._match(following, may_end=lambda stage: not stage.data)
             yield stage
+            if stage.matched is self._stop_after_call:
+                break
         yield FixedStage(self._end)
 
     def _free_turn(self) -> _Stages[None]:
         """Free text, with a grammar for each call that the model chooses to open."""
         headers, parser, last_tried = self._plan.headers, self._parser, None
         while not (self._plan.is_single_call and self._has_called):
-            start = parser.length - parser.undecided
-            held = self._length - start if parser.undecided else 0
+            start, held = parser.length - parser.undecided, parser.undecided
             prefix = self._recent[-held:] if 0 < held <= len(self._recent) else ""
             if headers and prefix and start != last_tried and self._opens_call(prefix):
                 last_tried = start
@@ -179,7 +200,7 @@ class TurnMatcher:
         yield FixedStage(self._end)
 
     def _block(self, headers: HeaderGrammars, header: str) -> _Stages[bool]:
-        """The calls of one block, after its first header. False if a tool has no grammar."""
+        """The calls of one block, after its first header. False if it is not finished."""
         link = self._syntax.link
         while True:
             name = self._name_in(header)
@@ -195,6 +216,8 @@ class TurnMatcher:
                 may_end=functools.partial(self._is_recoverable, name),
             )
             yield stage
+            if stage.ends_with(self._syntax.dialect.opener):  # the model is starting again
+                return False
             if not (headers.further and link and stage.ends_with(link)):
                 return True
             stage = self._match([headers.further])

@@ -14,7 +14,7 @@ from callwright.serve.constraints.stages import GrammarStage
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
 from callwright.toolcalls.events import Code, Diagnostic
-from callwright.toolcalls.grammar.calls import forced_header, free_header, prose_after
+from callwright.toolcalls.grammar.calls import CallForm, forced_header, free_header, prose_after
 from callwright.toolcalls.parser.streaming import Constrained, Parser
 from callwright.toolcalls.toolbox import Toolbox
 
@@ -27,6 +27,7 @@ def plan_turn(
     start: ReplyStart,
     *,
     auto_constraint: bool,
+    unknown_tools_as_text: bool,
 ) -> ConstraintPlan:
     tools, began = _callable_tools(conversation), time.monotonic()
     constrained = _constrained(conversation, tools, auto_constraint)
@@ -37,6 +38,8 @@ def plan_turn(
         starts_in_reasoning=start.starts_in_reasoning,
         prefill=start.prefill,
         constrained=constrained,
+        unknown_tools_as_calls=bool(tools.names)
+        and not (unknown_tools_as_text or conversation.must_call),
     )
     if conversation.answer and constrained == "nothing":
         plan = plan_whole_output(compiler, conversation.answer, new_parser, start.prefill)
@@ -62,9 +65,7 @@ def plan_turn(
     if constrained != "nothing" and tools.names:
         plan = _with_calls(plan, conversation, began)
     _check_other_tools(plan, conversation, began)
-    if plan.prefix:
-        _check_prefill(plan)
-    return plan
+    return _with_prefill(plan, conversation) if plan.prefix else plan
 
 
 def plan_whole_output(
@@ -104,7 +105,7 @@ def _constrained(conversation: Conversation, tools: Toolbox, by_default: bool) -
         if conversation.must_call or conversation.thinking_budget:
             other = "a forced tool_choice" if conversation.must_call else "a thinking budget"
             message = f"a grammar for the whole output leaves no room for {other}"
-            raise RequestError(message, param="grammar")
+            raise RequestError(message, param=answer.field)
         return "nothing"
     if conversation.must_call or answer:
         return "forced" if conversation.must_call else "answer"
@@ -128,7 +129,7 @@ def _check_other_tools(plan: ConstraintPlan, conversation: Conversation, began: 
     for name in _timed((name for name in declared if name not in plan.arguments), began):
         schema = declared[name].get("parameters") or {}
         if declared[name].get("strict") is True:
-            plan.compiler.arguments(name, schema, strict=True, may_link=not plan.is_single_call)
+            plan.compiler.arguments(name, schema, _form(plan, is_strict=True))
         else:
             check_schema(schema, f"the tool {name!r}", "tools")
 
@@ -136,7 +137,7 @@ def _check_other_tools(plan: ConstraintPlan, conversation: Conversation, began: 
 def _with_calls(plan: ConstraintPlan, conversation: Conversation, began: float) -> ConstraintPlan:
     compiler, syntax = plan.compiler, plan.compiler.syntax
     declared = _declared(conversation)
-    strict = {name for name in plan.tools.names if declared[name].get("strict") is True}
+    strict = plan.tools.strict.intersection(plan.tools.names)
     arguments: dict[str, Matcher] = {}
     inputs: dict[str, Matcher] = {}
     diagnostics = list(plan.diagnostics)
@@ -156,12 +157,17 @@ def _with_calls(plan: ConstraintPlan, conversation: Conversation, began: float) 
                 continue
             schema = declared[name].get("parameters") or {}
             arguments[name], notes = compiler.arguments(
-                name, schema, strict=name in strict, may_link=not plan.is_single_call
+                name, schema, _form(plan, is_strict=name in strict)
             )
             diagnostics += notes
     return dataclasses.replace(
         plan, headers=_headers(plan), arguments=arguments, inputs=inputs, diagnostics=diagnostics
     )
+
+
+def _form(plan: ConstraintPlan, *, is_strict: bool) -> CallForm:
+    """A forced call cannot be abandoned, or a model could restart it for ever."""
+    return CallForm(is_strict, may_link=not plan.is_single_call, may_restart=not plan.is_structured)
 
 
 def _headers(plan: ConstraintPlan) -> HeaderGrammars:
@@ -183,7 +189,7 @@ def _headers(plan: ConstraintPlan) -> HeaderGrammars:
     )
 
 
-def _check_prefill(plan: ConstraintPlan) -> None:
+def _with_prefill(plan: ConstraintPlan, conversation: Conversation) -> ConstraintPlan:
     """Refuse a prefill that no valid reply starts with."""
     if plan.must_call:
         parser, marker = plan.new_parser(), plan.compiler.syntax.dialect.opener[:-1]
@@ -194,4 +200,7 @@ def _check_prefill(plan: ConstraintPlan) -> None:
     elif (
         plan.answer and GrammarStage(plan.compiler.vocabulary, plan.starts, plan.prefix).is_rejected
     ):
+        if conversation.answer_follows_prefill:
+            return dataclasses.replace(plan, prefix="")
         raise RequestError("the last message does not fit the answer's format", param="messages")
+    return plan

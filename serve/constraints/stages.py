@@ -55,24 +55,50 @@ class FixedStage:
 class FreeStage:
     """Unconstrained text. It ends after each token, so that the matcher can look for a call."""
 
-    def __init__(self, vocabulary: Vocabulary, banned: Sequence[int]) -> None:
-        """`banned` is a marker's tokens. It is masked only if it is one token."""
+    def __init__(self, vocabulary: Vocabulary, banned: tuple[str, ...]) -> None:
+        """The `banned` markers cannot be written, whether as one token or as several."""
         self.spans: Sequence[Span] = []
-        self._banned = banned if len(banned) == 1 else []
-        nothing = np.zeros(len(vocabulary.tokens) // WORD_BITS + 1, "<u4")
-        self._mask = ~with_tokens(nothing, self._banned) if self._banned else None
+        self._vocabulary, self._banned = vocabulary, tuple(marker.encode() for marker in banned)
+        self._begun = b""  # the end of the text, if a banned marker starts with it
+
+    @property
+    def is_in_marker(self) -> bool:
+        return bool(self._begun)
 
     def next_mask(self) -> StageMask:
-        return StageMask(self._mask, self.spans)
+        mask = _without(self._vocabulary, self._banned, self._begun) if self._banned else None
+        return StageMask(mask, self.spans)
 
     def allows(self, tokens: Sequence[int]) -> bool:
-        return not any(token in self._banned for token in tokens)
+        if not self._banned:
+            return True
+        text = self._begun + b"".join(self._vocabulary.tokens[token] for token in tokens)
+        return not any(marker in text for marker in self._banned)
 
     def fixed_tokens(self) -> list[int]:
         return []
 
     def advance(self, token: int) -> bool:
+        if self._banned:
+            text = self._begun + self._vocabulary.tokens[token]
+            starts = (one[:length] for one in self._banned for length in range(len(one)))
+            self._begun = max(filter(text.endswith, starts), key=len)
         return True
+
+
+@functools.lru_cache(128)
+def _without(vocabulary: Vocabulary, markers: tuple[bytes, ...], begun: bytes) -> np.ndarray:
+    """A mask of every token but those that would complete a marker after the `begun` text."""
+    ending = _holding(vocabulary, bytes(marker[-1] for marker in markers))
+    banned = [token for token, data in ending if any(one in begun + data for one in markers)]
+    return ~with_tokens(np.zeros(len(vocabulary.tokens) // WORD_BITS + 1, "<u4"), banned)
+
+
+@functools.lru_cache(8)
+def _holding(vocabulary: Vocabulary, last_bytes: bytes) -> list[tuple[int, bytes]]:
+    """The few tokens that hold a marker's last byte, so that no mask searches the vocabulary."""
+    wanted = frozenset(last_bytes)
+    return [pair for pair in enumerate(vocabulary.tokens) if not wanted.isdisjoint(pair[1])]
 
 
 class GrammarStage:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
-from callwright.serve.engine.detokenizer import Detokenizer
+from callwright.serve.engine.detokenizer import Detokenizer, StopStrings
 from callwright.serve.engine.request import FinishReason, Output, Request, ScoredToken
 from callwright.serve.tokenizer import Tokenizer
 
@@ -27,7 +27,11 @@ class OutputProcessor:
         self._id, self._prompt_length = request_id, len(request.prompt)
         self._top, self._parser = request.top_logprobs, request.parser
         self._tokenizer, self._end_tokens = tokenizer, end_tokens
-        self._detokenizer = Detokenizer(request.stop)
+        self._stop_tokens, self._min_tokens = frozenset(request.stop_token_ids), request.min_tokens
+        self._detokenizer = Detokenizer(() if self._parser else request.stop)
+        self._stops = StopStrings(request.stop) if self._parser else self._detokenizer.stops
+        if self._parser:
+            self._parser.stop_at(self._stops)
         self._prompt_scores: list[ScoredToken] = []
         self._pieces: list[_Piece] = []
         self._reported = 0
@@ -36,15 +40,17 @@ class OutputProcessor:
     def append(self, token: ScoredToken, *, is_at_limit: bool) -> None:
         if len(token.top) > self._top:  # another request in the batch asked for more
             token = dataclasses.replace(token, top=token.top[: self._top])
-        is_end, detokenizer = token.token in self._end_tokens, self._detokenizer
+        parser, stops = self._parser, self._stops
+        stops.is_active = len(self._pieces) + 1 >= self._min_tokens
+        is_stop = token.token in self._stop_tokens and len(self._pieces) >= self._min_tokens
+        is_end = token.token in self._end_tokens or (is_stop and self._may_stop_at(token.token))
         data = b"" if is_end else self._tokenizer.token_bytes(token.token)
-        text = detokenizer.push(data, final=is_end or is_at_limit)
-        events = self._parser.scan(text) if self._parser else []
-        if is_end or is_at_limit or detokenizer.stop_string:
-            self.finish_reason = "stop" if is_end or detokenizer.stop_string else "length"
-            if self._parser:
-                is_cut = self.finish_reason == "length"
-                events += self._parser.scan_end(is_cut, detokenizer.stop_string)
+        text = self._detokenizer.push(data, final=is_end or is_at_limit)
+        events = parser.scan(text) if parser else []
+        is_end |= is_stop and self._may_stop_at(token.token)  # as when it is a call's closer
+        if is_end or is_at_limit or stops.found:
+            events += parser.scan_end(not is_end) if parser else []
+            self.finish_reason = "stop" if is_end or stops.found else "length"
         self._pieces.append(_Piece(token, text, events))
 
     def set_score(self, position: int, score: ScoredToken) -> None:
@@ -68,5 +74,11 @@ class OutputProcessor:
             prompt_scores=() if first else tuple(self._prompt_scores),
             cached_tokens=cached_tokens,
             finish_reason=self.finish_reason if is_last else None,
-            stop_string=self._detokenizer.stop_string if is_last else None,
+            stop_string=self._stops.found if is_last else None,
         )
+
+    def _may_stop_at(self, token: int) -> bool:
+        """A control token ends a reply anywhere, as an end token does. Others only in the answer."""
+        if self._parser is None or token in self._tokenizer.control_tokens.values():
+            return True
+        return self._parser.may_stop_at(self._tokenizer.decode([token]))

@@ -10,6 +10,7 @@ import numpy as np
 from callwright.sampling.logprobs import Logprobs
 from callwright.sampling.params import SamplingParams
 from callwright.serve.engine.constraint import Constraint
+from callwright.serve.engine.detokenizer import StopStrings
 from callwright.serve.engine.images import Image
 from callwright.serve.errors import RequestError
 
@@ -19,9 +20,15 @@ FinishReason = Literal["stop", "length", "error"]
 class ReplyParser(Protocol):
     """Reads one reply's text as it is generated. The engine passes its events on unread."""
 
+    def stop_at(self, stops: StopStrings) -> None:
+        """The parser applies the request's stop strings, since it knows which text is the answer."""
+
+    def may_stop_at(self, text: str) -> bool:
+        """Whether a stop token with this text may end the reply here."""
+
     def scan(self, text: str) -> list[Any]: ...
 
-    def scan_end(self, is_at_limit: bool, stop_string: str | None) -> list[Any]: ...
+    def scan_end(self, is_at_limit: bool) -> list[Any]: ...
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,12 @@ class Request:
     max_tokens: int | None = field(default=None, kw_only=True)
     """None, or more than fits, runs to the end of the context. 0 only reads the prompt."""
     stop: Sequence[str] = field(default=(), kw_only=True)
+    stop_token_ids: Sequence[int] = field(default=(), kw_only=True)
+    """Each ends the reply, and its text is left out."""
+    min_tokens: int = field(default=0, kw_only=True)
+    """Until the reply has this many tokens, no end token, stop token or stop string ends it."""
+    bad_words: Sequence[Sequence[int]] = field(default=(), kw_only=True)
+    """Sequences of tokens that the reply must not hold."""
     ignore_eos: bool = field(default=False, kw_only=True)
     constraint: Constraint | None = field(default=None, kw_only=True)
     """From `PromptBuilder`."""

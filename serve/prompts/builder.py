@@ -1,6 +1,5 @@
 """Builds all that a chat turn needs: prompt tokens, the constraint, and how to parse the reply."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,7 @@ from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.families import read_config
 from callwright.serve.chat.conversation import Conversation, Grammar, JsonAnswer, Message
 from callwright.serve.constraints.compiler import GrammarCompiler
-from callwright.serve.constraints.matcher import TurnMatcher
+from callwright.serve.constraints.matcher import TurnConstraint
 from callwright.serve.constraints.plan import ReplyStart
 from callwright.serve.constraints.planner import plan_turn, plan_whole_output
 from callwright.serve.engine.constraint import Constraint
@@ -40,7 +39,7 @@ _ORDINARY_MARKERS = (THINK_OPEN, THINK_CLOSE)
 @dataclass(frozen=True, kw_only=True)
 class Prompt:
     tokens: list[int]
-    constraint: Callable[..., TurnMatcher] | None
+    constraint: TurnConstraint | None
     new_parser: Callable[..., Parser]
     """Makes a parser for one reply's text."""
     diagnostics: Sequence[Diagnostic]
@@ -51,7 +50,7 @@ class Prompt:
         """The fields are those of `Request`. The constraint shares its `parser`, if it has one."""
         constraint = self.constraint
         if constraint and (parser := fields.get("parser")):
-            constraint = functools.partial(constraint, parser=parser)
+            constraint = constraint.for_reply(parser, fields.get("stop", ()))
         fields |= {"images": self.images, "boundaries": self.boundaries}
         return Request(self.tokens, constraint=constraint, **fields)
 
@@ -76,6 +75,7 @@ class PromptBuilder:
         tool_format: Dialect | None = None,
         repair_history: bool = True,
         auto_constraint: bool = True,
+        unknown_tools_as_text: bool = False,
         fetch_images: bool = False,
     ) -> None:
         """`options` must be the engine's, since they say how large an image may be."""
@@ -90,6 +90,7 @@ class PromptBuilder:
         self._tokenizer = tokenizer_of(checkpoint)
         self._escaper = Escaper(self._tokenizer, _ORDINARY_MARKERS)
         self._repair_history, self.auto_constraint = repair_history, auto_constraint
+        self._unknown_tools_as_text = unknown_tools_as_text
         self._renderer: Renderer | None = None
         self.dialect = tool_format
         self.template = template_source(checkpoint, chat_template)
@@ -112,10 +113,16 @@ class PromptBuilder:
 
     def build(self, conversation: Conversation) -> Prompt:
         tokens, start, diagnostics, images, boundaries = self._render(conversation)
-        plan = plan_turn(self._compiler, conversation, start, auto_constraint=self.auto_constraint)
+        plan = plan_turn(
+            self._compiler,
+            conversation,
+            start,
+            auto_constraint=self.auto_constraint,
+            unknown_tools_as_text=self._unknown_tools_as_text,
+        )
         return Prompt(
             tokens=tokens,
-            constraint=functools.partial(TurnMatcher, plan) if plan.needs_matcher else None,
+            constraint=TurnConstraint(plan) if plan.needs_matcher else None,
             new_parser=plan.new_parser,
             diagnostics=[*diagnostics, *plan.diagnostics],
             images=images,
@@ -125,7 +132,7 @@ class PromptBuilder:
     def constrain(self, form: JsonAnswer | Grammar) -> tuple[Constraint, Sequence[Diagnostic]]:
         """A constraint on the whole output, for a raw prompt that has no chat template."""
         plan = plan_whole_output(self._compiler, form)
-        return functools.partial(TurnMatcher, plan), plan.diagnostics
+        return TurnConstraint(plan), plan.diagnostics
 
     def tokens(self, conversation: Conversation) -> list[int]:
         """The prompt alone, with no grammar compiled."""
@@ -145,8 +152,8 @@ class PromptBuilder:
         if self._repair_history and conversation.tools:
             dialect = self._compiler.syntax.dialect
             messages, diagnostics = repair_calls(messages, Toolbox(conversation.all_tools), dialect)
-        # A model that is not shown any tools is unlikely to try a call.
-        shown = conversation.tools if conversation.tool_choice != "none" else ()
+        # Under "none" the tools stay in the prompt, so that its cached prefix can be reused.
+        shown = conversation.tools if self.dialect or conversation.tool_choice != "none" else ()
         arguments = renderer.capabilities.thinking_arguments(conversation)
         arguments |= conversation.template_arguments
         messages = order_results(messages)

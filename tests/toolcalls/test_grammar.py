@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from callwright.toolcalls import DIALECTS, Call
-from callwright.toolcalls.grammar.calls import CallSyntax, arguments_grammar
+from callwright.toolcalls.grammar.calls import CallForm, CallSyntax, arguments_grammar
 from tests.toolcalls.helpers import events_of, seeded
 from tests.toolcalls.schemas import MARKUP, random_parameters
 
@@ -36,7 +36,7 @@ def random_sentence(grammar, generator):
 @seeded(80)
 @given(st.randoms().map(random_parameters), st.integers())
 def test_what_the_grammar_admits_the_parser_reads_back(dialect, schema, seed):
-    grammar = arguments_grammar(CallSyntax.of(dialect), schema, may_link=False)
+    grammar = arguments_grammar(CallSyntax.of(dialect), schema, CallForm())
     arguments = random_sentence(grammar.text, random.Random(seed))
     assume(arguments is not None)
     text, tools = dialect.begin_call("f") + arguments, [{"name": "f", "parameters": schema}]

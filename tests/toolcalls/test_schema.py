@@ -3,7 +3,7 @@ import pytest
 from callwright.toolcalls.dialects import QWEN_XML
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.parser.streaming import parse
-from callwright.toolcalls.schema.document import DanglingReferenceError, Schema
+from callwright.toolcalls.schema.document import Schema
 from callwright.toolcalls.schema.patterns import matches
 from callwright.toolcalls.toolbox import Toolbox
 from tests.toolcalls.helpers import BACKTRACKING, NEAR_MISS, fanning_out

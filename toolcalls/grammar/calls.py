@@ -32,6 +32,15 @@ class UnenforceableError(ValueError):
     """No part of a schema can be enforced."""
 
 
+class CallForm(NamedTuple):
+    is_strict: bool = True
+    """If not, an optional parameter may be blank, and the parser then leaves it out."""
+    may_link: bool = False
+    """Whether another call may follow in the same list."""
+    may_restart: bool = False
+    """Whether the model may abandon the call between two parameters, by writing a new opener."""
+
+
 class SchemaGrammar(NamedTuple):
     text: str
     relaxed: list[Relaxation]
@@ -99,28 +108,39 @@ def free_header(syntax: CallSyntax, leads: Iterable[str]) -> str:
     return f"start: {either(map(literal, leads))} NAME\nNAME: {name}"
 
 
+def stop_after_call(stops: Iterable[str]) -> str:
+    """Lets a forced turn end with a stop string, where otherwise only another call could follow."""
+    return f"start: stop\nstop[lazy]: /\\s{{0,2}}/ {either(map(literal, stops))}"
+
+
 def prose_after(openers: Iterable[str]) -> str:
     """A sentence that starts with an opener, followed by text that cannot begin a call."""
     follows = r'/([^\sA-Za-z0-9<{\["=]| [^\s<{\[]|<\/)(?s:.*)/'
     return f"start: {either(map(literal, openers))} {follows}"
 
 
-def arguments_grammar(syntax: CallSyntax, schema: Any, *, may_link: bool) -> SchemaGrammar:
+def arguments_grammar(syntax: CallSyntax, schema: Any, form: CallForm) -> SchemaGrammar:
     """From a call's header to its ending or link."""
     rules, variants = Rules(), Variants(Schema(schema))
-    values = JsonValues(rules, variants)
+    values, is_xml = (
+        JsonValues(rules, variants, takes_blanks=not form.is_strict),
+        syntax.dialect.body == "xml",
+    )
     with _within_limits(variants.schema):
         roots = [one for variant in variants.of([schema]) for one in _as_objects(variants, variant)]
         for root in roots:
             values.note_unsupported(root)
-        if syntax.dialect.body == "xml":
-            lead, forms = "", list(map(XmlParameters(rules, variants, values, roots).of, roots))
-        else:
-            lead, forms = '" "', [values.object(root, is_arguments=True) for root in roots]
-    if not any(forms):
+        writer = XmlParameters(rules, variants, values, roots) if is_xml else values
+        forms = {whole: begun for whole, begun in map(writer.arguments, roots) if whole}
+    if not forms:
         raise UnenforceableError(_why_impossible(values, roots))
-    endings = [syntax.ending, *[syntax.link] * (may_link and bool(syntax.link))]
-    start = f"{lead} {either(filter(None, forms))} {either(map(literal, endings))}"
+    endings = [syntax.ending, *[syntax.link] * (form.may_link and bool(syntax.link))]
+    options = [f"{either(forms)} {either(map(literal, endings))}"]
+    if form.may_restart and syntax.dialect.closer:
+        opener = literal(syntax.dialect.opener)
+        restart = rules.terminal(opener if is_xml else rf"/(, ?)?\n/ {opener}")
+        options += [f"{begun} {restart}" for begun in forms.values()]
+    start = either(options) if is_xml else f'" " {either(options)}'
     return SchemaGrammar(rules.text(start), list(variants.relaxed.values()))
 
 

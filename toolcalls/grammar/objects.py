@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from callwright.toolcalls.grammar.patterns import unanchored
-from callwright.toolcalls.grammar.rules import Member, Rules, either, grammar_error
+from callwright.toolcalls.grammar.rules import PARAMETER_BITS, Member, Rules, either, grammar_error
 from callwright.toolcalls.schema.variants import Variant, Variants, read
 
 _KEY_KEYWORDS = {"type", "pattern", "minLength", "maxLength", "description", "title"}
@@ -12,26 +12,33 @@ _KEY_KEYWORDS = {"type", "pattern", "minLength", "maxLength", "description", "ti
 
 class ObjectSyntax(NamedTuple):
     declared: Callable[[str, Sequence[Any], bool], Member | None]
-    """(name, schemas, is_required) -> the member, unless it can have no value."""
+    """(name, schemas, may_be_blank) -> the member, unless it can have no value."""
     undeclared: Callable[[Sequence[str], Sequence[str], Sequence[Any]], str | None]
     """(terminals that the key must match, names that it must not be, schemas) -> a rule."""
     separator: str
     in_order: bool
 
 
+class ObjectBody(NamedTuple):
+    rule: str | None  # for one or more members, if there can be any
+    may_be_empty: bool
+    unfinished: Callable[[], str] = lambda: ""
+    """Makes a rule for any number of the members, whether or not a required one is missing."""
+
+
 def object_body(
     rules: Rules, variants: Variants, variant: Variant, syntax: ObjectSyntax, *, is_arguments: bool
-) -> tuple[str | None, bool]:
-    """A rule for one or more members, if there can be any; and whether there may be none."""
+) -> ObjectBody:
     key_schemas, required = variant.all("propertyNames"), variant.required
     members = []
     for name in variant.names:
         is_legal = variants.schema.fits(name, key_schemas)
-        member = syntax.declared(name, variant.member(name), name in required) if is_legal else None
+        may_be_blank = name not in required and not any(variant.all("minProperties"))
+        member = syntax.declared(name, variant.member(name), may_be_blank) if is_legal else None
         if member is not None:
-            members.append(member)
+            members.append(member._replace(is_required=name in required))
         elif name in required:
-            return None, False
+            return ObjectBody(None, False)
 
     extras: list[str] = []
     if _takes_extras(variant, is_arguments):
@@ -46,9 +53,17 @@ def object_body(
             variants.relax(part, "maxProperties", "members are not counted")
     may_be_empty = not required and not any(variant.all("minProperties"))
     if not members and not extras:
-        return None, may_be_empty
+        return ObjectBody(None, may_be_empty)
     extra = either(extras) if extras else None
-    return rules.members(members, extra, syntax.separator, in_order=syntax.in_order), may_be_empty
+
+    def unfinished() -> str:
+        if len(members) > PARAMETER_BITS:  # in a fixed order, a required one could be passed over
+            return ""
+        optional = [Member(member.rule) for member in members]
+        return rules.members(optional, extra, syntax.separator, in_order=False) + "?"
+
+    rule = rules.members(members, extra, syntax.separator, in_order=syntax.in_order)
+    return ObjectBody(rule, may_be_empty, unfinished)
 
 
 def _takes_extras(variant: Variant, is_arguments: bool) -> bool:

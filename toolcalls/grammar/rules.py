@@ -10,7 +10,7 @@ import llguidance
 from callwright.toolcalls.schema.deadline import seconds_left
 
 ANY_TEXT = "/(?s:.*)/"
-_PARAMETER_BITS = 64  # a parametric rule has this many bits to record which members it has seen
+PARAMETER_BITS = 64  # a parametric rule has this many bits to record which members it has seen
 _MOST_RULES = 20_000
 
 
@@ -22,9 +22,9 @@ class Member(NamedTuple):
     """A key with its value."""
 
     rule: str
-    is_required: bool
     when_last: str | None = None
     """An alternative rule, allowed only once no other required member is missing."""
+    is_required: bool = False
 
 
 class Rules:
@@ -65,7 +65,7 @@ class Rules:
         self, members: Sequence[Member], extra: str | None, separator: str, *, in_order: bool
     ) -> str:
         """One or more members: each required one, none twice, and any number of extras."""
-        if in_order or not 0 < len(members) <= _PARAMETER_BITS:
+        if in_order or not 0 < len(members) <= PARAMETER_BITS:
             return self._in_order(members, extra, separator)
         members = sorted(members, key=lambda member: not member.is_required)
         required = sum(member.is_required for member in members)

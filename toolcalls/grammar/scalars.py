@@ -8,8 +8,9 @@ from fractions import Fraction
 from typing import Any
 
 from callwright.toolcalls.grammar.numbers import fractions_for, inclusive, number
-from callwright.toolcalls.grammar.patterns import check_length, format_pattern
+from callwright.toolcalls.grammar.patterns import check_length, unanchored
 from callwright.toolcalls.grammar.rules import Rules, grammar_error
+from callwright.toolcalls.schema.formats import format_pattern
 from callwright.toolcalls.schema.variants import Variant, Variants, read
 
 Limits = list[tuple[str, Any]]
@@ -58,12 +59,18 @@ def _stated_limits(
                 yield part, keyword, (keyword, int(value) if "Length" in keyword else value)
             elif pattern := format_pattern(value):
                 yield part, keyword, ("pattern", pattern)
-            else:
-                variants.relax(part, keyword, f"{value[:50]!r} is not a known format")
 
 
 def json_string(limits: Limits) -> str:
     return _json("string", limits)
+
+
+def raw_text(limits: Limits) -> str:
+    """A terminal for a string's own characters, with no quotes or escapes."""
+    fewest = max([0, *(value for keyword, value in limits if keyword == "minLength")])
+    most = min((value for keyword, value in limits if keyword == "maxLength"), default="")
+    patterns = [unanchored(value) for keyword, value in limits if keyword == "pattern"]
+    return " & ".join([f"/(?s:.{{{fewest},{most}}})/", *patterns])
 
 
 def number_rule(rules: Rules, variants: Variants, variant: Variant) -> str | None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from callwright.toolcalls.grammar.json_values import JsonValues
 from callwright.toolcalls.grammar.objects import ObjectSyntax, object_body
-from callwright.toolcalls.grammar.patterns import unanchored
 from callwright.toolcalls.grammar.rules import (
     ANY_TEXT,
     Member,
@@ -15,7 +14,7 @@ from callwright.toolcalls.grammar.rules import (
     grammar_error,
     literal,
 )
-from callwright.toolcalls.grammar.scalars import Limits, json_string, string_limits
+from callwright.toolcalls.grammar.scalars import Limits, json_string, raw_text, string_limits
 from callwright.toolcalls.json_text import write_json
 from callwright.toolcalls.parser.readers.xml_exact import (
     CLOSE_PARAMETER,
@@ -23,9 +22,11 @@ from callwright.toolcalls.parser.readers.xml_exact import (
     OPENING_LINE,
     is_free_text,
 )
+from callwright.toolcalls.schema.validation import BLANKS
 from callwright.toolcalls.schema.variants import Variant, Variants
 
 _END = "\n" + CLOSE_PARAMETER
+_BLANKS = [CLOSE_PARAMETER, *(blank + _END for blank in BLANKS)]
 _AS_JSON = frozenset({"integer", "number", "array", "object"})
 _WORDS: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
 
@@ -37,26 +38,26 @@ class XmlParameters:
         self._rules, self._variants, self._values, self._roots = rules, variants, values, roots
         self._syntax = ObjectSyntax(self._declared, self._undeclared, "", in_order=False)
 
-    def of(self, root: Variant) -> str | None:
-        body, may_be_empty = object_body(
-            self._rules, self._variants, root, self._syntax, is_arguments=True
-        )
-        if body is None:
-            return '""' if may_be_empty else None
-        return body + "?" * may_be_empty
+    def arguments(self, root: Variant) -> tuple[str | None, str]:
+        """Rules for a call's parameters, and for their start up to the end of any parameter."""
+        body = object_body(self._rules, self._variants, root, self._syntax, is_arguments=True)
+        if body.rule is None:
+            return '""' if body.may_be_empty else None, ""
+        return body.rule + "?" * body.may_be_empty, body.unfinished()
 
-    def _declared(self, name: str, schemas: Sequence[Any], is_required: bool) -> Member | None:
+    def _declared(self, name: str, schemas: Sequence[Any], may_be_blank: bool) -> Member | None:
         opener, variants = literal(f"{OPEN_PARAMETER}{name}>\n"), self._variants.of(schemas)
+        may_be_blank &= self._values.takes_blanks
         if not variants or "\n" in name:
             return None
         if not is_free_text(self._variants, self._roots, name):
-            value = self._limited(variants)
-            return Member(f"{opener} {value}", is_required) if value else None
+            value, blanks = self._limited(variants), self._rules.any_of(_BLANKS * may_be_blank)
+            return Member(f"{opener} {either([value, *blanks])}") if value else None
         for variant in variants:
             self._values.note_unsupported(variant)
         may_be_empty = any(one.is_any_text and not any(one.all("minLength")) for one in variants)
-        firm, loose = self._free_text(may_be_empty)
-        return Member(f"{opener} {firm}", is_required, f"{opener} {loose}")
+        firm, loose = self._free_text(may_be_empty or may_be_blank)
+        return Member(f"{opener} {firm}", f"{opener} {loose}")
 
     def _undeclared(
         self, limits: Sequence[str], _taken: Sequence[str], schemas: Sequence[Any]
@@ -114,7 +115,7 @@ class XmlParameters:
         texts = [write_json(choice) for choice in choices if not isinstance(choice, str)]
         # Some templates write Python's True, False and None, so their models do too.
         texts += [str(choice) for choice in choices if isinstance(choice, str | bool | None)]
-        yield from self._rules.any_of(text + _END for text in texts if _END not in text + "\n")
+        yield from self._rules.any_of(text + _END for text in texts if _END not in f"\n{text}\n")
 
     def _string(self, variant: Variant) -> Iterator[str]:
         limits = string_limits(
@@ -128,13 +129,12 @@ class XmlParameters:
 
 
 def _raw_string(limits: Limits) -> str:
+    """The parser ends the value at the first closing line, so none may come before the text fits."""
     fewest = max((value for keyword, value in limits if keyword == "minLength"), default=0)
-    most = min((value for keyword, value in limits if keyword == "maxLength"), default="")
-    patterns = [unanchored(value) for keyword, value in limits if keyword == "pattern"]
-    text, end = " & ".join([f"/(?s:.{{{max(fewest, 0)},{most}}})/", *patterns]), literal(_END)
-    # The parser ends the value at the first closing line, so none may come before the text fits.
-    if patterns:
-        return f"({text}) {end} & ~({ANY_TEXT} {end} /(?s:.+)/)"
+    text, end, closer = raw_text(limits), literal(_END), literal(CLOSE_PARAMETER)
+    if any(keyword == "pattern" for keyword, _ in limits):
+        return f"({text}) {end} & ~({ANY_TEXT} {end} /(?s:.+)/) & ~({closer} {ANY_TEXT})"
     if fewest > 0:
-        return f"{text} {end} & ~(/(?s:.{{0,{fewest - 1}}})/ {end} {ANY_TEXT})"
-    return f"{text} {end}"
+        too_soon = f"(/(?s:.{{0,{fewest - 1}}})/ {end} | {closer})"
+        return f"{text} {end} & ~({too_soon} {ANY_TEXT})"
+    return f"{text} {end} | {closer}"

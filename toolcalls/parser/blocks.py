@@ -145,13 +145,14 @@ class BlockReader:
         return False
 
     def _read_call(self) -> Resumable[RawCall | None]:
-        cursor, tools = self._cursor, self._tools
-        if self._tries_exact and (exact := (yield from read_exact(cursor, tools, self._stream))):
+        cursor, tools, stream = self._cursor, self._tools, self._stream
+        wrapper = self._dialect.opener
+        if self._tries_exact and (exact := (yield from read_exact(cursor, tools, wrapper, stream))):
             return exact
         tag = yield from peek_tag(cursor)  # only now, as a rewind forgets what was peeked at
         first = yield from cursor.peek()
         if first == "{" or (first == '"' and not self._calls):
-            yield from self._stream.read_json(cursor, self._tools.resolve)
+            yield from stream.read_json(cursor, tools)
             syntax, call = "json", (yield from read_json_call(cursor))
         elif tag is None or (self._calls and not (first == "<" and tag.name)):
             return None

@@ -13,6 +13,7 @@ from callwright.toolcalls.parser.markdown import MarkdownState
 from callwright.toolcalls.parser.openers import OpenerDetector
 from callwright.toolcalls.parser.partial_calls import ArgumentStream
 from callwright.toolcalls.parser.raw_call import RawCall, RawEvent
+from callwright.toolcalls.parser.stops import StopFilter
 from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.toolbox import Toolbox
 
@@ -24,6 +25,7 @@ AFTER_REASONING = "\n\n"
 
 _STRAYS = ("</tool_call>", "<parameter=")
 _SURPLUS_CLOSERS = ("</tool_call>", "</function>", "</parameter>")
+_FENCE_LINE = re.compile(r"^[ \t]*(?:`{3,}|~{3,})[\w+#-]*|^`+|`+$", re.MULTILINE)
 
 
 class Parser:
@@ -42,14 +44,17 @@ class Parser:
         prefill: str = "",
         constrained: Constrained = "nothing",
         previewed: Collection[str] = (),
+        unknown_tools_as_calls: bool = False,
     ) -> None:
         """`prefill` is the start of the turn that the client wrote. It is read but not repeated.
 
         The arguments of constrained calls of the `previewed` tools are streamed as `PartialCall`s.
+        `unknown_tools_as_calls` returns a call of an undeclared tool as a call, and not as content,
+        if it stands in the dialect's own wrapper.
         """
         self._previewed = previewed if constrained != "nothing" else ()
         self._tools, self.dialect, self._constrained = tools, dialect, constrained
-        self.in_reasoning = starts_in_reasoning
+        self.in_reasoning, self._passes_unknown = starts_in_reasoning, unknown_tools_as_calls
         self._marker_offset: int | None = None
         self.length = len(prefill)  # of all the text so far
         self._cursor = Cursor()
@@ -57,6 +62,11 @@ class Parser:
         self._markdown = MarkdownState(self._cursor)
         self._events = EventBuffer()
         self._reasoning_calls: list[RawCall] = []
+        self._unclosed: RawCall | None = None  # held until we know whether it was abandoned
+        self._in_block = False
+        self._block_tail = ""
+        self._last_character = ""
+        self._quotes_think = False  # whether the answer has an opening <think>
         self._fenced_opener: str | None = None
         self._settled = 0  # how much of the text has become events
         own = "" if dialect.opener[0] == "<" else re.escape(dialect.opener[0])
@@ -86,18 +96,32 @@ class Parser:
     def finish(self, stopped: Stopped) -> list[Event]:
         return self.validate(self.scan_end(stopped == "length"))
 
+    def stop_at(self, stops: StopFilter) -> None:
+        """End the turn at a stop string in the answer, or at one that holds a call's closer."""
+        self._events.stops = stops
+
+    def may_stop_at(self, text: str) -> bool:
+        """Whether a stop token with this text would stand in the answer, if it came next."""
+        events = self._events
+        if self._in_block:  # a lenient reader looks past the closer before it returns the call
+            return not self.in_reasoning and self._has_closer() and bool(text.strip())
+        is_markup = not text.strip() and (events.at_section_start or events.follows_call)
+        is_call_due = self._constrained == "forced" and not events.has_call
+        return not (
+            self.in_reasoning or self.undecided or self._unclosed or is_markup or is_call_due
+        )
+
     def scan(self, text: str) -> list[RawEvent]:
         self.length += len(text)
+        if self._in_block and not self._has_closer():
+            self._block_tail = self._block_tail[-len(self.dialect.closer) :] + text
         self._cursor.append(text)
-        next(self._reading)
-        return self._events.drain()
-
-    def scan_end(self, is_at_limit: bool, stop_string: str | None = None) -> list[RawEvent]:
-        """A stop string cuts a call off as the token limit does, unless it holds the closer."""
-        is_closer = self.dialect.closer and self.dialect.closer in (stop_string or "")
-        self._cursor.close(cut_short=is_at_limit or bool(stop_string and not is_closer))
         next(self._reading, None)
         return self._events.drain()
+
+    def scan_end(self, is_at_limit: bool) -> list[RawEvent]:
+        self._cursor.close(cut_short=is_at_limit)
+        return self.scan("")
 
     def validate(self, events: Iterable[RawEvent]) -> list[Event]:
         """Expand each `RawCall` into its events. It may run while another thread scans."""
@@ -118,7 +142,7 @@ class Parser:
             yield from self._read_structured_start()
 
         self._settled = cursor.offset
-        while first := (yield from cursor.peek()):
+        while not events.is_stopped and (first := (yield from cursor.peek())):
             cursor.forget()
             if text := (yield from cursor.take_available(self._special)):
                 self._write(text)
@@ -137,11 +161,11 @@ class Parser:
             if not self._markdown.fence and (first in "`~" or events.has_answer):
                 self._fenced_opener = None
 
-        if self._fenced_opener and not cursor.is_cut_short:
-            message = "a call stands in a code fence that never closes, so it counts as quoted"
-            events.add(Diagnostic(Code.UNCLOSED_FENCE, message, self._fenced_opener))
-        self._end_reasoning_calls()
+        self._release_unclosed()
         events.end(Reasoning if self.in_reasoning else Content)
+        self._end_reasoning_calls()
+        if not cursor.is_cut_short:
+            self._report_missing_call()
 
     def _read_structured_start(self) -> Resumable[None]:
         """With structured output, reasoning and the answer are plain text, whatever they hold."""
@@ -161,7 +185,7 @@ class Parser:
         while True:
             cursor.forget()
             self._settled = cursor.offset
-            if not (yield from cursor.peek()):
+            if self._events.is_stopped or not (yield from cursor.peek()):
                 return False
             if marker and (yield from cursor.peek_literal([marker])):
                 return True
@@ -169,8 +193,8 @@ class Parser:
 
     def _read_marker(self) -> Resumable[None]:
         cursor = self._cursor
-        is_first = not self.in_reasoning and not self._events.has_answer
-        strays = _SURPLUS_CLOSERS if self._events.follows_call else _STRAYS
+        is_first = not (self.in_reasoning or self._events.has_answer or self._unclosed)
+        strays = _SURPLUS_CLOSERS if self._events.follows_call or self._unclosed else _STRAYS
         if self.in_reasoning and (yield from cursor.peek_literal([THINK_CLOSE])):
             yield from self._close_reasoning()
         elif self._markdown.fence:
@@ -178,6 +202,8 @@ class Parser:
                 openers = (self.dialect.opener, "<tool_call>", "<function=")
                 self._fenced_opener = yield from cursor.peek_literal(openers)
             self._write(cursor.take(1))
+        elif not self.in_reasoning and (yield from cursor.peek_literal([THINK_OPEN, THINK_CLOSE])):
+            yield from self._read_think_tag()
         elif cursor.at_line_start and (stray := (yield from cursor.take_literal(*strays))):
             self._stray(stray)
         elif (opener := (yield from self._openers.peek(starts_answer=is_first))) is None:
@@ -197,23 +223,66 @@ class Parser:
         self._markdown = MarkdownState(cursor)
         self._events.begin_section()
 
+    def _read_think_tag(self) -> Resumable[None]:
+        """In the answer, a `</think>` is dropped unless a sentence or a code span mentions it."""
+        cursor, starts_line = self._cursor, self._cursor.at_line_start
+        tag = yield from cursor.take_literal(THINK_OPEN, THINK_CLOSE)
+        following, is_first = (yield from cursor.peek()), not self._events.has_answer
+        ends_line = following in ("", "\r", "\n")
+        is_glued = self._last_character not in " \t\"'(" and (ends_line or following.isalnum())
+        is_quoted = tag == THINK_OPEN or self._quotes_think or self._markdown.span
+        self._quotes_think = tag == THINK_OPEN
+        if is_quoted or not (is_first or is_glued or (starts_line and following != " ")):
+            self._write(tag)
+            return
+        if ends_line or is_first:
+            self._events.drop_space()
+        cursor.at_line_start = True
+        self._events.add(Diagnostic(Code.STRAY_MARKER, "the reasoning had ended already", tag))
+
     def _read_block(self, opener: str) -> Resumable[None]:
-        cursor = self._cursor
-        stream = ArgumentStream(() if self.in_reasoning else self._previewed, self._events.add)
+        cursor, closer = self._cursor, self.dialect.closer
         is_exact = self._constrained != "nothing"
+        # After a call that may have been abandoned, the whole call completes what was streamed.
+        is_previewed = not self.in_reasoning and self._unclosed is None
+        stream = ArgumentStream(self._previewed if is_previewed else (), self._events.add)
         reader = BlockReader(cursor, self._tools, self.dialect, stream, self.in_reasoning, is_exact)
-        for call in (yield from reader.read(opener)):
+        self._in_block, self._block_tail = True, ""
+        calls = yield from reader.read(opener)
+        self._in_block, cursor.at_line_start = False, True  # another block may follow directly
+        is_closed = bool(closer) and calls[-1].text.endswith(closer)
+        for call in calls:
+            call.may_be_undeclared = self._passes_unknown and opener == self.dialect.opener
+            call.is_constrained = is_exact
             if self.in_reasoning:
                 self._write(call.text)
                 self._reasoning_calls.append(call)
-            elif rejection := call.rejection(self._tools):
-                for event in rejection:
-                    self._events.add(event)
-            else:
-                self._events.add(call)
-        cursor.at_line_start = True  # another block may follow directly
+                continue
+            self._release_unclosed(call)
+            self._unclosed = call
+            if call.is_closed or call.is_cut_short or (is_closed and call is calls[-1]):
+                self._release_unclosed()
+        stops = self._events.stops
+        if stops and stops.is_active and is_closed and not self.in_reasoning:
+            stops.found = stops.found or next((one for one in stops.strings if closer in one), None)
+
+    def _release_unclosed(self, later: RawCall | None = None) -> None:
+        """Emit the call that is held, unless the model started it again as the `later` one."""
+        call, self._unclosed = self._unclosed, None
+        if call and later and call.is_abandoned_for(later, self._tools):
+            message = "the model abandoned this call and began another"
+            self._events.add(Diagnostic(Code.ABANDONED_CALL, message, call.text))
+        elif call and (rejection := call.rejection(self._tools)):
+            for event in rejection:
+                self._events.add(event)
+        elif call:
+            self._events.add(call)
+
+    def _has_closer(self) -> bool:
+        return bool(self.dialect.closer) and self.dialect.closer in self._block_tail
 
     def _stray(self, marker: str) -> None:
+        self._release_unclosed()
         if not self._events.follows_call:
             self._write(marker)
         if not self.in_reasoning:
@@ -222,7 +291,8 @@ class Parser:
 
     def _end_reasoning_calls(self) -> None:
         """Calls inside the reasoning count only if the model then stopped without an answer."""
-        were_meant = not self._events.has_answer and not self._cursor.is_cut_short
+        events = self._events
+        were_meant = not (events.content or events.has_call or self._cursor.is_cut_short)
         made: set[str] = set()
         for call in self._reasoning_calls:
             call.note(Code.CALL_IN_REASONING, "the call was written inside the reasoning")
@@ -236,7 +306,34 @@ class Parser:
                 message = "a call inside the reasoning was taken as a rehearsal"
                 self._events.add(Diagnostic(Code.REHEARSED_CALL, message, call.text))
 
+    def _report_missing_call(self) -> None:
+        """Explain a reply that a client could mistake for the model's final answer."""
+        events, content = self._events, "".join(self._events.content).strip()
+        if self._fenced_opener:
+            message = "a call stands in a code fence that never closes, so it counts as quoted"
+            events.add(Diagnostic(Code.UNCLOSED_FENCE, message, self._fenced_opener))
+        elif self.in_reasoning and not events.has_call:
+            message = "the model ended its turn inside the reasoning, so there is no answer"
+            events.add(Diagnostic(Code.NO_ANSWER, message, ""))
+        elif not events.has_call and self._constrained != "answer" and self._is_only_calls(content):
+            message = "the answer is nothing but a call in Markdown code, so it counts as quoted"
+            events.add(Diagnostic(Code.QUOTED_CALL, message, content))
+
+    def _is_only_calls(self, quoted: str) -> bool:
+        if not quoted.startswith(("`", "~~~")):
+            return False
+        text = _FENCE_LINE.sub("", quoted).strip()
+        if not text.startswith(("<", "{", "[", self.dialect.opener)):
+            return False
+        parser = Parser(self._tools, self.dialect)
+        wrapper = "" if text.startswith(("<", self.dialect.opener)) else "<tool_call>\n"
+        kinds = set(map(type, parser.scan(wrapper + text) + parser.scan_end(False)))
+        return RawCall in kinds and Content not in kinds
+
     def _write(self, text: str) -> None:
+        if text.strip():
+            self._release_unclosed()
+        self._last_character = text[-1:] or self._last_character
         self._events.write(Reasoning if self.in_reasoning else Content, text)
 
 
@@ -248,9 +345,14 @@ def parse(
     starts_in_reasoning: bool = False,
     stopped: Stopped = "eos",
     constrained: Constrained = "nothing",
+    unknown_tools_as_calls: bool = False,
 ) -> Parsed:
     """Parse a whole turn."""
     parser = Parser(
-        tools, dialect, starts_in_reasoning=starts_in_reasoning, constrained=constrained
+        tools,
+        dialect,
+        starts_in_reasoning=starts_in_reasoning,
+        constrained=constrained,
+        unknown_tools_as_calls=unknown_tools_as_calls,
     )
     return Parsed.of([*parser.feed(text), *parser.finish(stopped)])

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,6 +25,7 @@ _TYPE_OF = {
     list: "array",
     dict: "object",
 }
+ALL_TYPES = frozenset(_TYPE_OF.values())
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _ALIASES = {
     "int": "integer",
@@ -38,15 +39,7 @@ _Types = frozenset[str] | None  # None allows any
 _SeenTypes = dict[tuple[int, int], _Types]  # by part and depth, since references can fan out
 _MOST_ERRORS = 10
 _LIMIT_SECONDS = 1.0
-_SUBSCHEMA = (
-    *("additionalItems", "additionalProperties", "contains", "if", "items", "not"),
-    *("propertyNames", "unevaluatedItems", "unevaluatedProperties"),
-)
-_SUBSCHEMA_MAPS = ("dependencies", "dependentSchemas", "patternProperties", "properties")
-
-
-class DanglingReferenceError(ValueError):
-    pass
+_STRING_KEYWORDS = {"minLength", "maxLength", "pattern", "format"}
 
 
 class Schema:
@@ -55,13 +48,13 @@ class Schema:
     def __init__(self, root: Any) -> None:
         self.root = root
         self.is_too_slow = False
-        self._parts = list(self._reachable(root, _in_place))
+        self._parts = list(self._in_place(root))
         self.properties = {name for part in self._parts for name in _mapping(part, "properties")}
 
     def typed(self, name: str, text: str) -> Any:
         """The value that the text stands for. Unless the schema allows another type, a string."""
         schema, types = {"anyOf": self._schemas_of(name)}, self.types_of(name)
-        parts = self._reachable(schema, _in_place)
+        parts = self._in_place(schema)
         if types == {"string"} or any(text in _choices(part) for part in parts):
             return text
         try:
@@ -75,7 +68,13 @@ class Schema:
         return value
 
     def types_of(self, name: str) -> frozenset[str]:
-        return self._types({"anyOf": self._schemas_of(name)}, (), {}) or frozenset({"string"})
+        """With no `type`, any; but a string if it has a string's keywords, or is not declared."""
+        schemas, seen = self._schemas_of(name), _SeenTypes()
+        typed = [types for one in schemas if (types := self._types(one, (), seen)) is not None]
+        is_text = (part.keys() & _STRING_KEYWORDS for part in self._in_place({"anyOf": schemas}))
+        if schemas and not typed and not any(is_text):
+            return ALL_TYPES
+        return frozenset[str]().union(*typed) or frozenset({"string"})
 
     def readings(self, name: str, text: str) -> list[Any]:
         """Every value that the text could stand for, the likeliest first."""
@@ -109,28 +108,17 @@ class Schema:
             self.is_too_slow = True
             raise
 
-    def check_references(self) -> None:
-        """Raises DanglingReferenceError. Definitions that nothing uses are not looked at."""
-        for part in self._reachable(self.root, _subschemas):
-            self.resolved(part)
-
-    def resolved(self, schema: dict[str, Any]) -> Any:
-        """What its `$ref` points to, if that is a JSON pointer. Raises DanglingReferenceError."""
-        if not _is_pointer(reference := schema.get("$ref")):
-            return None
-        if (target := self._target(schema)) is None:
-            raise DanglingReferenceError(f"the $ref {reference!r:.200} points to nothing")
-        return target
-
     @functools.cached_property
     def _validator(self) -> Any:
         return validator_for(self.root)
 
     def _schemas_of(self, name: str) -> list[Any]:
         named = [p["properties"][name] for p in self._parts if name in _mapping(p, "properties")]
-        additional = [_mapping(part, "additionalProperties") for part in self._parts]
-        schemas, seen = named or self._patterned(name) or additional, _SeenTypes()
-        return [one for one in schemas if self._types(one, (), seen) is not None]
+        if schemas := named or self._patterned(name):
+            return schemas
+        additional = [part.get("additionalProperties") for part in self._parts]
+        is_free_form = not any("properties" in part for part in self._parts)
+        return [one for one in additional if one not in (None, False)] or [{}] * is_free_form
 
     def _patterned(self, name: str) -> list[Any]:
         pairs = (one for p in self._parts for one in _mapping(p, "patternProperties").items())
@@ -144,29 +132,29 @@ class Schema:
         if (key := (id(schema), len(path))) in seen:
             return seen[key]
         types = functools.partial(self._types, path=(*path, id(schema)), seen=seen)
-        limits = [*map(types, [*_items(schema, "allOf"), self._target(schema)]), own_types(schema)]
+        limits = [*map(types, [*_items(schema, "allOf"), self.target(schema)]), own_types(schema)]
         for keyword in ("anyOf", "oneOf"):
             known = list(filter(None, map(types, _items(schema, keyword))))
             if known and len(known) < len(_items(schema, keyword)):
-                known.append(frozenset({"string"}))
+                known.append(ALL_TYPES)
             limits.append(frozenset().union(*known) or None)
         known = [limit for limit in limits if limit is not None]
         nullable = {"null"} if schema.get("nullable") is True else set()
         seen[key] = frozenset.intersection(*known) | nullable if known else None
         return seen[key]
 
-    def _reachable(
-        self, schema: Any, step: Callable[[dict[str, Any]], list[Any]]
-    ) -> Iterator[dict[str, Any]]:
-        """The schema, and every subschema that `$ref` or `step` leads to, once each."""
+    def _in_place(self, schema: Any) -> Iterator[dict[str, Any]]:
+        """The schema, and every subschema that applies to the same value, once each."""
         pending, seen = [schema], set()
         while pending:
             if isinstance(part := pending.pop(), dict) and id(part) not in seen:
                 seen.add(id(part))
                 yield part
-                pending += [self._target(part), *step(part)]
+                pending += [self.target(part), part.get("then"), part.get("else")]
+                pending += [one for key in ("allOf", "anyOf", "oneOf") for one in _items(part, key)]
 
-    def _target(self, schema: dict[str, Any]) -> Any:
+    def target(self, schema: dict[str, Any]) -> Any:
+        """What its `$ref` points to. None unless that is a JSON pointer to something."""
         if not _is_pointer(schema.get("$ref")):
             return None
         target = self.root
@@ -191,18 +179,6 @@ def own_types(schema: dict[str, Any]) -> _Types:
 
 def _is_pointer(reference: Any) -> bool:
     return isinstance(reference, str) and reference[:2] in ("#", "#/")
-
-
-def _in_place(schema: dict[str, Any]) -> list[Any]:
-    """The subschemas that apply to the same value as the schema itself."""
-    combined = (one for key in ("allOf", "anyOf", "oneOf") for one in _items(schema, key))
-    return [schema.get("then"), schema.get("else"), *combined]
-
-
-def _subschemas(schema: dict[str, Any]) -> list[Any]:
-    named = (one for key in _SUBSCHEMA_MAPS for one in _mapping(schema, key).values())
-    placed = [*_items(schema, "prefixItems"), *_items(schema, "items")]
-    return [*_in_place(schema), *map(schema.get, _SUBSCHEMA), *named, *placed]
 
 
 def _read_value(text: str, *, prefer_integer: bool) -> Any:

@@ -1,5 +1,6 @@
 """jsonschema's validators, with a time limit and without fetching remote references."""
 
+import contextlib
 import functools
 import json
 from collections.abc import Iterator
@@ -7,12 +8,18 @@ from fractions import Fraction
 from typing import Any
 
 import jsonschema
-import referencing
+import referencing.exceptions
 
 from callwright.toolcalls.schema.deadline import seconds_left
+from callwright.toolcalls.schema.formats import format_pattern
 from callwright.toolcalls.schema.patterns import matches
 
 _NULLABLE_KEYWORDS = {"type", "enum", "$ref", "allOf", "anyOf", "oneOf"}
+BLANKS = ("", "null", "None")  # what models write for an optional parameter that they do not want
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value.strip() in BLANKS)
 
 
 def validator_for(root: Any) -> Any:
@@ -27,6 +34,8 @@ def validator_for(root: Any) -> Any:
 def _extended(draft: Any, has_key_patterns: bool) -> Any:
     """Adds OpenAPI's `nullable`, and replaces each keyword that would give a pattern to `re`."""
     checks = draft.VALIDATORS | {
+        "$ref": functools.partial(_reference, draft.VALIDATORS["$ref"]),
+        "format": _format,
         "enum": functools.partial(_enum, draft.VALIDATORS["enum"]),
         "multipleOf": _multiple_of,
         "pattern": _pattern,
@@ -55,6 +64,19 @@ def _unless_nullable(
 ) -> Iterator[Any]:
     if value is not None or schema.get("nullable") is not True:
         yield from check(validator, rule, value, schema) or ()
+
+
+def _reference(check: Any, validator: Any, target: Any, value: Any, schema: Any) -> Iterator[Any]:
+    """A reference that resolves to nothing allows any value."""
+    with contextlib.suppress(referencing.exceptions.Unresolvable):
+        yield from check(validator, target, value, schema)
+
+
+def _format(_validator: Any, name: Any, value: Any, _schema: Any) -> Iterator[Any]:
+    """Only a blank is checked, since tools accept many strings that a format's RFC does not."""
+    pattern = format_pattern(name) if isinstance(name, str) and isinstance(value, str) else None
+    if pattern and is_blank(value) and matches(pattern, value) is False:
+        yield jsonschema.ValidationError(f"{value!r} is not a {name!r}")
 
 
 def _enum(check: Any, validator: Any, choices: Any, value: Any, schema: Any) -> Iterator[Any]:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from callwright.toolcalls.schema.deadline import seconds_left
-from callwright.toolcalls.schema.document import Schema, own_types
+from callwright.toolcalls.schema.document import ALL_TYPES, Schema, own_types
+from callwright.toolcalls.schema.formats import format_pattern
 from callwright.toolcalls.schema.patterns import matches
 
-ALL_TYPES = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
 _COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf", "nullable")
 _NULL = {"type": "null"}
+_ANYTHING = {"additionalProperties": True}
 _MOST_VARIANTS = 256
 _BEYOND_ANY_CONTEXT = 10**7
 _NUMBER = (int, float)
@@ -79,7 +80,8 @@ class Variant:
 
     @property
     def is_any_text(self) -> bool:
-        is_limited = self.all("pattern") or self.all("format") or self.all("maxLength")
+        has_format = any(map(format_pattern, self.all("format")))
+        is_limited = self.all("pattern") or self.all("maxLength") or has_format
         is_short = max(self.all("minLength"), default=0) <= 1
         return "string" in self.types and self.choices is None and not is_limited and is_short
 
@@ -93,6 +95,11 @@ class Variant:
                 own.append(properties[name])
             schemas += own or [read(part, "additionalProperties")]
         return schemas
+
+    def item(self, index: int) -> list[Any]:
+        """The schemas that an array's item at this index must fit."""
+        layouts = map(item_schemas, self.parts)
+        return [first[index] if index < len(first) else rest for first, rest in layouts]
 
 
 class Variants:
@@ -140,10 +147,11 @@ class Variants:
                 self.relax(part, keyword, "its value is of the wrong kind")
         if "type" in part and not (own_types(part) or ALL_TYPES) <= ALL_TYPES:
             self.relax(part, "type", "JSON Schema has no such type")
-        if (target := self.schema.resolved(part)) is not None:
+        if (target := self.schema.target(part)) is not None:
             yield "$ref", self.of([target], path)
-        elif read(part, "$ref") is not None:
-            self.relax(part, "$ref", "only a JSON pointer into the schema is followed")
+        elif (reference := read(part, "$ref")) is not None:
+            self.relax(part, "$ref", f"{reference!r:.200} points to nothing in this schema")
+            yield "$ref", [Variant((_ANYTHING,))]
         if parts := read(part, "allOf"):
             yield "allOf", self.of(parts, path)
         for keyword in ("anyOf", "oneOf"):
@@ -195,6 +203,13 @@ def read(part: dict[str, Any], keyword: str) -> Any:
         return None
     is_vast = keyword in ("maxLength", "maxItems") and part[keyword] > _BEYOND_ANY_CONTEXT
     return None if is_vast else part[keyword]
+
+
+def item_schemas(part: dict[str, Any]) -> tuple[list[Any], Any]:
+    """The schemas of the first items, and that of the others. Older drafts spell this otherwise."""
+    if isinstance(items := read(part, "items"), list):
+        return items, read(part, "additionalItems")
+    return read(part, "prefixItems") or [], items
 
 
 def _is_well_formed(part: dict[str, Any], keyword: str) -> bool:

@@ -14,7 +14,8 @@ from typing import Any
 from callwright.toolcalls.parser.cursor import Cursor, Resumable
 from callwright.toolcalls.parser.partial_calls import ArgumentStream
 from callwright.toolcalls.parser.raw_call import RawCall
-from callwright.toolcalls.schema.document import DanglingReferenceError, Schema
+from callwright.toolcalls.schema.document import Schema
+from callwright.toolcalls.schema.repair import ArgumentRepair
 from callwright.toolcalls.schema.variants import Variant, Variants
 from callwright.toolcalls.toolbox import Toolbox
 
@@ -31,14 +32,21 @@ def is_free_text(variants: Variants, roots: Sequence[Variant], name: str) -> boo
     return all(any(variant.is_any_text for variant in member) for member in members if member)
 
 
-def read_exact(cursor: Cursor, tools: Toolbox, stream: ArgumentStream) -> Resumable[RawCall | None]:
-    """Consume a function. If it departs from the grammar's syntax, consume nothing."""
+def read_exact(
+    cursor: Cursor, tools: Toolbox, opener: str, stream: ArgumentStream
+) -> Resumable[RawCall | None]:
+    """Consume a function. If it departs from the grammar's syntax, consume nothing.
+
+    The dialect's `opener` in place of a parameter ends the function, unclosed.
+    """
     start = cursor.mark()
     written = yield from _read_opener(cursor, OPEN_FUNCTION)
     if written and (name := tools.resolve(written)) and cursor.may_backtrack(start):
         stream.begin(name)
-        if typed := (yield from _read_arguments(cursor, tools.schema(name), stream)):
-            return RawCall(name=written, typed_arguments=typed, is_closed=True)
+        if typed := (yield from _read_arguments(cursor, tools.schema(name), opener, stream)):
+            call = RawCall(name=written, typed_arguments=typed)
+            call.is_closed = bool((yield from cursor.take_literal(CLOSE_FUNCTION)))
+            return call
         yield from _take_line(cursor)
         if cursor.is_cut_at_end:  # the lenient reader could mistake part of a value for the end
             return RawCall(name=written, is_cut_short=True)
@@ -47,14 +55,14 @@ def read_exact(cursor: Cursor, tools: Toolbox, stream: ArgumentStream) -> Resuma
 
 
 def _read_arguments(
-    cursor: Cursor, schema: Schema, stream: ArgumentStream
+    cursor: Cursor, schema: Schema, opener: str, stream: ArgumentStream
 ) -> Resumable[Callable[[], dict[str, Any]] | None]:
     variants = Variants(schema, checks_overlap=False)
     texts: dict[str, str] = {}
     try:
         with schema.time_limited():
             roots = variants.of([schema.root])
-        while not (yield from cursor.take_literal(CLOSE_FUNCTION)):
+        while not (yield from cursor.peek_literal([CLOSE_FUNCTION, opener])):
             if (key := (yield from _read_opener(cursor, OPEN_PARAMETER))) is None:
                 return None
             with schema.time_limited():
@@ -68,7 +76,7 @@ def _read_arguments(
             texts[key] = text
             if stream.is_active:
                 stream.end_value(schema.typed(key, text))
-    except (DanglingReferenceError, RecursionError, TimeoutError):
+    except (RecursionError, TimeoutError):
         return None  # no grammar is made from such a schema
     return functools.partial(_typed, schema, roots, texts)
 
@@ -87,7 +95,7 @@ def _read_value(
     depth = 0
     while line := (yield from _take_line(cursor)):
         if not is_free:
-            is_end = line == CLOSE_PARAMETER and bool(lines)
+            is_end = line == CLOSE_PARAMETER
         else:
             is_end = line == CLOSE_PARAMETER and not depth and (yield from cursor.peek()) == "<"
             depth += bool(re.fullmatch(OPENING_LINE, line))
@@ -114,7 +122,9 @@ def _typed(schema: Schema, roots: Sequence[Variant], texts: dict[str, str]) -> d
         readings = schema.readings(key, texts[key])
         return next((one for one in readings if schema.fits(one, root.member(key))), readings[0])
 
+    repair = ArgumentRepair(schema, drops_blanks=True, unquotes_scalars=False)
     candidates = ({key: fitting(root, key) for key in texts} for root in roots)
     with contextlib.suppress(TimeoutError), schema.time_limited():
-        return next((one for one in candidates if schema.fits(one, [schema.root])), likeliest)
+        valid = (one for one in candidates if schema.fits(repair.of(one).value, [schema.root]))
+        return next(valid, likeliest)
     return likeliest

@@ -55,7 +55,8 @@ class XmlCallReader:
             call.note(Code.DUPLICATE_PARAMETER, f"kept the last value of {parameter!r}")
         call.arguments[parameter] = self._schema.typed(parameter, (yield from value.read()))
         closer = yield from peek_tag(cursor)
-        if closer and closer.closes_parameter(parameter):
+        call.ends_in_value = not (closer and closer.closes_parameter(parameter))
+        if closer and not call.ends_in_value:
             self._take(closer, "</parameter>")
         else:
             call.note(Code.MISSING_CLOSER, "</parameter> was missing")
