@@ -9,8 +9,10 @@ EXCEEDED = "limit_exceeded"  # the error code
 
 @dataclass(frozen=True)
 class RequestLimits:
+    header_seconds: int = 30
     body_bytes: int = 64 << 20
     body_pause_seconds: int = 30
+    body_bytes_per_second: int = 1024  # the only one that is a minimum
     json_depth: int = 100
     json_values: int = 2_000_000
     text_characters: int = 8_000_000

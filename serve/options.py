@@ -9,6 +9,7 @@ from typing import Any, Literal, get_args, get_origin
 from callwright.serve.errors import StartupError
 
 STEP_TIMEOUT, CPU_STEP_TIMEOUT = 120, 1800
+CONNECTIONS_BEYOND_QUEUE = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,7 @@ class ServerOptions:
     api_key: str | None = field(default=None, repr=False)
     allow_origin: Sequence[str] = ()
     max_queue: int = 256
+    max_connections: int | None = None
     step_timeout: float | None = None
     drain_timeout: float = 20
     log_prompts: bool = False
@@ -81,12 +83,18 @@ class ServerOptions:
         for name in ("max_queue", "step_timeout", "drain_timeout"):
             if not 0 <= (value := getattr(self, name) or 0) < math.inf:
                 raise StartupError(f"{flag_name(name)} must be 0 or more, not {value}")
+        if (count := self.max_connections) is not None and count < 1:
+            raise StartupError(f"--max-connections must be at least 1, not {count}")
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise StartupError("--api-key must be printable ASCII, with no spaces, and not empty")
         for origin in self.allow_origin:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]*", origin):
                 example = "https://example.com:8443"
                 raise StartupError(f"--allow-origin must be * or like {example}, not {origin!r}")
+
+    @property
+    def connection_limit(self) -> int:
+        return self.max_connections or self.max_queue + CONNECTIONS_BEYOND_QUEUE
 
     def stall_seconds(self, platform: str, kernels: str) -> float | None:
         if self.step_timeout is not None:

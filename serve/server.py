@@ -1,6 +1,8 @@
 """Starts the server. It listens at once, and answers 503 until the model is loaded and warm."""
 
+import asyncio
 import contextlib
+import gc
 import logging
 import os
 import socket
@@ -16,10 +18,11 @@ from callwright.model.checkpoint.files import Checkpoint
 from callwright.sampling.processors import Processor
 from callwright.serve.api.access import is_loopback
 from callwright.serve.api.app import create_app
-from callwright.serve.api.service import READER_SECONDS, Service
+from callwright.serve.api.connections import allow_open_files, limited_protocol
+from callwright.serve.api.service import READER_SECONDS, SHUT_DOWN, Service
 from callwright.serve.cli.banner import banner
 from callwright.serve.cli.plugins import load_plugin
-from callwright.serve.engine.async_engine import AsyncEngine
+from callwright.serve.engine.async_engine import AsyncEngine, ShutdownError
 from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.runner.deployment import follow
 from callwright.serve.engine.runner.hosts import joined
@@ -28,6 +31,7 @@ from callwright.serve.jax_defaults import keep_compiled_steps, take_gpu_memory
 from callwright.serve.options import EngineOptions, HostOptions, ServerOptions
 from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.telemetry.logs import configure_redaction
+from callwright.serve.telemetry.request_stats import RequestStats
 
 _GRACE_SECONDS = 3  # at shutdown: the time to send errors, and again for the last step to end
 # Longer than the keep-alive of clients and load balancers, so we never close one that they reuse.
@@ -65,6 +69,9 @@ def run_server(
                 checkpoint, options, processors=loaded, hosts=hosts, step_cache=step_cache
             )
             prompts.warm_up()
+            # Otherwise each full garbage collection would stop the engine to visit all of JAX.
+            gc.collect()
+            gc.freeze()
             stall_seconds = server_options.stall_seconds(jax.default_backend(), options.kernels)
             service = Service(AsyncEngine(engine, stall_seconds), prompts, int(time.time()))
             configure_redaction(log_prompts=server_options.log_prompts)
@@ -91,8 +98,11 @@ class HttpServer:
         address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self.app, self._drain_seconds = create_app(options), options.drain_timeout
+        allow_open_files(options.connection_limit)
         config = uvicorn.Config(
             self.app,
+            http=limited_protocol(options.connection_limit),
+            ws="none",
             log_config=None,
             access_log=False,
             timeout_keep_alive=_IDLE_SECONDS,
@@ -110,17 +120,27 @@ class HttpServer:
         """Waits for open requests to end. New ones, and health checks, get a 503 meanwhile."""
         state, deadline = self.app.state, time.monotonic() + self._drain_seconds
         state.is_draining = True
-        accepted = state.open_requests.copy()
+        accepted = set(state.open_requests.copy())
         logger.info("Stopping, once %d open requests have ended", len(accepted))
-        while accepted & state.open_requests and time.monotonic() < deadline:
+        while accepted.intersection(state.open_requests.copy()) and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def close(self, reason: str = "the server shut down before the reply ended") -> None:
+    def close(self, reason: str = SHUT_DOWN) -> None:
         """Fails the requests that are still open, and returns once their errors are sent."""
-        if service := self.app.state.service:
-            service.async_engine.fail(reason)
+        state = self.app.state
+        state.is_draining, state.shutdown_reason = True, reason
+        if state.service:
+            state.service.async_engine.fail(reason, ShutdownError)
+        for stats, task in state.open_requests.copy().items():
+            task.get_loop().call_soon_threadsafe(_cancel_if_unanswered, stats, task)
         self._server.should_exit = True
         self._thread.join()
+
+
+def _cancel_if_unanswered(stats: RequestStats, task: asyncio.Task[None]) -> None:
+    """This ends reading and preparation too. A stream is left to send its error as an event."""
+    if stats.status is None:
+        task.cancel()
 
 
 def _listen(host: str, port: int) -> socket.socket:

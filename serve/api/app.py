@@ -17,13 +17,14 @@ from starlette.routing import Route
 from callwright.model.checkpoint.describe import quantization_of
 from callwright.serve.api.access import AccessMiddleware
 from callwright.serve.api.chat.route import ChatHandler
+from callwright.serve.api.common.body import BodyBuffers
 from callwright.serve.api.common.errors import error_response
 from callwright.serve.api.common.handler import json_endpoint
 from callwright.serve.api.common.wire import AsciiJsonResponse, Json
 from callwright.serve.api.completions.route import CompletionHandler
 from callwright.serve.api.messages.route import MessagesHandler, count_tokens
 from callwright.serve.api.responses import route as responses
-from callwright.serve.api.service import Service, ready_service
+from callwright.serve.api.service import SHUT_DOWN, Service, ready_service
 from callwright.serve.api.tokenize import apply_template, detokenize, tokenize
 from callwright.serve.errors import GenerationError, RequestError
 from callwright.serve.limits import LIMITS
@@ -72,8 +73,9 @@ def create_app(options: ServerOptions | None = None) -> Starlette:
         middleware=middleware,
         exception_handlers=dict.fromkeys(errors, error_response),
     )
-    app.state.options, app.state.metrics = options, Metrics()
-    app.state.service, app.state.is_draining, app.state.open_requests = None, False, set()
+    app.state.options, app.state.metrics, app.state.bodies = options, Metrics(), BodyBuffers()
+    app.state.service, app.state.is_draining, app.state.open_requests = None, False, {}
+    app.state.shutdown_reason = SHUT_DOWN
     return app
 
 
@@ -140,6 +142,7 @@ async def _props(request: Request) -> Response:
             "max_context": limits.max_context,
             "max_batch": limits.max_batch,
             "max_queue": request.app.state.options.max_queue,
+            "max_connections": request.app.state.options.connection_limit,
             "request_limits": dataclasses.asdict(LIMITS),
             "step_tokens": limits.step_tokens,
             "cache_tokens": limits.cache_tokens,

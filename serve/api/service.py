@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from callwright.serve.api.common.errors import CLOSING
 from callwright.serve.api.responses.store import ResponseStore
 from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.engine import Engine
 from callwright.serve.prompts.builder import PromptBuilder
 
 READER_SECONDS = 60  # a client that reads none of its reply for this long is disconnected
+SHUT_DOWN = "the server shut down before the reply ended"
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,7 @@ def ready_service(request: Request) -> Service:
     if service is None:
         raise HTTPException(503, "the model is still loading", {"Retry-After": "5"})
     if request.app.state.is_draining:
-        headers = {"Retry-After": "1", "Connection": "close"}
-        raise HTTPException(503, "the server is shutting down", headers)
+        raise HTTPException(503, "the server is shutting down", CLOSING)
     if service.async_engine.failure:
         raise HTTPException(503, service.async_engine.failure)
     return service

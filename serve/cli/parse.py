@@ -66,7 +66,8 @@ def run_parse(options: argparse.Namespace) -> int:
             print(_explain(parse_case({"text": sys.stdin.buffer.read().decode("utf-8-sig")})))
             return 0
     except (OSError, ValueError) as error:
-        print(f"callwright: error: {error}", file=sys.stderr)
+        source = "standard input is not UTF-8: " * isinstance(error, UnicodeError)
+        print(f"callwright: error: {source}{error}", file=sys.stderr)
         return 1
 
     status = 0
@@ -85,11 +86,17 @@ def run_parse(options: argparse.Namespace) -> int:
 
 
 def _declared_tools(options: argparse.Namespace) -> list[Any]:
-    tools = json.loads(options.tools.read_bytes()) if options.tools else []
-    if isinstance(tools, dict):
-        tools = tools.get("tools", [tools])
-    if not isinstance(tools, list):
-        raise ValueError(f"{options.tools} must hold a list of tools")
+    try:
+        tools = json.loads(options.tools.read_bytes()) if options.tools else []
+        if isinstance(tools, dict):
+            tools = tools.get("tools", [tools])
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            raise ValueError("it must hold a list of tools")
+        Toolbox(tools)  # a faulty tool is this file's fault, and not that of each line of input
+    except (OSError, ValueError, RecursionError) as error:
+        is_syntax = isinstance(error, json.JSONDecodeError | UnicodeError)
+        cause = f"it is not valid JSON: {error}" if is_syntax else error
+        raise ValueError(f"cannot read the tools in {options.tools}: {cause}") from error
     return [*tools, *({"name": name} for name in options.tool)]
 
 

@@ -20,8 +20,8 @@ def load_plugin(reference: str, kind: type[_T]) -> _T:
     try:
         is_file = source.endswith(".py")
         names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
-    except (ImportError, OSError, SyntaxError) as error:
-        raise ValueError(f"cannot load {reference!r}: {error}") from error
+    except Exception as error:  # loading runs the operator's code, which can fail in any way
+        raise ValueError(f"cannot load {reference!r}: {type(error).__name__}: {error}") from error
     if not isinstance(found := names.get(name), kind):
         raise ValueError(f"{source} has no {kind.__name__} named {name}")
     return found

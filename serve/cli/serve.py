@@ -9,7 +9,13 @@ from typing import Any
 
 from callwright.serve.cli.flags import add_engine_flags, argument_type, engine_options, flag_adder
 from callwright.serve.cli.plugins import load_dialect
-from callwright.serve.options import CPU_STEP_TIMEOUT, STEP_TIMEOUT, HostOptions, ServerOptions
+from callwright.serve.options import (
+    CONNECTIONS_BEYOND_QUEUE,
+    CPU_STEP_TIMEOUT,
+    STEP_TIMEOUT,
+    HostOptions,
+    ServerOptions,
+)
 from callwright.toolcalls.dialects import DIALECTS
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -19,6 +25,8 @@ _HELP = {
     "--host": "the address to listen on; 0.0.0.0 means every interface",
     "--port": "the port to listen on; 0 picks a free one",
     "--max-queue": "how many requests may wait for the batch before new ones get a 429",
+    "--max-connections": "how many connections may have a request open before new ones get a 503 "
+    f"(default: {CONNECTIONS_BEYOND_QUEUE} more than --max-queue)",
     "--drain-timeout": "how long open requests may go on after SIGTERM or Ctrl-C",
     "--step-timeout": "fail if the engine makes no progress for this long; 0 never does (default: "
     f"{STEP_TIMEOUT}, or {CPU_STEP_TIMEOUT} on a CPU, or 0 with interpreted kernels)",
@@ -46,6 +54,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default=ServerOptions.host, metavar="ADDRESS")
     add("--port", type=int, default=ServerOptions.port, metavar="N")
     add("--max-queue", type=int, default=ServerOptions.max_queue, metavar="N")
+    add("--max-connections", type=int, metavar="N")
     add("--drain-timeout", type=float, default=ServerOptions.drain_timeout, metavar="SECONDS")
     add("--step-timeout", type=float, metavar="SECONDS")
     # A secret that came from a file often ends in a newline.

@@ -1,6 +1,7 @@
 """Runs an engine on a thread of its own, for any number of asyncio clients."""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import logging
@@ -14,8 +15,15 @@ from callwright.serve.engine.request import Output, Request
 from callwright.serve.errors import GenerationError
 
 _Deliver = Callable[[Output], None]
+# Submitting takes the engine's time for each token of the prompt, and for starting a constraint.
+# The choices of a request that has more than this are submitted over several steps.
+_SUBMITTED_TOKENS, _CONSTRAINT_TOKENS = 8192, 1024
 
 logger = logging.getLogger(__name__)
+
+
+class ShutdownError(GenerationError):
+    """The server is stopping, and cut the request off. Another server could answer it."""
 
 
 class AsyncEngine:
@@ -26,6 +34,8 @@ class AsyncEngine:
         self.engine = engine
         self.failure: str | None = None  # shown to every client, so it never quotes a request
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._failure_kind = GenerationError
+        self._deferred: list[Callable[[], None]] = []  # commands for after the next step
         self._listeners: dict[int, _Deliver] = {}  # by request id
         self._clients: set[_Deliver] = set()  # one for each open call of `generate`
         self._last_progress: float | None = None  # None while there is no work
@@ -40,9 +50,10 @@ class AsyncEngine:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def fail(self, reason: str) -> None:
+    def fail(self, reason: str, kind: type[GenerationError] = GenerationError) -> None:
         """Ends every open request with an error. Safe from any thread, even while a step hangs."""
-        self.failure = self.failure or reason
+        if not self.failure:
+            self._failure_kind, self.failure = kind, reason
         for deliver in self._clients.copy():
             deliver(_error(self.failure))
 
@@ -56,6 +67,7 @@ class AsyncEngine:
         loop = asyncio.get_running_loop()
         outputs: asyncio.Queue[tuple[int, Output]] = asyncio.Queue()
         ids: list[int] = []
+        unsubmitted = collections.deque(enumerate(requests))
 
         def arrive(index: int, output: Output) -> None:
             outputs.put_nowait((index, output))
@@ -66,15 +78,22 @@ class AsyncEngine:
                 loop.call_soon_threadsafe(arrive, index, output)
 
         def submit() -> None:
+            tokens = 0
             try:
-                for index, request in enumerate(requests):
+                while unsubmitted and tokens < _SUBMITTED_TOKENS:
+                    index, request = unsubmitted.popleft()
                     ids.append(self.engine.submit(request))
                     self._listeners[ids[-1]] = functools.partial(deliver, index)
+                    tokens += len(request.prompt) + len(request.sampling.logit_bias)
+                    tokens += _CONSTRAINT_TOKENS if request.constraint else 0
+                if unsubmitted:
+                    self._deferred.append(submit)
             except Exception as error:  # the engine rejected this request, and is still sound
                 logger.exception("A request could not be submitted")
                 client(_error(f"the request could not be started: {error}"))
 
         def cancel() -> None:
+            unsubmitted.clear()
             for request_id in ids:
                 if self._listeners.pop(request_id, None):
                     self.engine.cancel(request_id)
@@ -82,13 +101,13 @@ class AsyncEngine:
         self._clients.add(client := functools.partial(deliver, 0))
         try:
             if self.failure:
-                raise GenerationError(self.failure)
+                raise self._failure_kind(self.failure)
             self._commands.put(submit)
             unfinished = len(requests)
             while unfinished:
                 index, output = await outputs.get()
                 if output.error:
-                    raise output.refusal or GenerationError(output.error)
+                    raise output.refusal or self._failure_kind(output.error)
                 unfinished -= output.finish_reason is not None
                 yield index, output
         finally:
@@ -108,6 +127,8 @@ class AsyncEngine:
 
     def _run_commands(self) -> bool:
         """Blocks while the engine is idle. Returns False once it is told to stop."""
+        while self._deferred:
+            self._commands.put(self._deferred.pop(0))
         while (is_idle := self.failure or self.engine.is_idle) or not self._commands.empty():
             if is_idle:
                 self._last_progress = None

@@ -19,6 +19,7 @@ class RequestStats:
         self.id, self.reply_id = f"req_{uuid.uuid4().hex}", ""
         self.status: int | None = None  # a stream that fails takes its error's status, not 200
         self.unfinished_choices = 0  # each one counts toward the limit of the batch and the queue
+        self.is_preparing = False  # it then holds one place, since its choices are not yet known
         self._metrics, self._arrival = metrics, time.monotonic()
         self._tokens, self._finishes = Counter[str](), Counter[str]()
         self._calls, self._codes = Counter[str](), Counter[str]()
@@ -28,7 +29,6 @@ class RequestStats:
 
     def observer(self, requests: Sequence[Request], n: int) -> Callable[[int, Output], None]:
         """A callback for `AsyncEngine.generate`. A prompt counts once for all its `n` choices."""
-        self.unfinished_choices = len(requests)
         self._uncounted_prompts = {i: len(requests[i].prompt) for i in range(0, len(requests), n)}
         return self._add_output
 

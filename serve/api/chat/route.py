@@ -43,7 +43,7 @@ class ChatHandler(BaseCompletionHandler):
         self.header = reply_header("chatcmpl-", kind, service.model_name)
         self.is_streamed, self._tokenizer = body.stream, service.engine.tokenizer
         self._calls: list[list[Block]] = [[] for _ in range(body.n)]
-        self._unfinished = set(range(body.n))
+        self._unfinished, self.choices = set(range(body.n)), body.n
 
     async def stream(self) -> AsyncGenerator[Json]:
         for reply in range(self._body.n):

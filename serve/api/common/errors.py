@@ -7,10 +7,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from callwright.serve.api.common.wire import AsciiJsonResponse, Json
+from callwright.serve.engine.async_engine import ShutdownError
 from callwright.serve.errors import GenerationError, RequestError
 from callwright.serve.limits import EXCEEDED
 
 CLIENT_CLOSED = 499  # nginx's status for a client that disconnected
+CLOSING = {"Retry-After": "1", "Connection": "close"}  # the retry may reach another server
 _CODES = {401: "invalid_api_key", 408: EXCEEDED, 413: EXCEEDED, 429: "rate_limit_exceeded"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -37,7 +39,7 @@ class ErrorInfo(NamedTuple):
         if isinstance(error, ClientDisconnect):
             return cls(CLIENT_CLOSED, "the client went away")
         if isinstance(error, GenerationError):
-            return cls(500, str(error))
+            return cls(503 if isinstance(error, ShutdownError) else 500, str(error))
         return cls(500, "internal error; the server's log has the cause")
 
     def for_openai(self) -> Json:
@@ -55,4 +57,5 @@ class ErrorInfo(NamedTuple):
 async def error_response(request: Request, error: Exception) -> Response:
     info, is_anthropic = ErrorInfo.of(error), request.scope["path"].startswith("/v1/messages")
     body = info.for_anthropic() if is_anthropic else info.for_openai()
-    return AsciiJsonResponse(body, info.status, getattr(error, "headers", None))
+    headers = CLOSING if isinstance(error, ShutdownError) else getattr(error, "headers", None)
+    return AsciiJsonResponse(body, info.status, headers)

@@ -1,6 +1,5 @@
 """Helpers for validating JSON from a client with pydantic, and for writing JSON back."""
 
-import json
 import uuid
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
@@ -8,17 +7,28 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 from starlette.responses import JSONResponse
 
+from callwright.serve.api.common.json_pieces import write_pieces
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
+from callwright.serve.offload import yield_point
 
 Json = dict[str, Any]
 Location = tuple[int | str, ...]  # the keys and indexes that lead to a value
 _Model = TypeVar("_Model", bound=pydantic.BaseModel)
 _Key = TypeVar("_Key")
 _Item = TypeVar("_Item")
-# Validation of these stops at the first bad item. Listing a million errors would hold the GIL.
-ListOf = Annotated[list[_Item], pydantic.Field(fail_fast=True)]
-DictOf = Annotated[dict[_Key, _Item], pydantic.Field(fail_fast=True)]
+
+
+def _yielded(item: _Item) -> _Item:
+    yield_point()
+    return item
+
+
+# pydantic holds the GIL unless it calls back into Python, so these do that after each item. They
+# also stop at the first bad item, and do not list a million errors.
+_Yielding = Annotated[_Item, pydantic.AfterValidator(_yielded)]
+ListOf = Annotated[list[_Yielding[_Item]], pydantic.Field(fail_fast=True)]
+DictOf = Annotated[dict[_Key, _Yielding[_Item]], pydantic.Field(fail_fast=True)]
 
 
 class Fields(pydantic.BaseModel):
@@ -72,8 +82,7 @@ def new_id(prefix: str) -> str:
 
 
 def dump(content: Any) -> str:
-    # Write ASCII: text can hold a lone surrogate, and some clients split lines at U+2028.
-    return json.dumps(content, separators=(",", ":"), allow_nan=False)
+    return "".join(write_pieces(content))
 
 
 def field_path(start: str, location: Location) -> str:

@@ -53,6 +53,7 @@ class CompletionHandler(BaseCompletionHandler):
         ]
         for request in self._requests[:: body.n]:
             engine.check(request)
+        self.choices = len(self._requests)
         self.header = reply_header("cmpl-", "text_completion", service.model_name)
         self.is_streamed, self._async_engine, self._stats = body.stream, service.async_engine, stats
         self._usage, self._diagnostics = Usage(sum(map(len, prompts)), body.n), as_json(diagnostics)

@@ -103,6 +103,25 @@ def test_parse_reports_a_bad_line_and_goes_on():
     assert ("error" in first, "line 3" in second["error"], third["content"]) == (True, True, "fine")
 
 
+@pytest.mark.parametrize(
+    "content",
+    [b"[{", b"", b"[\xff]", b"[" * 99_999, b"7", b"[7]", b"[{}]", b'[{"function": 7}]', None],
+    ids=lambda content: repr(content)[:20],
+)
+def test_parse_names_a_faulty_file_of_tools(tmp_path, capsys, content):
+    path = tmp_path / "tools.json"
+    path.mkdir() if content is None else path.write_bytes(content)
+    assert main(["parse", f"--tools={path}"]) == 1
+    assert f"cannot read the tools in {path}: " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("content", [b"{% if", b"undefined_name\n{% if", b"1 / 0 # {% if", b"\xff"])
+@pytest.mark.parametrize("flag", ["--chat-template={}", "--processor={}:X"])
+def test_serve_names_a_faulty_file(serve_here, folder, flag, content):
+    (path := folder / "faulty.py").write_bytes(content)
+    assert_refused(serve_here(folder, "--port=0", flag.format(path)), str(path))
+
+
 def test_parse_explains_one_pasted_output():
     result = run("parse", "--text", "--tool=ls", text="Sure.\n<tool_call>\n<=ls>\n</function>")
     assert "ls {}" in result.stdout

@@ -4,10 +4,12 @@ import http.client
 import json
 import socket
 
+from callwright.serve.api import app
 from tests.servers import HTTP
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 ROUTES = [CHAT, RESPONSES, MESSAGES, "/v1/completions"]
+POST_ROUTES = list(app._POST_ROUTES)
 
 
 def body_of(text="Hello", limit=2, **fields):
@@ -36,6 +38,13 @@ def sent(url, route, body, headers=()):
     connection.sock.settimeout(60)
     connection.sock.connect((connection.host, connection.port))
     connection.request("POST", route, encoded(route, body), dict(headers))
+    return connection
+
+
+def half_sent(url, route, data=b" " * 9999):
+    """The connection of a request that has sent only the first half of its body."""
+    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=60)
+    connection.request("POST", route, data[: len(data) // 2], {"Content-Length": len(data)})
     return connection
 
 

@@ -2,11 +2,15 @@
 
 import contextlib
 import logging
+import threading
+from types import SimpleNamespace
 
 import pytest
 
+from callwright.serve.api.common import handler
 from callwright.serve.api.service import Service
 from callwright.serve.engine.async_engine import AsyncEngine
+from callwright.serve.offload import Abandoned, yield_point
 from callwright.serve.options import ServerOptions
 from callwright.serve.prompts import PromptBuilder
 from callwright.serve.server import HttpServer
@@ -40,6 +44,28 @@ def start(engine, prompts, caplog):
             return server
 
         yield started
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """The preparation of a body with `is_held` goes on until it is released or abandoned."""
+    held = SimpleNamespace(begun=[], abandoned=[], released=threading.Event())
+    parse_body = handler.parse_body
+
+    def parse_slowly(*arguments):
+        if (fields := parse_body(*arguments)).pop("is_held", False):
+            held.begun.append(fields)
+            try:
+                while not held.released.wait(0.005):
+                    yield_point()
+            except Abandoned:
+                held.abandoned.append(fields)
+                raise
+        return fields
+
+    monkeypatch.setattr(handler, "parse_body", parse_slowly)
+    yield held
+    held.released.set()
 
 
 @pytest.fixture

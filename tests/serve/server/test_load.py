@@ -1,6 +1,8 @@
 """A full queue, clients that leave or lag, an engine that fails, and the drain."""
 
 import contextlib
+import json
+import re
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,17 +11,21 @@ import jax.numpy as jnp
 import pytest
 
 from callwright.serve import server as server_module
+from callwright.serve.api.service import SHUT_DOWN
+from callwright.serve.engine import async_engine
 from callwright.serve.errors import StartupError
 from callwright.serve.options import ServerOptions
 from tests.serve.server.clients import (
     CHAT,
     MESSAGES,
+    POST_ROUTES,
     ROUTES,
     ask,
     body_of,
     endless,
     error_in,
     events_in,
+    half_sent,
     sent,
 )
 from tests.servers import HTTP, metrics_of, wait_until
@@ -37,12 +43,12 @@ def on_every_route(url):
     return [sent(url, route, endless(stream=stream)) for route in ROUTES for stream in (0, 1)]
 
 
-def errors_of(connections):
+def errors_of(connections, status=500):
     with contextlib.ExitStack() as stack:
         replies = [
             stack.enter_context(contextlib.closing(one)).getresponse() for one in connections
         ]
-        assert [reply.status for reply in replies] == [500, 200] * len(ROUTES)
+        assert [reply.status for reply in replies] == [status, 200] * len(ROUTES)
         return {error_in(reply.read().decode()) for reply in replies}
 
 
@@ -73,6 +79,42 @@ def test_each_of_a_requests_choices_takes_a_place(start, engine):
     with contextlib.closing(sent(url, CHAT, endless(n=9))):
         wait_until(lambda: load(engine) == (4, 5))
         assert ask(url).status_code == 429
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"), [(CHAT, {"n": 6}), ("/v1/completions", {"n": 2, "prompt": ["a"] * 3})]
+)
+@pytest.mark.parametrize(("max_queue", "admitted"), [(1, 1), (7, 1), (8, 2)])
+def test_choices_that_arrive_together_do_not_overshoot_the_queue(
+    start, engine, held, route, fields, max_queue, admitted
+):
+    server = start(max_queue=max_queue)
+    body = endless(stream=True, is_held=True, **fields)
+    connections = [sent(server.url, route, body) for _ in range(4)]
+    wait_until(lambda: len(held.begun) == 4)
+    held.released.set()
+    replies = [connection.getresponse() for connection in connections]
+    assert sorted(reply.status for reply in replies) == [200] * admitted + [429] * (4 - admitted)
+    wait_until(lambda: sum(load(engine)) == 6 * admitted)
+
+
+def test_the_choices_of_a_long_prompt_are_submitted_between_steps(url, engine, monkeypatch):
+    monkeypatch.setattr(async_engine, "_SUBMITTED_TOKENS", 20)
+    events, submit, step = [], engine.submit, engine.step
+    monkeypatch.setattr(engine, "submit", lambda one: events.append("+") or submit(one))
+    monkeypatch.setattr(engine, "step", lambda: events.append(".") or step())
+    reply = ask(url, "/v1/completions", prompt=[5] * 10, n=5, limit=1).json()
+    assert ("".join(events)[:8], len(reply["choices"])) == ("++.++.+.", 5)
+
+
+def test_slow_preparation_delays_no_small_request_and_stops_with_its_client(url, held):
+    connections = [sent(url, route, body_of(is_held=True)) for route in POST_ROUTES * 5]
+    wait_until(lambda: len(held.begun) == len(connections))
+    assert ask(url).status_code == 200
+    for connection in connections:
+        connection.close()
+    wait_until(lambda: len(held.abandoned) == len(connections))
+    assert {metrics_of(url)[f"requests_total {route} 499"] for route in POST_ROUTES} == {5}
 
 
 def test_a_refused_request_keeps_no_place(start):
@@ -195,14 +237,26 @@ def test_a_drain_refuses_new_requests_and_lets_open_ones_end(start, engine, monk
     assert accepted.result().json()["usage"]["completion_tokens"] == 20
 
 
-def test_requests_that_outlast_the_drain_get_an_error(start, engine):
+def test_requests_that_outlast_the_drain_get_a_503_at_every_stage(start, engine, held, caplog):
     server = start(drain_timeout=0)
-    connections = on_every_route(server.url)
+    generating = on_every_route(server.url)
     wait_until(lambda: load(engine) == (4, 4))
+    early = [(route, half_sent(server.url, route)) for route in POST_ROUTES]
+    early += [(route, sent(server.url, route, body_of(is_held=True))) for route in POST_ROUTES]
+    wait_until(lambda: len(held.begun) == len(POST_ROUTES))
+    wait_until(lambda: len(server.app.state.open_requests) == len(generating + early))
     server.drain()
     with ThreadPoolExecutor() as pool:
         pool.submit(server.close)
-        assert errors_of(connections) == {"the server shut down before the reply ended"}
+        assert errors_of(generating, 503) == {SHUT_DOWN}
+    for route, connection in early:
+        with contextlib.closing(connection):
+            reply = connection.getresponse()
+            error = json.load(reply)["error"]
+        kind = "overloaded_error" if route.startswith(MESSAGES) else "server_error"
+        assert (reply.status, error["type"], error["message"]) == (503, kind, SHUT_DOWN)
+    statuses = re.findall(r" POST \S+ (\d+) ", caplog.text)
+    assert (statuses, "ERROR" in caplog.text) == (["503"] * len(generating + early), False)
 
 
 def test_a_server_that_is_loading_says_so():
@@ -231,6 +285,7 @@ def test_how_long_a_step_may_take(options, platform, kernels, seconds):
     ("name", "value"),
     [
         ("max_queue", -1),
+        ("max_connections", 0),
         ("step_timeout", float("nan")),
         ("drain_timeout", float("inf")),
         ("api_key", ""),
