@@ -65,7 +65,7 @@ class ChatTurn:
         options: ReplyOptions,
     ) -> None:
         """Raises RequestError for a turn that cannot run. Too slow for an event loop."""
-        prompt = prompts.build(conversation)
+        prompt = prompts.build(conversation, max_context=engine.engine.limits.max_context)
         self._stats, self._engine, self._is_forced = stats, engine, conversation.must_call
         self._replies = [
             _Reply(prompt.new_parser(previewed=options.previewed), conversation.parallel_calls)

@@ -1,5 +1,6 @@
 """Builds all that a chat turn needs: prompt tokens, the constraint, and how to parse the reply."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,24 +17,21 @@ from callwright.serve.engine.constraint import Constraint
 from callwright.serve.engine.defaults import end_tokens
 from callwright.serve.engine.images import Image, image_format
 from callwright.serve.engine.request import Request
-from callwright.serve.errors import RequestError
+from callwright.serve.errors import RequestError, too_long
 from callwright.serve.limits import check_prompt_text
 from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.boundaries import message_boundaries, stable_prefix
 from callwright.serve.prompts.capabilities import probe_template
-from callwright.serve.prompts.escaping import Escaper
+from callwright.serve.prompts.control_tokens import ControlTokens
 from callwright.serve.prompts.history import order_results, repair_calls
 from callwright.serve.prompts.pictures import PictureReader
 from callwright.serve.prompts.renderer import Renderer
-from callwright.serve.prompts.template import ChatTemplate, template_source
+from callwright.serve.prompts.template import ChatTemplate, TemplateSources, template_sources
 from callwright.serve.tokenizer import named_tokens, tokenizer_of
 from callwright.toolcalls.dialects import HERMES_JSON, Dialect
 from callwright.toolcalls.events import Diagnostic
 from callwright.toolcalls.parser.streaming import Parser
-from callwright.toolcalls.parser.tags import THINK_CLOSE, THINK_OPEN
 from callwright.toolcalls.toolbox import Toolbox
-
-_ORDINARY_MARKERS = (THINK_OPEN, THINK_CLOSE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +51,11 @@ class Prompt:
             constraint = constraint.for_reply(parser, fields.get("stop", ()))
         fields |= {"images": self.images, "boundaries": self.boundaries}
         return Request(self.tokens, constraint=constraint, **fields)
+
+
+class _Renderers(NamedTuple):
+    default: Renderer
+    tool_use: Renderer
 
 
 class _Rendered(NamedTuple):
@@ -83,23 +86,18 @@ class PromptBuilder:
         values = checkpoint.read_json("config.json", required=False)
         config = read_config(values) if values else None
         self._is_recurrent = config is not None and config.delta is not None
-        self._pictures = None
-        if config and (form := image_format(checkpoint, options)):
-            context = options.max_context or config.max_context
-            self._pictures = PictureReader(form, context, may_fetch=fetch_images)
+        self._max_context = options.max_context or (config.max_context if config else None)
+        self._pictures = PictureReader(image_format(checkpoint, options), may_fetch=fetch_images)
         self._tokenizer = tokenizer_of(checkpoint)
-        self._escaper = Escaper(self._tokenizer, _ORDINARY_MARKERS)
+        self._control = ControlTokens(self._tokenizer)
         self._repair_history, self.auto_constraint = repair_history, auto_constraint
         self._unknown_tools_as_text = unknown_tools_as_text
-        self._renderer: Renderer | None = None
-        self.dialect = tool_format
-        self.template = template_source(checkpoint, chat_template)
-        if self.template:
-            template = ChatTemplate(self.template, named_tokens(checkpoint))
-            self._renderer = Renderer(
-                template, probe_template(template, tool_format), self._escaper
-            )
-            self.dialect = self._renderer.capabilities.dialect
+        self._renderers: _Renderers | None = None
+        self.dialect, self.template = tool_format, None
+        if sources := template_sources(checkpoint, chat_template):
+            self._renderers = self._make_renderers(sources, named_tokens(checkpoint))
+            self.dialect = self._renderers.tool_use.capabilities.dialect
+            self.template = sources.default
         # With no dialect there are no tools, and any will do for reading the reasoning.
         self._compiler = GrammarCompiler(
             self._tokenizer, end_tokens(checkpoint), self.dialect or HERMES_JSON
@@ -107,12 +105,16 @@ class PromptBuilder:
 
     def warm_up(self) -> None:
         """Index the vocabulary before serving, because parts of that work hold the GIL."""
-        self._tokenizer.encode_literally("")
         if self._compiler.end_tokens:
             self._compiler.reasoning.copy()
 
-    def build(self, conversation: Conversation) -> Prompt:
-        tokens, start, diagnostics, images, boundaries = self._render(conversation)
+    def build(self, conversation: Conversation, *, max_context: int | None = None) -> Prompt:
+        """Refuses a prompt that is longer than `max_context` before it compiles any grammar.
+
+        The default is the context that the options name, or else the model's.
+        """
+        rendered = self._render(conversation, max_context or self._max_context)
+        tokens, start, diagnostics, images, boundaries = rendered
         plan = plan_turn(
             self._compiler,
             conversation,
@@ -135,53 +137,67 @@ class PromptBuilder:
         return TurnConstraint(plan), plan.diagnostics
 
     def tokens(self, conversation: Conversation) -> list[int]:
-        """The prompt alone, with no grammar compiled."""
-        return self._render(conversation).tokens
+        """The prompt alone, however long, with no grammar compiled."""
+        return self._render(conversation, None).tokens
 
-    def _render(self, conversation: Conversation) -> _Rendered:
-        if (renderer := self._renderer) is None:
+    def _make_renderers(self, sources: TemplateSources, variables: dict[str, str]) -> _Renderers:
+        template = ChatTemplate(sources.tool_use, variables, self._control)
+        tool_use = Renderer(template, probe_template(template, self.dialect))
+        if sources.default == sources.tool_use:
+            return _Renderers(tool_use, tool_use)
+        # A conversation that has no tools can still have calls in its history.
+        template = ChatTemplate(sources.default, variables, self._control)
+        dialect = tool_use.capabilities.dialect
+        default = Renderer(template, dataclasses.replace(probe_template(template), dialect=dialect))
+        return _Renderers(default, tool_use)
+
+    def _render(self, conversation: Conversation, max_context: int | None) -> _Rendered:
+        if self._renderers is None:
             raise RequestError(
                 "this model has no chat template; use /v1/completions, or start the server with "
                 "--chat-template",
                 param="messages",
             )
-        messages = list(conversation.messages)
-        check_prompt_text(sum(len(message.content) for message in messages), "messages")
+        renderer = self._renderers.tool_use if conversation.tools else self._renderers.default
+        control, capabilities = self._control, renderer.capabilities
+        check_prompt_text(sum(len(one.content) for one in conversation.messages), "messages")
+        messages, images, diagnostics = self._pictures.read_all(
+            order_results(conversation.messages),
+            capabilities.image_roles,
+            max_context or self._max_context,
+        )
         begun = messages.pop() if conversation.continue_last else None
-        diagnostics: list[Diagnostic] = []
         if self._repair_history and conversation.tools:
             dialect = self._compiler.syntax.dialect
-            messages, diagnostics = repair_calls(messages, Toolbox(conversation.all_tools), dialect)
+            messages, repairs = repair_calls(messages, Toolbox(conversation.all_tools), dialect)
+            diagnostics += repairs
         # Under "none" the tools stay in the prompt, so that its cached prefix can be reused.
         shown = conversation.tools if self.dialect or conversation.tool_choice != "none" else ()
-        arguments = renderer.capabilities.thinking_arguments(conversation)
+        arguments = capabilities.thinking_arguments(conversation)
+        arguments |= {"add_generation_prompt": conversation.add_generation_prompt}
         arguments |= conversation.template_arguments
-        messages = order_results(messages)
-        images = self._images(messages)
+        if begun:  # a prefill follows the header of the assistant's turn
+            arguments["add_generation_prompt"] = True
 
         def render(more: Sequence[Message]) -> str:
             return renderer.render([*messages, *more], shown, arguments)
 
-        text = render([])
-        stable = stable_prefix(text, render) if self._is_recurrent else ""
-        text, prefill = renderer.continue_reply(text, begun) if begun else (text, "")
-        check_prompt_text(len(text) + len(prefill), "messages")
+        history = render([])
+        text, prefill = renderer.continue_reply(history, begun) if begun else (history, "")
         start = ReplyStart(
-            text, self._escaper.unescape(prefill), renderer.capabilities.thinks_by_default
+            control.unmark(text), control.unmark(prefill), capabilities.thinks_by_default
         )
-        tokens = self._escaper.encode(text + prefill)
-        if self._pictures and images:
+        check_prompt_text(len(start.prompt) + len(start.prefill), "messages")
+        tokens = control.encode(text + prefill, max_context)
+        if self._pictures.form and images:
             tokens = self._pictures.form.expand(tokens, images)
+            if max_context and len(tokens) > max_context:
+                raise too_long(len(tokens), max_context - 1)
+        stable = stable_prefix(history, render) if self._is_recurrent else ""
         return _Rendered(tokens, start, diagnostics, images, self._boundaries(tokens, stable))
 
     def _boundaries(self, tokens: Sequence[int], stable: str) -> list[int]:
         if not (end := self._compiler.end_tokens[:1]):
             return []
-        return message_boundaries(tokens, end[0], stable.count(self._tokenizer.decode(end)))
-
-    def _images(self, messages: Sequence[Message]) -> list[Image]:
-        sources = [picture.source for message in messages for picture in message.pictures]
-        if sources and self._pictures is None:
-            message = "the request has an image, and this model reads only text"
-            raise RequestError(message, param="messages")
-        return self._pictures.read_all(sources) if self._pictures else []
+        closer = self._control.mark(self._tokenizer.decode(end))
+        return message_boundaries(tokens, end[0], stable.count(closer))

@@ -5,10 +5,24 @@ import itertools
 from collections.abc import Sequence
 
 from callwright.serve.chat.conversation import Message, PastCall
+from callwright.serve.offload import yielding
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Code, Diagnostic
 from callwright.toolcalls.history import recover_calls
 from callwright.toolcalls.toolbox import Toolbox
+
+
+def newest_user_message(messages: Sequence[Message]) -> int | None:
+    """The last user message's index, or None if the model has since called a tool.
+
+    Clients resend every other message with each turn, so refusing one would end the conversation.
+    """
+    for index, message in reversed(list(enumerate(messages))):
+        if message.role == "user":
+            return index
+        if message.role == "tool" or message.calls:
+            break
+    return None
 
 
 def order_results(messages: Sequence[Message]) -> list[Message]:
@@ -31,7 +45,7 @@ def repair_calls(
 ) -> tuple[list[Message], list[Diagnostic]]:
     """Turns malformed calls in earlier replies into real ones, so the model won't copy them."""
     repaired, diagnostics = list(messages), []
-    for index, message in enumerate(messages):
+    for index, message in yielding(enumerate(messages)):
         if message.role != "assistant":
             continue
         # If the message has real calls, any call in its reasoning was only a draft.

@@ -1,14 +1,14 @@
 """Renders a conversation with a chat template, making up for features that the template lacks."""
 
-import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from callwright.serve.chat.conversation import Message
 from callwright.serve.errors import RequestError
+from callwright.serve.offload import yielding
 from callwright.serve.prompts.capabilities import TemplateCapabilities
-from callwright.serve.prompts.escaping import Escaper, random_marker
+from callwright.serve.prompts.control_tokens import RESULT_CLOSE, RESULT_OPEN, random_marker
 from callwright.serve.prompts.template import ChatTemplate
 from callwright.toolcalls.events import Call
 from callwright.toolcalls.json_text import write_json
@@ -18,11 +18,22 @@ _Json = dict[str, Any]
 
 
 class Renderer:
-    def __init__(self, template: ChatTemplate, can: TemplateCapabilities, escaper: Escaper) -> None:
-        self._template, self.capabilities, self._escaper = template, can, escaper
+    """Its text has the real control tokens marked, for `ControlTokens.encode`."""
+
+    def __init__(self, template: ChatTemplate, capabilities: TemplateCapabilities) -> None:
+        self._template, self.capabilities = template, capabilities
+        self._control = control = template.control
+        dialect = capabilities.dialect
+        self._call_tokens = control.all & ({dialect.opener, dialect.closer} if dialect else set())
+        self._writable = {  # the control tokens that a message's own text may hold
+            "system": control.tags,
+            "user": control.tags,
+            "assistant": control.tags | self._call_tokens,
+        }
+        self._result_open, self._result_close = map(control.mark, (RESULT_OPEN, RESULT_CLOSE))
         # A late system message is rendered as a user message with this text, and then put back. It
         # looks like a tool's response, since Qwen's templates drop reasoning before any other.
-        self._placeholder = f"<tool_response>{random_marker()}</tool_response>"
+        self._placeholder = self._result_open + random_marker() + self._result_close
 
     def render(
         self,
@@ -30,12 +41,11 @@ class Renderer:
         tools: Sequence[Mapping[str, Any]],
         arguments: Mapping[str, Any],
     ) -> str:
-        """The escaped prompt, up to where the assistant's reply begins."""
-        tools, arguments = self._escaper.escape(tools), self._escaper.escape(arguments)
-        turns = [self._turn(message) for message in messages]
+        """The prompt, up to where the assistant's reply begins."""
+        turns = [self._turn(message) for message in yielding(messages)]
         if tools:
             turns = self._with_instruction(turns, tools)
-        if not turns or (self.capabilities.needs_user and not any(map(_is_query, turns))):
+        if not turns or (self.capabilities.needs_user and not any(map(self._is_query, turns))):
             systems = itertools.takewhile(lambda turn: turn["role"] == "system", turns)
             turns.insert(len(list(systems)), {"role": "user", "content": ""})
 
@@ -44,31 +54,32 @@ class Renderer:
             if index and turn["role"] == "system" and not self.capabilities.renders_late_system:
                 late_systems.append(turn["content"])
                 turns[index] = {"role": "user", "content": self._placeholder}
-        return self._restore_systems(self._template.render(turns, tools, arguments), late_systems)
+        assembled = self.capabilities.assembled_tokens
+        text = self._control.mark_written(self._template.render, assembled, turns, tools, arguments)
+        return self._restore_systems(text, late_systems)
 
     def continue_reply(self, prompt: str, message: Message) -> tuple[str, str]:
         """For an assistant prefill: returns the prompt, and the prefilled text that follows it."""
-        if message.pictures:
-            raise RequestError("a reply to continue cannot hold an image", param="messages")
-        is_thinking = prompt.rstrip().endswith(THINK_OPEN)
-        text = self._escape_reply(message.content)
+        is_thinking = self._control.unmark(prompt).rstrip().endswith(THINK_OPEN)
+        text = message.content
         if message.reasoning:
             closer = f"\n{THINK_CLOSE}\n\n" if text else ""
-            text = f"{THINK_OPEN}\n{self._escape_reply(message.reasoning)}{closer}{text}"
+            text = f"{THINK_OPEN}\n{message.reasoning}{closer}{text}"
         if is_thinking and text.startswith(THINK_OPEN):
-            return prompt, text.removeprefix(THINK_OPEN).removeprefix("\n")
-        if is_thinking and text and THINK_CLOSE not in text:
-            return f"{prompt}\n{THINK_CLOSE}\n\n", text
-        return prompt, text
+            text = text.removeprefix(THINK_OPEN).removeprefix("\n")
+        elif is_thinking and text and THINK_CLOSE not in text:
+            prompt += self._control.mark(f"\n{THINK_CLOSE}\n\n")
+        return prompt, self._own_text(text, message.role)
 
     def _turn(self, message: Message) -> _Json:
-        escape, capabilities = self._escaper.escape, self.capabilities
-        is_reply = message.role == "assistant"
-        content = self._escape_reply(message.content) if is_reply else escape(message.content)
-        if message.pictures:
-            return self._turn_with_pictures(message)
-        if message.role == "tool" and not capabilities.renders_results:
-            return {"role": "user", "content": f"<tool_response>\n{content}\n</tool_response>"}
+        capabilities, role = self.capabilities, message.role
+        offsets = [0, *(picture.offset for picture in message.pictures), len(message.content)]
+        spans = itertools.pairwise(offsets)
+        texts = [self._own_text(message.content[start:end], role) for start, end in spans]
+        if role == "tool" and not capabilities.renders_results:
+            texts[0] = f"{self._result_open}\n{texts[0]}"
+            texts[-1] = f"{texts[-1]}\n{self._result_close}"
+            return {"role": "user", "content": _content(texts)}
         calls = [
             {
                 "id": past.id or f"call{index:05}",
@@ -78,39 +89,33 @@ class Renderer:
             for index, past in enumerate(message.calls)
         ]
         if calls and not capabilities.renders_calls:
-            calls, content = [], "\n".join(filter(None, [content, self._write_calls(message)]))
+            calls, texts[-1] = [], "\n".join(filter(None, [texts[-1], self._write_calls(message)]))
         optional = {
-            "reasoning_content": message.reasoning,
+            "reasoning_content": self._own_text(message.reasoning, role),
             "tool_calls": calls,
             "tool_call_id": message.call_id,
             "name": message.name,
         }
-        given = escape({key: value for key, value in optional.items() if value})
-        return {"role": message.role, "content": content, **given}
+        given = {key: value for key, value in optional.items() if value}
+        return {"role": role, "content": _content(texts), **given}
 
-    def _turn_with_pictures(self, message: Message) -> _Json:
-        if message.role not in ("user", "tool"):
-            refusal = f"an image can be in a user's message or a tool's, not the {message.role}'s"
-            raise RequestError(refusal, param="messages")
-        offsets = [0, *(picture.offset for picture in message.pictures), len(message.content)]
-        parts: list[_Json] = []
-        for start, end in itertools.pairwise(offsets):
-            text = self._escaper.escape(message.content[start:end])
-            parts += [{"type": "image"}, {"type": "text", "text": text}]
-        turn = self._turn(dataclasses.replace(message, pictures=()))
-        return turn | {"content": parts[1:]}
+    def _own_text(self, text: str, role: str) -> str:
+        writable = self._writable.get(role)
+        return self._control.mark(text, writable) if text and writable else text
 
     def _write_calls(self, message: Message) -> str:
         if (dialect := self.capabilities.dialect) is None:
             raise _no_dialect_error("messages")
-        escape = self._escaper.escape
-        calls = [Call(escape(p.call.name), escape(p.call.arguments)) for p in message.calls]
-        return dialect.write(calls)
+        return self._control.mark_written(
+            lambda *calls: dialect.write([Call(*call) for call in calls]),
+            self._control.all,
+            *((past.call.name, past.call.arguments) for past in message.calls),
+        )
 
-    def _escape_reply(self, text: str) -> str:
-        """An assistant's text keeps the tag that opens a tool call."""
-        dialect = self.capabilities.dialect
-        return str(self._escaper.escape(text, keep=dialect.opener if dialect else ""))
+    def _is_query(self, turn: _Json) -> bool:
+        text = turn["content"].strip() if isinstance(turn["content"], str) else ""
+        is_result = text.startswith(self._result_open) and text.endswith(self._result_close)
+        return turn["role"] == "user" and not is_result
 
     def _with_instruction(self, turns: list[_Json], tools: Sequence[Any]) -> list[_Json]:
         """Adds the tools, and how to call them, to the system message if the template does not."""
@@ -122,7 +127,7 @@ class Renderer:
         if not (
             can.explains_calls_with_system if has_system else can.explains_calls_without_system
         ):
-            parts.append(can.dialect.instruction)
+            parts.append(self._control.mark(can.dialect.instruction))
         if not can.lists_tools:
             parts.append("\n".join(["Tools:", *map(write_json, tools)]))
         if not parts:
@@ -140,7 +145,7 @@ class Renderer:
         pieces = []
         for head, content in zip(heads, contents, strict=True):
             before, role, after = head.rpartition("user")
-            is_header = role and len(after) < 32
+            is_header = role and len(self._control.unmark(after)) < 32
             pieces += [before, "system", after, content] if is_header else [head, content]
         return "".join([*pieces, tail])
 
@@ -150,7 +155,7 @@ def _no_dialect_error(param: str) -> RequestError:
     return RequestError(text, param=param)
 
 
-def _is_query(turn: _Json) -> bool:
-    text = turn["content"].strip() if isinstance(turn["content"], str) else ""
-    is_response = text.startswith("<tool_response>") and text.endswith("</tool_response>")
-    return turn["role"] == "user" and not is_response
+def _content(texts: Sequence[str]) -> str | list[_Json]:
+    """A message's content, as templates take it, with an image between each two of these texts."""
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
+    return parts[1:] if len(texts) > 1 else texts[0]

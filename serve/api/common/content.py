@@ -11,7 +11,7 @@ from typing import Any
 from callwright.serve.chat.conversation import Message, Picture
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
-from callwright.serve.prompts.escaping import random_marker
+from callwright.serve.prompts.control_tokens import random_marker
 from callwright.toolcalls.events import Code, Diagnostic
 
 _SEPARATOR = "\n\n"

@@ -21,6 +21,7 @@ from callwright.serve.errors import RequestError
 from callwright.serve.prompts import Conversation, Message, Picture, PromptBuilder
 from callwright.serve.prompts.pictures import PictureReader
 from tests.checkpoints import write_checkpoint
+from tests.fixtures.templates import MINIMAL
 from tests.serve.families.checks import check_images, check_text, noise, saved, start
 from tests.servers import HTTP, serving
 
@@ -51,9 +52,12 @@ def prompts(engine, templates):
 
 @pytest.fixture
 def read(engine):
-    return lambda source, may_fetch=False: (
-        PictureReader(engine.image_format, 2048, may_fetch=may_fetch).read(source, "it").pixels
-    )
+    def pixels(source, may_fetch=False):
+        reader = PictureReader(engine.image_format, may_fetch=may_fetch)
+        message = Message("user", pictures=[Picture(source)])
+        return reader.read_all([message], ["user"], 2048).images[0].pixels
+
+    return pixels
 
 
 def test_text_matches_transformers(engine):
@@ -136,18 +140,20 @@ def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatc
 
 
 @pytest.mark.parametrize("in_result", [False, True])
-def test_text_only_refuses_an_image(engine, templates, in_result):
+def test_text_only_refuses_an_image_only_in_the_newest_user_message(engine, templates, in_result):
     options = EngineOptions(text_only=True)
     assert image_format(engine.checkpoint, options) is None
     prompts = PromptBuilder(
         engine.checkpoint, options, chat_template=templates("Qwen3-VL-Thinking")
     )
     app, async_engine = create_app(), AsyncEngine(engine)
+    limits = {"max_tokens": 1, "max_output_tokens": 1}
     app.state.service = Service(async_engine, prompts, 0)
     with serving(app) as url:
         for route, body in bodies(in_result).items():
-            response = HTTP.post(f"{url}/v1/{route}", json=body)
-            assert (response.status_code, "reads only text" in response.text) == (400, True)
+            response = HTTP.post(f"{url}/v1/{route}", json=body | limits)
+            assert response.status_code == (200 if in_result else 400)
+            assert "reads only text" in response.text
     async_engine.stop()
 
 
@@ -226,9 +232,50 @@ def test_every_orientation_is_turned_as_pillow_would(read, orientation):
 
 
 def test_more_images_than_the_context_holds_are_refused_before_all_are_decoded(prompts):
-    pictures = [Picture(saved(halves()))] * 40 + [Picture(b"never reached")]
+    pictures = [Picture(b"never reached")] + [Picture(saved(halves()))] * 40
     with pytest.raises(RequestError, match="prompt is too long"):
         prompts.build(Conversation([Message("user", pictures=pictures)]))
+
+
+@pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
+def test_an_unreadable_image_in_the_history_becomes_a_note(engine, prompts, role):
+    sources = [saved(halves(), "GIF"), URL, saved(noise(99, 99))[:5000], "https://a.invalid/a.png"]
+    pictures = [Picture(source, offset) for offset, source in enumerate(sources, 1)]
+    newest = Message("user", "F", pictures=[Picture(saved(halves()))])
+    history = [Message(role, "ABCDE", pictures=pictures), Message("assistant", "So."), newest]
+    prompt = prompts.build(Conversation(history))
+
+    note, is_shown = "[An image was here, which you cannot be shown.]", role in ("user", "tool")
+    text = engine.tokenizer.decode(prompt.tokens)
+    assert f"A{note}B{SHOWN if is_shown else note}C{note}D{note}E" in text
+    expected = [noise(256, 256), halves()] if is_shown else [halves()]
+    np.testing.assert_array_equal([image.pixels for image in prompt.images], expected)
+    causes = ["image 1 is not a PNG", "image 3 is corrupt", "image 4 is a link"]
+    causes = causes if is_shown else [f"image {n} cannot be used" for n in (1, 2, 3, 4)]
+    for found, cause in zip(prompt.diagnostics, causes, strict=True):
+        assert (found.code, found.message[: len(cause)]) == ("content_left_out", cause)
+
+
+def test_a_refused_image_does_not_end_the_conversation(prompts):
+    sent = Message("user", pictures=[Picture(b"not an image")])
+    for prefill in ([], [Message("assistant", "It shows")]):
+        with pytest.raises(RequestError, match="not a PNG"):
+            prompts.build(Conversation([sent, *prefill], continue_last=bool(prefill)))
+    for later in (Message("user", "Never mind."), Message("tool", "RESULT")):
+        assert len(prompts.build(Conversation([sent, later])).diagnostics) == 1
+
+
+def test_a_template_that_shows_no_images_gets_notes(engine, tmp_path):
+    (tmp_path / "text.jinja").write_text(MINIMAL)
+    prompts = PromptBuilder(engine.checkpoint, chat_template=tmp_path / "text.jinja")
+    assert prompts.build(Conversation([Message("tool", pictures=[Picture(URL)])])).diagnostics
+    with pytest.raises(RequestError, match="chat template shows no image"):
+        prompts.build(Conversation([Message("user", pictures=[Picture(URL)])]))
+
+
+def test_a_large_image_in_wrapped_base64(read):
+    wrapped = base64.encodebytes(saved(noise(512, 512))).decode().rstrip("=\n")
+    np.testing.assert_array_equal(read(f"data:;base64,{wrapped}"), read(saved(noise(512, 512))))
 
 
 def test_a_link_is_fetched_only_if_the_operator_allows_it(read, tmp_path):

@@ -1,15 +1,20 @@
 """Templates that say little about tools, and the flags that make up for it."""
 
+import json
+import shutil
+
 import pytest
+import transformers
 
 from callwright.model.checkpoint.files import Checkpoint
-from callwright.serve.chat.conversation import Conversation, Message, NamedTool, PastCall
+from callwright.serve.chat.conversation import Conversation, Grammar, Message, NamedTool, PastCall
 from callwright.serve.errors import RequestError, StartupError
 from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.tokenizer import Tokenizer
 from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
 from callwright.toolcalls.events import Call
-from tests.fixtures.tokenizer import write_tokenizer
+from tests.checkpoints import edit_json
+from tests.fixtures.tokenizer import TEXT, write_tokenizer
 from tests.toolcalls.helpers import TOOLS
 
 PLAIN = "{% for m in messages if m.role != 'tool' %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
@@ -76,6 +81,61 @@ def test_a_replacement_template_saved_on_windows(tmp_path):
 def test_a_template_that_cannot_render_fails_the_request_alone(tmp_path, template, cause):
     with pytest.raises(RequestError, match=cause):
         builder(tmp_path, template).build(Conversation([USER]))
+
+
+NAMED = {"rag": "RAG", "default": f"DEFAULT{PLAIN}", "tool_use": f"TOOLS{QWEN_XML.instruction}"}
+
+
+def save_named(folder, way):
+    """The first two ways are transformers' own, and it reads the next two."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(write_tokenizer(folder))
+    if way in ("files", "list"):
+        tokenizer.chat_template = NAMED
+        tokenizer.save_pretrained(folder, save_jinja_files=way == "files")
+    elif way == "mapping":
+        edit_json(folder / "tokenizer_config.json", chat_template=NAMED)
+    elif way == "files over a stale config":
+        save_named(folder, "files")
+        edit_json(folder / "tokenizer_config.json", chat_template="STALE")
+    elif way == "one folder":
+        save_named(folder, "files")
+        shutil.move(
+            folder / "chat_template.jinja", folder / "additional_chat_templates/default.jinja"
+        )
+    else:
+        (folder / way).write_text(json.dumps({"chat_template": NAMED}))
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        *("files", "list", "mapping", "files over a stale config", "one folder"),
+        *("chat_template.json", "processor_config.json"),
+    ],
+)
+def test_the_tool_use_template_is_only_for_a_conversation_with_tools(tmp_path, way):
+    save_named(tmp_path, way)
+    prompts, decode = PromptBuilder(Checkpoint(tmp_path)), Tokenizer(tmp_path).decode
+    assert decode(prompts.tokens(Conversation([USER]))) == "DEFAULT[user]Hi\n"
+    assert decode(prompts.tokens(Conversation([USER], tools=TOOLS))).startswith("TOOLS")
+    call = Call("get_tide", {"port": "Cork"})
+    history = Conversation([USER, Message("assistant", calls=[PastCall("a", call)]), USER])
+    assert QWEN_XML.write([call]) in decode(prompts.tokens(history))
+
+
+def test_a_list_of_templates_without_names_stops_start_up(tmp_path):
+    edit_json(write_tokenizer(tmp_path) / "tokenizer_config.json", chat_template=[PLAIN])
+    with pytest.raises(StartupError, match=r"chat_template in tokenizer_config\.json"):
+        PromptBuilder(Checkpoint(tmp_path))
+
+
+@pytest.mark.parametrize("spare", [0, -1])
+def test_only_a_prompt_that_cannot_fit_is_refused_and_before_its_grammar(tmp_path, spare):
+    prompts = builder(tmp_path)
+    conversation = Conversation([Message("user", TEXT * 20)], answer=Grammar("start: ("))
+    length = len(prompts.tokens(conversation))
+    with pytest.raises(RequestError, match=f"too long: {length} tokens" if spare else "grammar"):
+        prompts.build(conversation, max_context=length + spare)
 
 
 def test_a_syntax_error_stops_start_up(tmp_path):
