@@ -28,6 +28,7 @@ class RequestLimits:
     choices: int = 128
     stop_strings: int = 64
     stop_characters: int = 1024
+    bad_words: int = 1024
     cache_salt_characters: int = 1024
 
 

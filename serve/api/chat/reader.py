@@ -1,9 +1,10 @@
 """Turns a Chat Completions request into a Conversation."""
 
-from typing import Any
+from typing import Any, Literal
 
 from callwright.serve.api.chat.request import ChatBody, ChatMessage, ChatToolCall
 from callwright.serve.api.common.content import ContentReader
+from callwright.serve.api.common.ignored_fields import ignored_field_diagnostics
 from callwright.serve.api.common.tools import AllowedTools, DeclaredTools, FunctionTool
 from callwright.serve.api.common.wire import Json, validated
 from callwright.serve.chat.conversation import INPUT, Conversation, Message, NamedTool, PastCall
@@ -12,6 +13,14 @@ from callwright.toolcalls.events import Call
 from callwright.toolcalls.history import arguments_as_object
 from callwright.toolcalls.json_text import write_json
 
+_ROLES: dict[str, Literal["system", "user", "assistant", "tool"]] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
 _PART_EXTRAS = {"cache_control", "annotations", "prompt_cache_breakpoint"}
 
 
@@ -21,25 +30,25 @@ class ChatReader:
 
     def read(self) -> Conversation:
         body = self._body
-        if body.functions:
-            error = "functions is not supported; declare them as tools"
-            raise RequestError(error, param="functions")
         for index, tool in enumerate(body.tools):
             self._declare(tool, f"tools[{index}]")
+        among_tools = set(self.tools.identities)
+        for index, function in enumerate(body.functions):
+            if validated(FunctionTool, function, f"functions[{index}]").name not in among_tools:
+                self.tools.add({"type": "function", "function": function})
         messages = [self._message(one, f"messages[{i}]") for i, one in enumerate(body.messages)]
-        can_continue = messages[-1].role == "assistant" and not messages[-1].calls
-        if body.continue_final_message and not can_continue:
-            error = "continue_final_message needs a last message from the assistant, with no calls"
-            raise RequestError(error, param="continue_final_message")
         return Conversation(
-            self._content.with_pictures(messages),
+            self._content.with_media(messages),
             **self._tool_fields(),
-            **body.conversation_fields(),
-            parallel_calls=body.parallel_tool_calls,
-            answer=body.answer_format(body.response_format, "response_format"),
-            effort=body.reasoning_effort,
-            continue_last=can_continue and body.continue_final_message is not False,
-            diagnostics=self.tools.diagnostics + self._content.diagnostics,
+            **body.conversation_fields(messages[-1]),
+            **body.thinking_fields(),
+            parallel_calls=body.parallel_tool_calls and not body.is_legacy,
+            answer=body.answer_format(),
+            diagnostics=[
+                *ignored_field_diagnostics(body),
+                *self.tools.diagnostics,
+                *self._content.diagnostics,
+            ],
         )
 
     def _declare(self, tool: Json, path: str) -> None:
@@ -54,21 +63,27 @@ class ChatReader:
 
     def _message(self, message: ChatMessage, path: str) -> Message:
         content = message.refusal if message.content is None else message.content
-        is_result = message.role == "tool"
+        role = _ROLES[message.role]
         is_parts = isinstance(content, list) and content and all(map(_is_part, content))
-        if is_result and not is_parts and not isinstance(content, str | None):
+        if role == "tool" and not is_parts and not isinstance(content, str | None):
             content = write_json(content)
+        calls = message.tool_calls
+        if message.function_call and not calls:
+            calls = [ChatToolCall(function=message.function_call)]
         return Message(
-            "system" if message.role == "developer" else message.role,
-            self._content.text(content, f"{path}.content", is_result=is_result),
+            role,
+            self._content.text(content, f"{path}.content"),
             reasoning=message.reasoning_content or message.reasoning or "",
-            calls=[_past_call(call, f"{path}.tool_calls") for call in message.tool_calls],
+            calls=[_past_call(call, f"{path}.tool_calls") for call in calls],
             call_id=message.tool_call_id,
             name=message.name,
         )
 
     def _tool_fields(self) -> Json:
-        match choice := self._body.tool_choice:
+        body, choice = self._body, self._body.tool_choice
+        if body.function_call is not None and "tool_choice" not in body.model_fields_set:
+            choice = _from_function_call(body.function_call)
+        match choice:
             case "auto" | "none" | "required":
                 return self.tools.conversation_fields(choice)
             case {"type": "allowed_tools"}:
@@ -84,6 +99,16 @@ def _past_call(call: ChatToolCall, path: str) -> PastCall:
     if call.function is None:
         raise RequestError(f"{path} has a call with no function", param=path)
     return PastCall(call.id, Call(call.function.name, arguments_as_object(call.function.arguments)))
+
+
+def _from_function_call(choice: Any) -> Any:
+    match choice:
+        case "auto" | "none" | "required":
+            return choice
+        case {"name": str()}:
+            return {"function": choice}
+    message = 'function_call must be "auto", "none", or {"name": ...}'
+    raise RequestError(message, param="function_call")
 
 
 def _name(choice: Any) -> str:
@@ -104,8 +129,12 @@ def _is_part(item: Any) -> bool:
             return all(key in _PART_EXTRAS or rest[key] is None for key in rest)
         case {"type": "image_url" | "input_image"}:
             return "image_url" in item
-        case {"type": "video_url"}:
-            return "video_url" in item
+        case {"type": "video_url" | "audio_url" as kind}:
+            return kind in item
+        case {"type": "image" | "audio", "data": str(), "mimeType": str()}:
+            return True
+        case {"type": "image" | "document", "source": {"type": "base64"}}:
+            return True
         case {"type": "file" | "input_audio" as kind}:
             return isinstance(item.get(kind), dict)
     return False

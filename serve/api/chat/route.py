@@ -8,7 +8,7 @@ from callwright.serve.api.chat.reader import ChatReader
 from callwright.serve.api.chat.request import ChatBody
 from callwright.serve.api.common.completions import (
     BaseCompletionHandler,
-    finite,
+    logprob_json,
     reply_header,
     usage_json,
 )
@@ -17,11 +17,9 @@ from callwright.serve.api.common.wire import Json, new_id, validated
 from callwright.serve.api.service import Service
 from callwright.serve.chat.blocks import Block, Change
 from callwright.serve.chat.turn import ChatTurn, Progress
-from callwright.serve.engine.request import ScoredToken
 from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import as_json
 
-_FINISH_REASONS = {"stop": "stop", "length": "length", "calls": "tool_calls", None: None}
 _FIELDS = {"reasoning": "reasoning_content", "text": "content"}
 
 
@@ -30,12 +28,13 @@ class ChatHandler(BaseCompletionHandler):
         self._body = body = validated(ChatBody, fields)
         reader = ChatReader(body)
         conversation, self._tools = reader.read(), reader.tools
+        # A repaired call is streamed a second time, which `function_call` has no room for.
+        streams_arguments = body.stream_arguments and not body.is_legacy
         options = body.reply_options(
-            service.engine.default_sampling,
-            self._tools.function_names if body.stream_arguments else (),
-            body.n,
-            max_tokens=body.max_completion_tokens or body.max_tokens,
-            stop=body.stop,
+            service.engine,
+            self._tools.function_names if streams_arguments else (),
+            body.max_completion_tokens or body.max_tokens,
+            n=body.n,
             top_logprobs=body.top_logprobs if body.logprobs else None,
         )
         self._turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
@@ -55,7 +54,7 @@ class ChatHandler(BaseCompletionHandler):
                 if delta or self._body.logprobs:
                     yield self._chunk(reply, delta, logprobs=self._logprobs([progress]))
                 if progress.finish:
-                    last = self._chunk(reply, {}, finish_reason=_FINISH_REASONS[progress.finish])
+                    last = self._chunk(reply, {}, finish_reason=self._finish_reason(progress))
                     # The very last chunk is held back, so that it can carry the diagnostics.
                     if self._unfinished != {reply}:
                         self._unfinished.remove(reply)
@@ -74,7 +73,7 @@ class ChatHandler(BaseCompletionHandler):
                 "index": index,
                 "message": self._message(self._turn.blocks(index)),
                 "logprobs": await asyncio.to_thread(self._logprobs, reply),
-                "finish_reason": _FINISH_REASONS[reply[-1].finish],
+                "finish_reason": self._finish_reason(reply[-1]),
             }
             for index, reply in enumerate(replies)
         ]
@@ -90,11 +89,23 @@ class ChatHandler(BaseCompletionHandler):
         for kind, field in _FIELDS.items():
             if text := "".join(block.text for block in blocks if block.kind == kind):
                 message[field] = text
-        return message | {"tool_calls": calls} if calls else message
+        return message | self._calls_field(calls)
+
+    def _calls_field(self, calls: list[Json]) -> Json:
+        if not calls:
+            return {}
+        is_legacy = self._body.is_legacy
+        return {"function_call": calls[0]["function"]} if is_legacy else {"tool_calls": calls}
+
+    def _finish_reason(self, progress: Progress) -> str | None:
+        if progress.finish != "calls":
+            return progress.finish
+        return "function_call" if self._body.is_legacy else "tool_calls"
 
     def _delta(self, changes: Sequence[Change], begun: list[Block]) -> Json:
         """`begun` lists the choice's calls so far. Only a call's first delta has its name."""
         delta: Json = {}
+        calls = []
         added: dict[Block, str] = {}
         for change in changes:
             added[change.block] = added.get(change.block, "") + change.text
@@ -108,11 +119,11 @@ class ChatHandler(BaseCompletionHandler):
             if block not in begun:
                 begun.append(block)
                 call = self._call(block, text)
-            delta.setdefault("tool_calls", []).append({"index": len(begun) - 1, **call})
-        return delta
+            calls.append({"index": len(begun) - 1, **call})
+        return delta | self._calls_field(calls)
 
     def _call(self, block: Block, arguments: str) -> Json:
-        kind = self._tools.identities[block.name].kind
+        kind = self._tools.identity(block.name).kind
         fields = {"arguments": arguments}
         if kind == "custom" and block.call:
             fields = {"input": custom_input(block.call.arguments)}
@@ -123,13 +134,7 @@ class ChatHandler(BaseCompletionHandler):
         return {**self.header, "choices": [choice]}
 
     def _logprobs(self, progress: Sequence[Progress]) -> Json | None:
+        if not self._body.logprobs:
+            return None
         scores = (score for one in progress for score in one.output.tokens)
-        return {"content": list(map(self._score, scores))} if self._body.logprobs else None
-
-    def _score(self, score: ScoredToken) -> Json:
-        def entry(token: int, logprob: float) -> Json:
-            label, data = self._tokenizer.token_label(token), self._tokenizer.token_bytes(token)
-            return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
-
-        top = [entry(*alternative) for alternative in score.top]
-        return entry(score.token, score.logprob) | {"top_logprobs": top, "forced": score.is_forced}
+        return {"content": [logprob_json(self._tokenizer, score) for score in scores]}

@@ -1,4 +1,4 @@
-"""The parts of a reply that are the same in Chat Completions and Completions."""
+"""The parts of a reply that OpenAI's routes have in common."""
 
 import time
 
@@ -6,6 +6,8 @@ from callwright.serve.api.common.errors import ErrorInfo
 from callwright.serve.api.common.handler import GenerationHandler
 from callwright.serve.api.common.wire import Json, dump, new_id
 from callwright.serve.chat.usage import Usage
+from callwright.serve.engine.request import ScoredToken
+from callwright.serve.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf, so OpenAI sends this
 
@@ -32,6 +34,15 @@ def usage_json(usage: Usage) -> Json:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
+
+
+def logprob_json(tokenizer: Tokenizer, score: ScoredToken) -> Json:
+    def entry(token: int, logprob: float) -> Json:
+        label, data = tokenizer.token_label(token), tokenizer.token_bytes(token)
+        return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
+
+    top = [entry(*alternative) for alternative in score.top]
+    return entry(score.token, score.logprob) | {"top_logprobs": top, "forced": score.is_forced}
 
 
 def finite(logprob: float) -> float:

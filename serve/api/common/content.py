@@ -5,43 +5,51 @@ import contextlib
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from callwright.serve.chat.conversation import Message, Picture
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
 from callwright.serve.prompts.control_tokens import random_marker
+from callwright.serve.prompts.history import newest_user_message
 from callwright.toolcalls.events import Code, Diagnostic
 
 _SEPARATOR = "\n\n"
-_MEDIA = ("input_audio", "file", "input_file", "document")
+_FILES_AND_AUDIO = ("input_audio", "file", "input_file", "document")
 _REASONING_PREFIX = b"callwright:1:"
 
 
+class _Unreadable(NamedTuple):
+    path: str
+    kind: str
+    refusal: str
+
+
 class ContentReader:
-    """Reads each image as a placeholder in the text, which callers are free to join and move."""
+    """Reads each image, file or sound as a placeholder, which callers are free to join and move."""
 
     def __init__(self, separator: str = _SEPARATOR) -> None:
         self.diagnostics: list[Diagnostic] = []
         self._separator = separator
         self._marker = random_marker()
-        self._sources: list[str] = []
+        self._media: list[str | _Unreadable] = []  # a string is the URL of an image
+        self._image_count = 0
 
-    def with_pictures(self, messages: Iterable[Message]) -> list[Message]:
-        """Replaces the placeholders with images, once the messages have their final text."""
-        return list(map(self._with_pictures, messages))
+    def with_media(self, messages: Sequence[Message]) -> list[Message]:
+        """Replaces the placeholders with images or notes, once the messages are in final form."""
+        newest = newest_user_message(messages)
+        return [self._with_media(one, index == newest) for index, one in enumerate(messages)]
 
-    def text(self, content: Any, path: str, *, is_result: bool = False) -> str:
+    def text(self, content: Any, path: str) -> str:
         if content is None or isinstance(content, str):
             return content or ""
         if not isinstance(content, list):
             raise RequestError(f"{path} must be a string or a list of parts", param=path)
-        parts = enumerate(content)
-        texts = (self.part(one, f"{path}[{i}]", is_result=is_result) for i, one in parts)
+        texts = (self.part(one, f"{path}[{index}]") for index, one in enumerate(content))
         return self._separator.join(filter(None, texts))
 
-    def part(self, part: Any, path: str, *, is_result: bool = False) -> str:
+    def part(self, part: Any, path: str) -> str:
         match part:
             case {"type": "text" | "input_text" | "output_text", "text": str(text)}:
                 return text
@@ -52,47 +60,53 @@ class ContentReader:
             case {"type": "document", "source": {"type": "text", "data": str(text)}}:
                 return _titled(part, text)
             case {"type": "document", "source": {"type": "content", "content": content}}:
-                path += ".source.content"
-                return _titled(part, self.text(content, path, is_result=is_result))
+                return _titled(part, self.text(content, f"{path}.source.content"))
             case {"type": "search_result", "content": content}:
-                return _titled(part, self.text(content, f"{path}.content", is_result=is_result))
+                return _titled(part, self.text(content, f"{path}.content"))
             case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}}:
-                return self._placeholder(url)
+                return self._image(url)
             case {"type": "image", "source": {"type": "url", "url": str(url)}}:
-                return self._placeholder(url)
+                return self._image(url)
             case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
-                return self._placeholder(f"data:;base64,{data}")
-            case {"type": str(kind)} if "image" in kind:
-                raise RequestError(f"{path} must hold its image as a URL or in base64", param=path)
-            case {"type": str(kind)} if "video" in kind:
-                raise RequestError(f"{path} is a video, which this server cannot read", param=path)
-            # Clients resend a tool result with every turn, so a 400 would end the conversation.
-            case {"type": str(kind)} if is_result and kind in _MEDIA:
-                self.leave_out(path, kind)
-                return f"[The tool returned {kind!r} content, which you cannot read.]"
-            case {"type": str(kind)} if kind in _MEDIA:
-                message = f"{path} is of type {kind!r}, and this server reads only text and images"
-                raise RequestError(message, param=path)
+                return self._image(f"data:;base64,{data}")
+            case {"type": "image", "data": str(data), "mimeType": str()}:  # as MCP writes it
+                return self._image(f"data:;base64,{data}")
+            case {"type": str(kind)} if refusal := _refusal(kind):
+                return self._placeholder(_Unreadable(path, kind, refusal))
             case {"type": str(kind)} if not kind.endswith("text"):
                 self.leave_out(path, kind)
-                return ""
+                return _note(kind) if "audio" in kind else ""
         raise RequestError(f"{path} must be a part with a type and, if text, its text", param=path)
 
     def leave_out(self, path: str, kind: str) -> None:
         message = f"the model cannot read {path}, of type {kind[:100]!r}, and was not shown it"
         self.diagnostics.append(Diagnostic(Code.CONTENT_LEFT_OUT, message, ""))
 
-    def _placeholder(self, url: str) -> str:
-        self._sources.append(url)
-        check_limit("images", len(self._sources), "the number of images", "messages")
-        return f"{self._marker}{len(self._sources) - 1}{self._marker}"
+    def _image(self, url: str) -> str:
+        self._image_count += 1
+        check_limit("images", self._image_count, "the number of images", "messages")
+        return self._placeholder(url)
 
-    def _with_pictures(self, message: Message) -> Message:
+    def _placeholder(self, media: str | _Unreadable) -> str:
+        self._media.append(media)
+        return f"{self._marker}{len(self._media) - 1}{self._marker}"
+
+    def _with_media(self, message: Message, is_newest: bool) -> Message:
+        if self._marker not in message.content:
+            return message
         gap = f"(?:{self._separator})?"
         text, *rest = re.split(rf"{gap}{self._marker}(\d+){self._marker}{gap}", message.content)
         pictures = []
         for index, following in zip(rest[::2], rest[1::2], strict=True):
-            pictures.append(Picture(self._sources[int(index)], len(text)))
+            media = self._media[int(index)]
+            if isinstance(media, str):
+                pictures.append(Picture(media, len(text)))
+            elif is_newest:
+                raise RequestError(f"{media.path} {media.refusal}", param=media.path)
+            else:
+                # Clients resend their history with every turn, so a 400 would end the conversation.
+                self.leave_out(media.path, media.kind)
+                text += _SEPARATOR * bool(text) + _note(media.kind) + _SEPARATOR * bool(following)
             text += following
         return dataclasses.replace(message, content=text, pictures=pictures)
 
@@ -126,6 +140,21 @@ def decode_reasoning(encoded: str | None) -> str:
         if (data := base64.b64decode(encoded or "")).startswith(_REASONING_PREFIX):
             return data.removeprefix(_REASONING_PREFIX).decode()
     return ""
+
+
+def _refusal(kind: str) -> str | None:
+    """Why a part of this type is refused in the newest user message, if it is."""
+    if "image" in kind:
+        return "must hold its image as a URL or in base64"
+    if "video" in kind:
+        return "is a video, which this server cannot read"
+    if kind in _FILES_AND_AUDIO:
+        return f"is of type {kind!r}, and this server reads only text and images"
+    return None
+
+
+def _note(kind: str) -> str:
+    return f"[Content of type {kind[:100]!r} was here. You cannot read it.]"
 
 
 def _titled(part: dict[str, Any], text: str) -> str:

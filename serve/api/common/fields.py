@@ -2,53 +2,35 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, field_validator, model_validator
 
 from callwright.sampling.params import SamplingParams
-from callwright.serve.api.common.wire import (
-    DictOf,
-    Fields,
-    Json,
-    ListOf,
-    limited,
-    or_text,
-    without_nulls,
-)
-from callwright.serve.chat.conversation import Grammar, JsonAnswer
+from callwright.serve.api.common.structured_outputs import AnswerFields, JsonFormat
+from callwright.serve.api.common.thinking import ThinkingFields
+from callwright.serve.api.common.wire import DictOf, Fields, Json, ListOf, limited, or_text
+from callwright.serve.chat.conversation import Message
 from callwright.serve.chat.turn import ReplyOptions
+from callwright.serve.engine.engine import Engine
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
 
-_Stop = Annotated[str, limited("stop_characters")]
+_Phrase = Annotated[str, limited("stop_characters")]
 _DROP_EMPTY = AfterValidator(lambda strings: list(filter(None, strings)))
-StopStrings = Annotated[ListOf[_Stop], limited("stop_strings"), _DROP_EMPTY]
+StopStrings = Annotated[ListOf[_Phrase], limited("stop_strings"), _DROP_EMPTY, or_text(str)]
 ToolList = Annotated[ListOf[Json], limited("tools")]
+MAX_TOKENS_NAMES = ("max_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
+
+# Other servers take these values to mean that the field is not set.
+_UNSET_VALUES = {
+    **dict.fromkeys(("grammar", "guided_json", "json_schema"), ""),
+    **dict.fromkeys(("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget"), -1),
+    "n_predict": -1,
+}
 
 
-class GrammarField(Fields):
-    definition: str = Field(min_length=1)
-    syntax: Literal["lark", "gbnf", "regex"] = "gbnf"  # the GBNF reader also accepts Lark
-    scope: Literal["answer", "output"] = "answer"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_text(cls, value: Any) -> Any:
-        return {"definition": value} if isinstance(value, str) else value
-
-
-class JsonFormat(Fields):
-    """Structured output: `response_format`, `text.format` or `output_config.format`."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    name: str = "answer"
-    json_schema: Json | None = None  # Chat Completions nests `schema` and `strict` in here
-    flat_schema: Json | None = Field(default=None, alias="schema")
-    strict: bool | None = None
-
-
-class SamplingFields(Fields):
+class SamplingFields(AnswerFields):
     """The fields of every route that generates. `model` is ignored, since there is only one."""
 
     temperature: float | None = None
@@ -57,19 +39,39 @@ class SamplingFields(Fields):
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     logit_bias: DictOf[int, float] | None = None
     seed: int | None = None
     processors: DictOf[str, Json] | None = None
-    grammar: GrammarField | None = None
+    stop: StopStrings = Field([], validation_alias=AliasChoices("stop", "stop_sequences"))
+    stop_token_ids: Annotated[ListOf[int], limited("stop_strings")] = Field([])
+    min_tokens: int = Field(0, ge=0, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
+    bad_words: Annotated[ListOf[_Phrase], limited("bad_words")] = Field([])
     cache_salt: Annotated[str, limited("cache_salt_characters")] = ""
     ignore_eos: bool = False
     stream: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_unset(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value != _UNSET_VALUES.get(name)}
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _from_pairs(cls, value: Any) -> Any:
+        """llama.cpp takes a list of [token, bias], in which a bias of false bans the token."""
+        if not isinstance(value, list) or not all(map(_is_bias_pair, value)):
+            return value
+        return {token: -100 if bias is False else bias for token, bias in value}
+
     def sampling_params(self, defaults: SamplingParams, n: int = 1) -> list[SamplingParams]:
         """One for each of `n` choices. Choice `i` gets the seed `seed + i`."""
         names = {field.name for field in dataclasses.fields(SamplingParams)}
-        given = {name: value for name, value in self if name in names and value is not None}
+        given = {key: one for key, one in vars(self).items() if key in names and one is not None}
         try:
             params = dataclasses.replace(defaults, **given)
         except ValueError as error:
@@ -78,48 +80,64 @@ class SamplingFields(Fields):
             return [params] * n
         return [dataclasses.replace(params, seed=self.seed + i) for i in range(n)]
 
+    def request_fields(self, engine: Engine, max_tokens: int | None) -> Json:
+        """The fields that `ReplyOptions` and the engine's `Request` have in common."""
+        size, encode = engine.config.vocabulary_size, engine.tokenizer.encode
+        # A word has other tokens after a space than at the start of a line, so ban both forms.
+        words = filter(None, (word.lstrip(" ") for word in self.bad_words))
+        forms = {tuple(encode(space + word)) for word in words for space in ("", " ")}
+        return {
+            "max_tokens": max_tokens,
+            "min_tokens": self.min_tokens
+            if max_tokens is None
+            else min(self.min_tokens, max_tokens),
+            "stop": self.stop,
+            # Clients may list the end tokens of several models. This one cannot write the others.
+            "stop_token_ids": [token for token in self.stop_token_ids if 0 <= token < size],
+            "bad_words": sorted(forms),
+            "ignore_eos": self.ignore_eos,
+            "cache_salt": self.cache_salt,
+        }
+
     def reply_options(
-        self, defaults: SamplingParams, streamed_tools: Collection[str], n: int = 1, **more: Any
+        self,
+        engine: Engine,
+        streamed_tools: Collection[str],
+        max_tokens: int | None,
+        *,
+        n: int = 1,
+        top_logprobs: int | None = None,
     ) -> ReplyOptions:
-        """`more` holds the options, such as `max_tokens`, that each protocol spells its own way."""
         return ReplyOptions(
-            samplings=self.sampling_params(defaults, n),
-            ignore_eos=self.ignore_eos,
-            cache_salt=self.cache_salt,
+            samplings=self.sampling_params(engine.default_sampling, n),
+            top_logprobs=top_logprobs,
             previewed=streamed_tools if self.stream else (),
-            **more,
+            **self.request_fields(engine, max_tokens),
         )
 
-    def answer_format(self, form: JsonFormat | None, field: str) -> JsonAnswer | Grammar | None:
-        """What constrains the answer: `grammar`, or `form`, which the request has in `field`."""
-        if form is None or form.type == "text":
-            return Grammar(**self.grammar.model_dump()) if self.grammar else None
-        nested = without_nulls(form.json_schema or {})
-        schema = nested.get("schema", form.flat_schema)
-        if schema is None and form.type == "json_object":
-            schema = {"type": "object"}
-        if not isinstance(schema, dict):
-            raise RequestError(f"{field} of type json_schema needs a schema object", param=field)
-        if self.grammar:
-            message = f"grammar and {field} cannot both govern the answer"
-            raise RequestError(message, param="grammar")
-        return JsonAnswer(schema, strict=nested.get("strict", form.strict) is True, field=field)
 
-
-class ConversationFields(Fields):
+class ConversationFields(ThinkingFields):
     """The fields of the three chat protocols."""
 
-    thinking_budget: int | None = Field(None, ge=0)
     auto_constraint: bool | None = None
     stream_arguments: bool = False
-    chat_template_kwargs: Json = Field({})
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     tools: ToolList = Field([])
 
-    def conversation_fields(self) -> Json:
+    def conversation_fields(self, last: Message, *, continues_by_default: bool = True) -> Json:
+        """`last` is the last message. The model may continue it, if it is the assistant's."""
+        can_continue = last.role == "assistant" and not last.calls
+        continues = self.continue_final_message
+        if continues and not can_continue:
+            error = "continue_final_message needs a last message from the assistant, with no calls"
+            raise RequestError(error, param="continue_final_message")
+        if continues is None:
+            continues = can_continue and continues_by_default and self.add_generation_prompt is None
         return {
-            "thinking_budget": self.thinking_budget,
             "auto_constraint": self.auto_constraint,
-            "template_arguments": without_nulls(self.chat_template_kwargs),
+            "continue_last": continues,
+            "add_generation_prompt": continues or self.add_generation_prompt is not False,
         }
 
 
@@ -130,8 +148,7 @@ class StreamOptions(Fields):
 class CompletionFields(SamplingFields):
     """The fields of both Chat Completions and Completions."""
 
-    stop: Annotated[StopStrings, or_text(str)] = Field([])
-    n: int = Field(1, ge=1)
+    n: int = Field(1, ge=1, validation_alias=AliasChoices("n", "n_cmpl"))
     stream_options: StreamOptions = StreamOptions()
     response_format: JsonFormat | None = None
 
@@ -140,3 +157,10 @@ class CompletionFields(SamplingFields):
     def _within_limit(cls, count: int) -> int:
         check_limit("choices", count, "the number of choices")
         return count
+
+    def json_format(self) -> tuple[str, JsonFormat | None]:
+        return "response_format", self.response_format
+
+
+def _is_bias_pair(item: Any) -> bool:
+    return isinstance(item, list) and len(item) == 2 and isinstance(item[0], int)

@@ -155,6 +155,10 @@ class DeclaredTools:
             return matches[0] if len(matches) == 1 else name
         return self._names.get(_key(name, namespace), name)
 
+    def identity(self, name: str) -> ToolIdentity:
+        """The client's name for a tool that the model called, which may not have been declared."""
+        return self.identities.get(name, ToolIdentity(name, None, "function"))
+
     def conversation_fields(self, choice: ToolChoice, allowed: Sequence[str] | None = None) -> Json:
         """The fields of a Conversation that describe its tools."""
         forced = [choice.name] if isinstance(choice, NamedTool) else allowed

@@ -1,7 +1,7 @@
 """Helpers for validating JSON from a client with pydantic, and for writing JSON back."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, TypeVar
 
 import pydantic
@@ -38,6 +38,23 @@ class Fields(pydantic.BaseModel):
     @classmethod
     def _drop_nulls(cls, value: Any) -> Any:
         return without_nulls(value) if isinstance(value, dict) else value
+
+
+class ReportedFields(Fields):
+    """A request model that keeps its unknown fields, so that the reply can name them."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    def unread_fields(self) -> Iterator[tuple[str, Any]]:
+        """The path and the value of each unknown field, those of nested models included."""
+        yield from (self.model_extra or {}).items()
+        for name, value in vars(self).items():
+            if isinstance(value, ReportedFields):
+                yield from ((f"{name}.{path}", one) for path, one in value.unread_fields())
+
+    def overridden_fields(self) -> Iterator[tuple[str, str]]:
+        """Each known field that has no effect because of another, with the reason."""
+        yield from ()
 
 
 class AsciiJsonResponse(JSONResponse):

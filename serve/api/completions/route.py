@@ -12,6 +12,7 @@ from callwright.serve.api.common.completions import (
     reply_header,
     usage_json,
 )
+from callwright.serve.api.common.ignored_fields import ignored_field_diagnostics
 from callwright.serve.api.common.wire import Json, validated
 from callwright.serve.api.completions.request import CompletionBody
 from callwright.serve.api.service import Service
@@ -29,21 +30,18 @@ class CompletionHandler(BaseCompletionHandler):
         engine, tokenizer = service.engine, service.engine.tokenizer
         check_limit("choices", len(body.prompt) * body.n, "n for every prompt", "prompt")
         check_prompt_text(sum(len(one) for one in body.prompt if isinstance(one, str)), "prompt")
-        prompts = [
-            tokenizer.encode(one, add_special_tokens=True) if isinstance(one, str) else one
-            for one in body.prompt
-        ]
-        answer = body.answer_format(body.response_format, "response_format")
-        constraint, diagnostics = service.prompts.constrain(answer) if answer else (None, [])
+        encode = functools.partial(tokenizer.encode, add_special_tokens=body.add_special_tokens)
+        prompts = [encode(one) if isinstance(one, str) else one for one in body.prompt]
+        answer = body.answer_format()
+        constraint, notes = service.prompts.constrain(answer) if answer else (None, [])
+        diagnostics = [*ignored_field_diagnostics(body), *notes]
+        shared_fields = body.request_fields(engine, body.max_tokens)
         self._requests = [
             Request(
                 prompt,
+                **shared_fields,
                 sampling=sampling,
-                max_tokens=body.max_tokens,
-                stop=body.stop,
-                ignore_eos=body.ignore_eos,
                 constraint=constraint,
-                cache_salt=body.cache_salt,
                 logprobs=body.logprobs is not None,
                 top_logprobs=body.logprobs or 0,
                 prompt_logprobs=body.echo and body.logprobs is not None,
@@ -54,6 +52,7 @@ class CompletionHandler(BaseCompletionHandler):
         for request in self._requests[:: body.n]:
             engine.check(request)
         self.choices = len(self._requests)
+        stats.add_diagnostics(diagnostics)
         self.header = reply_header("cmpl-", "text_completion", service.model_name)
         self.is_streamed, self._async_engine, self._stats = body.stream, service.async_engine, stats
         self._usage, self._diagnostics = Usage(sum(map(len, prompts)), body.n), as_json(diagnostics)

@@ -10,6 +10,7 @@ from callwright.serve.api.common.content import (
     joined,
     merge_replies,
 )
+from callwright.serve.api.common.ignored_fields import ignored_field_diagnostics
 from callwright.serve.api.common.tools import DeclaredTools, FunctionTool, ToolChoice
 from callwright.serve.api.common.wire import Json, validated
 from callwright.serve.api.messages import request
@@ -43,16 +44,19 @@ class MessagesReader:
             else:
                 messages += self._user_or_system(turn, path)
         messages = merge_replies(messages)
-        form = body.output_config.format or body.output_format
-        field = "output_config.format" if body.output_config.format else "output_format"
         return Conversation(
-            self._content.with_pictures(messages),
+            self._content.with_media(messages),
             **self.tools.conversation_fields(self._tool_choice()),
-            **body.conversation_fields() | self._thinking(),
+            **body.conversation_fields(messages[-1]),
+            # In this protocol, thinking is off unless the request turns it on.
+            **body.thinking_fields(body.output_config.effort, by_default=False),
             parallel_calls=not body.tool_choice.disable_parallel_tool_use,
-            answer=body.answer_format(form, field),
-            continue_last=messages[-1].role == "assistant" and not messages[-1].calls,
-            diagnostics=self.tools.diagnostics + self._content.diagnostics,
+            answer=body.answer_format(),
+            diagnostics=[
+                *ignored_field_diagnostics(body),
+                *self.tools.diagnostics,
+                *self._content.diagnostics,
+            ],
         )
 
     def _declare(self, fields: Json, path: str, *, defer: bool = False) -> list[str]:
@@ -71,17 +75,6 @@ class MessagesReader:
         if choice.name is None:
             raise RequestError("tool_choice of type tool needs a name", param="tool_choice.name")
         return NamedTool(choice.name)
-
-    def _thinking(self) -> Json:
-        """In this protocol, thinking is off unless the request turns it on."""
-        body, thinking = self._body, self._body.thinking
-        if body.thinking_budget is not None:
-            return {}
-        if thinking is None and body.chat_template_kwargs.get("enable_thinking"):
-            return {}
-        if thinking is None or thinking.type == "disabled":
-            return {"effort": "none"}
-        return {"thinking_budget": thinking.budget_tokens, "effort": body.output_config.effort}
 
     def _assistant(self, turn: request.MessageParam, path: str) -> Message:
         texts, reasoning, calls = [], [], []
@@ -114,15 +107,13 @@ class MessagesReader:
 
     def _result(self, block: Json, path: str) -> Message:
         result = validated(request.ToolResultBlock, block, path)
-        text = joined(
-            self._part(one, f"{path}.content[{i}]", is_result=True)
-            for i, one in enumerate(result.content)
-        )
+        parts = enumerate(result.content)
+        text = joined(self._part(one, f"{path}.content[{i}]") for i, one in parts)
         # Templates have no field for `is_error`, so the text has to say it.
         is_unmarked = result.is_error and "error" not in text[:100].lower()
         return Message("tool", "Error: " * is_unmarked + text, call_id=result.tool_use_id)
 
-    def _part(self, block: Any, path: str, *, is_result: bool = False) -> str:
+    def _part(self, block: Any, path: str) -> str:
         match block:
             case {"type": "tool_reference", "tool_name": str(name)}:
                 return self.tools.load([name])
@@ -132,4 +123,4 @@ class MessagesReader:
                 return self.tools.load(self._declare(fields, path, defer=True))
             case {"type": "tool_removal", "tool": {"name": str(name)}}:
                 return f"This tool can no longer be called: {name}"
-        return self._content.part(block, path, is_result=is_result)
+        return self._content.part(block, path)

@@ -2,15 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from callwright.serve.api.common.fields import (
+    MAX_TOKENS_NAMES,
     ConversationFields,
-    JsonFormat,
     SamplingFields,
     StopStrings,
 )
-from callwright.serve.api.common.wire import Fields, Json, ListOf, limited, or_text
+from callwright.serve.api.common.structured_outputs import JsonFormat
+from callwright.serve.api.common.wire import Fields, Json, ListOf, ReportedFields, limited, or_text
 from callwright.serve.chat.conversation import Effort
 
 _OR_TEXT = or_text(lambda text: {"type": "text", "text": text})
@@ -36,13 +37,7 @@ class ToolChoiceParam(Fields):
     disable_parallel_tool_use: bool | None = None
 
 
-class ThinkingConfig(Fields):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = Field(None, ge=0)
-    display: str | None = None
-
-
-class OutputConfig(Fields):
+class OutputConfig(ReportedFields):
     effort: Effort | None = None
     format: JsonFormat | None = None
 
@@ -68,8 +63,14 @@ class MessagesBody(SamplingFields, ConversationFields):
     messages: Annotated[ListOf[MessageParam], limited("messages")] = Field(min_length=1)
     system: Any = None
     tool_choice: ToolChoiceParam = ToolChoiceParam()
-    thinking: ThinkingConfig | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: JsonFormat | None = None
-    max_tokens: int | None = Field(None, ge=0)
-    stop_sequences: StopStrings = Field([])
+    max_tokens: int | None = Field(
+        None, ge=0, validation_alias=AliasChoices(*MAX_TOKENS_NAMES, "max_completion_tokens")
+    )
+    stop: StopStrings = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
+
+    def json_format(self) -> tuple[str, JsonFormat | None]:
+        if self.output_config.format:
+            return "output_config.format", self.output_config.format
+        return "output_format", self.output_format

@@ -33,16 +33,12 @@ class MessagesHandler(GenerationHandler):
         body = validated(MessagesBody, fields)
         reader = MessagesReader(body)
         conversation = reader.read()
-        options = body.reply_options(
-            service.engine.default_sampling,
-            reader.tools.function_names if body.stream_arguments else reader.eager_tools,
-            max_tokens=body.max_tokens,
-            stop=body.stop_sequences,
-        )
+        streamed = reader.tools.function_names if body.stream_arguments else reader.eager_tools
+        options = body.reply_options(service.engine, streamed, body.max_tokens)
         self._turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
         model, self.is_streamed = service.model_name, body.stream
         self.header = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
-        self._shows_thinking = body.thinking is None or body.thinking.display != "omitted"
+        self._shows_thinking = body.thinking.display != "omitted"
         self._index = -1  # of the content block that is being streamed
 
     async def stream(self) -> AsyncGenerator[Json]:

@@ -9,6 +9,7 @@ from callwright.serve.api.common.content import (
     joined,
     merge_replies,
 )
+from callwright.serve.api.common.ignored_fields import ignored_field_diagnostics
 from callwright.serve.api.common.tools import AllowedTools, DeclaredTools, FunctionTool
 from callwright.serve.api.common.wire import Json, dump, validated, without_nulls
 from callwright.serve.api.responses import request
@@ -43,14 +44,19 @@ class ResponsesReader:
             raise RequestError("input is empty", param="input")
         if self.tools.name_of(_TOOL_SEARCH) not in self.tools.identities:
             self.tools.stop_deferring()  # there is no search that could load them
+        messages = merge_replies(self._messages)
         return Conversation(
-            self._content.with_pictures(merge_replies(self._messages)),
+            self._content.with_media(messages),
             **self._tool_fields(),
-            **body.conversation_fields(),
+            **body.conversation_fields(messages[-1], continues_by_default=False),
+            **body.thinking_fields(),
             parallel_calls=body.parallel_tool_calls,
-            answer=body.answer_format(body.text.format, "text.format"),
-            effort=body.reasoning.effort,
-            diagnostics=self.tools.diagnostics + self._content.diagnostics,
+            answer=body.answer_format(),
+            diagnostics=[
+                *ignored_field_diagnostics(body),
+                *self.tools.diagnostics,
+                *self._content.diagnostics,
+            ],
         )
 
     def _declare(
@@ -101,7 +107,7 @@ class ResponsesReader:
                 result = validated(request.ResultItem, item, path)
                 output = result.output
                 output = output if isinstance(output, str | list | None) else write_json(output)
-                text = self._content.text(output, f"{path}.output", is_result=True)
+                text = self._content.text(output, f"{path}.output")
                 self._messages.append(Message("tool", text, call_id=result.call_id))
             case "tool_search_output":
                 call_id = validated(request.ResultItem, item, path).call_id

@@ -2,18 +2,20 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
+from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
 from callwright.serve.api.common.fields import (
+    MAX_TOKENS_NAMES,
     ConversationFields,
-    JsonFormat,
     SamplingFields,
     ToolList,
 )
+from callwright.serve.api.common.structured_outputs import JsonFormat
 from callwright.serve.api.common.wire import DictOf, Fields, Json, ListOf, limited, or_text
-from callwright.serve.chat.conversation import Effort
 
 _OR_TEXT = or_text(lambda text: {"role": "user", "content": text})
+_MAX_TOKENS = AliasChoices("max_output_tokens", "max_completion_tokens", *MAX_TOKENS_NAMES)
 
 
 class MessageItem(Fields):
@@ -52,10 +54,6 @@ class ToolGroup(Fields):
     tools: ToolList = Field([])
 
 
-class ReasoningConfig(Fields):
-    effort: Effort | None = None
-
-
 class TextConfig(Fields):
     format: JsonFormat = JsonFormat(type="text")
 
@@ -65,8 +63,9 @@ class ResponsesBody(SamplingFields, ConversationFields):
     instructions: str | None = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    max_output_tokens: int | None = Field(None, ge=1)
-    reasoning: ReasoningConfig = ReasoningConfig()
+    max_output_tokens: int | None = Field(None, ge=1, validation_alias=_MAX_TOKENS)
+    include: ListOf[str] = Field([])
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     text: TextConfig = TextConfig()
     store: bool = True
     previous_response_id: str | None = None
@@ -74,3 +73,16 @@ class ResponsesBody(SamplingFields, ConversationFields):
     background: bool = False
     conversation: Any = None
     prompt: Any = None
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return "message.output_text.logprobs" in self.include or self.top_logprobs > 0
+
+    @property
+    def summary(self) -> str | None:
+        """The kind of reasoning summary that was asked for, if any."""
+        kind = self.reasoning.summary
+        return kind if kind in ("auto", "concise", "detailed") else None
+
+    def json_format(self) -> tuple[str, JsonFormat | None]:
+        return "text.format", self.text.format

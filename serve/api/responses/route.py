@@ -20,11 +20,12 @@ from callwright.serve.api.common.wire import (
     without_nulls,
 )
 from callwright.serve.api.responses.items import OutputItem
+from callwright.serve.api.responses.logprobs import TextLogprobs
 from callwright.serve.api.responses.reader import ResponsesReader
 from callwright.serve.api.responses.request import ResponsesBody
 from callwright.serve.api.responses.store import NOT_STORED
 from callwright.serve.api.service import Service, ready_service
-from callwright.serve.chat.turn import ChatTurn
+from callwright.serve.chat.turn import ChatTurn, Progress
 from callwright.serve.errors import RequestError
 from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import as_json
@@ -56,9 +57,10 @@ class ResponsesHandler(GenerationHandler):
         with _errors_name_input():
             conversation = reader.read()
             options = body.reply_options(
-                service.engine.default_sampling,
+                service.engine,
                 reader.tools.function_names if body.stream_arguments else (),
-                max_tokens=body.max_output_tokens,
+                body.max_output_tokens,
+                top_logprobs=body.top_logprobs if body.wants_logprobs else None,
             )
             turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
         self._turn, self._store = turn, service.responses if body.store else None
@@ -74,6 +76,8 @@ class ResponsesHandler(GenerationHandler):
             "truncation": "disabled",
             "background": False,
         }
+        self._summarizes = body.summary is not None
+        self._logprobs = TextLogprobs(service.engine.tokenizer) if body.wants_logprobs else None
         self._output: list[Json] = []
         self._open_item: OutputItem | None = None
         self._sequence = itertools.count()
@@ -83,16 +87,8 @@ class ResponsesHandler(GenerationHandler):
         yield self.keep_alive()
         async with contextlib.aclosing(self._turn.run()) as steps:
             async for progress in steps:
-                for change in progress.changes:
-                    if change.stage == "begin":
-                        tool = self._reader.tools.identities.get(change.block.name)
-                        item = self._open_item = OutputItem(change.block, tool, len(self._output))
-                    is_cut = progress.finish == "length" and change is progress.changes[-1]
-                    for event in item.events(change, is_cut=is_cut):
-                        if event["type"] == "response.output_item.done":
-                            self._output.append(event["item"])
-                            self._open_item = None
-                        yield event
+                for event in self._item_events(progress):
+                    yield event
         ending = {"usage": self._usage(), "diagnostics": as_json(self._turn.diagnostics)}
         if progress.finish == "length":
             details = {"reason": "max_output_tokens"}
@@ -116,6 +112,22 @@ class ResponsesHandler(GenerationHandler):
 
     def to_sse(self, event: Json) -> str:
         return super().to_sse(event | {"sequence_number": next(self._sequence)})
+
+    def _item_events(self, progress: Progress) -> Iterator[Json]:
+        if self._logprobs:
+            self._logprobs.add(progress.output.tokens)
+        for change in progress.changes:
+            block = change.block
+            if self._open_item is None:
+                tool = self._reader.tools.identity(block.name) if block.kind == "call" else None
+                self._open_item = OutputItem(block, tool, len(self._output), self._summarizes)
+            logprobs = self._logprobs.take(change) if self._logprobs else []
+            is_cut = progress.finish == "length" and change is progress.changes[-1]
+            for event in self._open_item.events(change, logprobs, is_cut=is_cut):
+                if event["type"] == "response.output_item.done":
+                    self._output.append(event["item"])
+                    self._open_item = None
+                yield event
 
     def _status_event(self, stage: str, **fields: object) -> Json:
         unset = dict.fromkeys(("usage", "error", "incomplete_details", "completed_at"))
@@ -146,10 +158,10 @@ def _echoed_fields(body: ResponsesBody) -> Json:
     text_format = form.model_dump(by_alias=True, exclude_none=True, exclude={"name"}) | named
     return {
         **body.model_dump(include={"instructions", "parallel_tool_calls", "max_output_tokens"}),
-        **body.model_dump(include={"store", "previous_response_id", "metadata"}),
+        **body.model_dump(include={"store", "previous_response_id", "metadata", "top_logprobs"}),
         "tools": [{"type": "function"} | without_nulls(tool) for tool in body.tools],
         "tool_choice": choice,
-        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "reasoning": {"effort": body.reasoning.effort, "summary": body.summary},
         "text": {"format": text_format},
     }
 

@@ -21,7 +21,9 @@ def text_field(route):
 def body_for(route, text="Hello", /, **fields):
     field = text_field(route)
     said = [{"role": "user", "content": text}] if field in ("input", "messages") else text
-    return {field: said, "tokens": [5], limit_field(route): 1} | fields
+    if route == "/detokenize":
+        return {"tokens": [5]} | fields
+    return {field: said, limit_field(route): 1} | fields
 
 
 def tool_for(route, name="f", schema=None, **fields):
@@ -47,9 +49,9 @@ def format_for(route, schema):
     return {outer: {"format": form}}, f"{outer}.format"
 
 
-def round_trip(route, result):
+def round_trip(route, result, argument=None):
     """A question, a call, and its result."""
-    ask, arguments = {"role": "user", "content": "Hello"}, {"x": result}
+    ask, arguments = {"role": "user", "content": "Hello"}, {"x": argument or result}
     call = {"name": "f", "arguments": json.dumps(arguments)}
     if route == CHAT:
         calls = [{"id": "c", "type": "function", "function": call}]

@@ -11,6 +11,7 @@ import pytest
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
 from tests.scripted import wanting
+from tests.serve.api.replies import whole_reply
 from tests.serve.constraints.rig import function, required
 from tests.servers import HTTP, WEATHER, client_for, wait_until
 
@@ -293,3 +294,32 @@ def test_allowed_and_custom_tools(url, script, stream):
         )
         (call,) = [call.to_dict() for part in parts for call in part.tool_calls or []]
         assert (call["type"], call["custom"]) == ("custom", {"name": "run", "input": "ls"})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_legacy_functions_get_one_legacy_call(serve, templates, script, stream):
+    url, route = serve(chat_template=templates("Qwen3.6")), "/v1/chat/completions"
+    call = {"name": "get_weather", "arguments": '{"city": "Porto"}'}
+    script(QWEN_XML.write([Call("get_weather", {"city": "Porto"})] * 2))
+    common = {"enable_thinking": False, "max_tokens": 99, "stream": stream}
+    legacy = common | {"messages": HELLO, "functions": [WEATHER["function"]]}
+    for choice in (None, "auto", {"name": "get_weather"}):
+        response = HTTP.post(url + route, json=legacy | {"function_call": choice})
+        (reply,) = whole_reply(route, response)["choices"]
+        message = reply["message"]
+        assert (reply["finish_reason"], message["function_call"]) == ("function_call", call)
+        assert not message.get("tool_calls")
+
+    def prompt(fields, *later):
+        body = fields | {"messages": [*HELLO, *later]}
+        return HTTP.post(f"{url}/apply-template", json=body).json()["prompt"]
+
+    assert prompt(
+        legacy,
+        {"role": "assistant", "function_call": call},
+        {"role": "function", "name": "get_weather", "content": "Rain"},
+    ) == prompt(
+        common | {"tools": [WEATHER]},
+        {"role": "assistant", "tool_calls": [{"id": "c", "function": call}]},
+        {"role": "tool", "tool_call_id": "c", "content": "Rain"},
+    )

@@ -290,3 +290,41 @@ def test_what_is_echoed_has_the_fields_that_a_request_may_leave_out(create):
     choice = {"type": "allowed_tools", "mode": None, "tools": [function("f")]}
     reply = create(tools=[{"name": "f"}], tool_choice=choice, text=form, max_output_tokens=1)
     assert (reply.tools[0].type, reply.tool_choice.mode) == ("function", "auto")
+
+
+THINK = {"chat_template_kwargs": {"think": True}}
+
+
+def test_reasoning_has_a_summary_when_one_is_asked_for(client, script):
+    script("Hm, 天気.\n</think>\n\nDone.")
+    fields = {"model": "any", "input": "Hi", "extra_body": THINK}
+    with client.responses.stream(**fields, reasoning={"summary": "auto"}) as stream:
+        events = [event for event in stream if "summary" in event.type]
+        item = stream.get_final_response().output[0]
+    added, *deltas, done, last = events
+    texts = {"".join(one.delta for one in deltas), done.text, last.part.text, item.summary[0].text}
+    assert (added.part.text, texts) == ("", {"Hm, 天気."})
+    assert client.responses.create(**fields).output[0].summary == []
+
+
+def test_each_text_has_the_log_probabilities_of_its_own_tokens(client, script):
+    texts = ["think 天気 <b> a a", "think again"]
+    script(f"think\n</think>\n\n{texts[0]}\n{calling('f')}\n{texts[1]}")
+    with client.responses.stream(
+        model="any",
+        input="Hi",
+        tools=[function("f")],
+        include=["message.output_text.logprobs"],
+        top_logprobs=2,
+        extra_body=THINK | {"auto_constraint": False},
+    ) as stream:
+        deltas = [event for event in stream if event.type == "response.output_text.delta"]
+        output = stream.get_final_response().output
+    parts = [item.content[0] for item in output if item.type == "message"]
+    spelled = [b"".join(bytes(one.bytes) for one in part.logprobs).decode() for part in parts]
+    assert [text.strip() for text in spelled] == [part.text.strip() for part in parts] == texts
+    scored = [one for part in parts for one in part.logprobs]
+    assert [one.logprob for delta in deltas for one in delta.logprobs] == [
+        one.logprob for one in scored
+    ]
+    assert all(len(one.top_logprobs) == 2 and one.logprob < 0 for one in scored)
