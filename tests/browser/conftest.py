@@ -8,11 +8,11 @@ from playwright.sync_api import expect, sync_playwright
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.serve.tokenizer import tokenizer_of
 from tests import scripted
+from tests.browser.actions import KEY
 from tests.checkpoints import write_checkpoint
 from tests.conftest import unavailable
 from tests.servers import launched
 
-KEY = "open-sesame"
 TEMPLATE = (
     "{% if tools %}{{ tools | tojson }} <tool_call><function=NAME>{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -38,16 +38,16 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def url(browser, model):
-    flags = ["--max-batch=1", "--step-tokens=4", "--dtype=float32", f"--api-key={KEY}"]
+    flags = ["--max-batch=1", "--max-queue=1", "--step-tokens=4", "--dtype=float32"]
     script = f"--processor={scripted.__file__}:SCRIPT"
-    with launched(model, *flags, script) as url:
+    with launched(model, *flags, script, f"--api-key={KEY}") as url:
         yield url
 
 
 @pytest.fixture
 def page(browser, url):
     """Every test also shows that the page throws nothing, and asks for nothing from elsewhere."""
-    with browser.new_context() as context:
+    with browser.new_context(has_touch=True) as context:
         page, errors, asked = context.new_page(), [], []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: asked.append(request.url))
@@ -66,9 +66,11 @@ def script(page, model):
         bodies.append(route.request.post_data_json)
         route.continue_(post_data=bodies[-1] | added)
 
-    def say(text, **fields):
+    def say(text, is_endless=False, **fields):
         added.clear()
         added.update(fields, processors=scripted.wanting(tokenizer, text))
+        if is_endless:
+            added["processors"]["script"]["tokens"].pop()  # the end token
         return bodies
 
     page.route("**/chat/completions", add_fields)
