@@ -42,6 +42,8 @@ def as_int(param: str, value: Any) -> int:
 def as_ints(param: str, values: Any) -> list[int]:
     """From a sequence, or a NumPy or JAX array."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(values, str) or not hasattr(values, "__iter__"):
-        raise wrong_type(param, "a sequence of integers", values)
-    return [one if type(one) is int else as_int(param, one) for one in values]
+    if isinstance(values, str | bytes) or not hasattr(values, "__iter__"):
+        raise wrong_type(param, "a sequence of token ids", values)
+    if type(values) is list and set(map(type, values)) <= {int}:
+        return values  # a long prompt is not copied for each of its choices
+    return [as_int(param, one) for one in values]

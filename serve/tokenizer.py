@@ -81,9 +81,10 @@ class Tokenizer:
             for index, one in self._added.items()
         }
         backend.add_tokens(list(added.values()))
-        ids = [*self._ids, *[0] * len(added)]
-        for index, one in added.items():
-            ids[backend.token_to_id(one.content)] = index
+        own = {backend.token_to_id(one.content): index for index, one in added.items()}
+        ids = [
+            own.get(index, index) for index in [*self._ids, *range(self.size, self.size + len(own))]
+        ]
         return functools.partial(_encode, backend, ids)
 
     @functools.cached_property
@@ -179,7 +180,7 @@ def _settled(
     """
     ids = encoding.ids
     for count in range(len(ids) - _OVERLAP_TOKENS, 0, -1)[:_CUTS_TRIED]:
-        characters, _ = encoding.token_to_chars(count)
+        characters, _ = encoding.token_to_chars(count) or (0, 0)
         if _encode_whole(backend, window[characters:]) == ids[count:]:
             return count, characters
     return None

@@ -8,6 +8,7 @@ from callwright.serve.api.common.wire import Fields, Json, ListOf, validated
 from callwright.serve.api.service import Service
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
+from callwright.serve.offload import yielding
 
 
 class TokenizeBody(Fields):
@@ -31,7 +32,7 @@ def tokenize(service: Service, fields: Json) -> Json:
         body = validated(TokenizeBody, fields)
         check_limit("text_characters", len(body.content), "content", "content")
         tokens = tokenizer.encode(body.content, add_special_tokens=body.add_special)
-    pieces = ({"id": token, "piece": tokenizer.token_label(token)} for token in tokens)
+    pieces = ({"id": token, "piece": tokenizer.token_label(token)} for token in yielding(tokens))
     return {
         "tokens": list(pieces) if fields.get("with_pieces") else tokens,
         "count": len(tokens),
@@ -45,12 +46,12 @@ def detokenize(service: Service, fields: Json) -> Json:
         if not 0 <= token < size:
             message = f"tokens has the id {token}, but ids run from 0 to {size - 1}"
             raise RequestError(message, param="tokens")
-    text = service.engine.tokenizer.decode(tokens)
+    text = service.engine.tokenizer.decode(yielding(tokens))
     return {"content": text, "prompt": text}
 
 
 def apply_template(service: Service, fields: Json) -> Json:
-    return {"prompt": service.engine.tokenizer.decode(_prompt_tokens(service, fields))}
+    return {"prompt": service.engine.tokenizer.decode(yielding(_prompt_tokens(service, fields)))}
 
 
 def _prompt_tokens(service: Service, fields: Json) -> list[int]:

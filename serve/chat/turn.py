@@ -4,9 +4,9 @@ Each reply has one parser. The engine feeds it, the constraint reads its state, 
 come back here in each `Output`, where calls are validated. Each protocol encodes the blocks.
 """
 
-import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from callwright.serve.chat.outcomes import call_outcomes
 from callwright.serve.chat.usage import Usage
 from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.request import Output
+from callwright.serve.offload import offload, yielding
 from callwright.serve.prompts.builder import PromptBuilder
 from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import Call, Code, Content, Diagnostic, Event, Reasoning
@@ -85,7 +86,7 @@ class ChatTurn:
                 logprobs=options.top_logprobs is not None,
                 top_logprobs=options.top_logprobs or 0,
             )
-            for reply, sampling in zip(self._replies, options.samplings, strict=True)
+            for reply, sampling in yielding(zip(self._replies, options.samplings, strict=True))
         ]
         engine.engine.check(self._requests[0])
         self.usage = Usage(len(prompt.tokens), len(self._requests))
@@ -102,7 +103,7 @@ class ChatTurn:
                 reply = self._replies[index]
                 if any(isinstance(event, RawCall) for event in output.events):
                     # Validating a call against its schema can be too slow for an event loop.
-                    events = await asyncio.to_thread(list[Event], reply.read(output))
+                    events = await offload(functools.partial(list[Event], reply.read(output)))
                 else:
                     events = list(reply.read(output))
                 self._stats.add_calls(call_outcomes(events, is_forced=self._is_forced))

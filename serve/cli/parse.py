@@ -26,6 +26,7 @@ _HELP = {
     "--format": f"the format of tool calls: {', '.join(DIALECTS)} or file.py:NAME",
     "--starts-in-reasoning": "the prompt ended inside <think>",
     "--stopped": "whether the output ended at an end token or at the token limit",
+    "--unknown-tools-as-calls": "return a call of an undeclared tool as a call, as the server does",
 }
 
 
@@ -35,6 +36,7 @@ class _Case(pydantic.BaseModel):
     format: str
     starts_in_reasoning: bool
     stopped: Stopped
+    unknown_tools_as_calls: bool
 
 
 def add_parse_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +52,7 @@ def add_parse_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", default="qwen_xml")
     add("--starts-in-reasoning", action="store_true")
     add("--stopped", choices=("eos", "length"), default="eos")
+    add("--unknown-tools-as-calls", action="store_true")
 
 
 def run_parse(options: argparse.Namespace) -> int:
@@ -116,6 +119,7 @@ def _parse_case(fields: Any, defaults: dict[str, Any], dialects: dict[str, Any])
         dialects[case.format],
         starts_in_reasoning=case.starts_in_reasoning,
         stopped=case.stopped,
+        unknown_tools_as_calls=case.unknown_tools_as_calls,
     )
 
 

@@ -37,6 +37,7 @@ _HELP = {
     "--tool-format": f"if the template shows no call format: {', '.join(DIALECTS)} or file.py:NAME",
     "--no-history-repair": "do not repair malformed tool calls in a conversation's history",
     "--no-auto-constraint": "do not constrain calls under tool_choice auto, unless a request asks",
+    "--unknown-tools-as-text": "return a call of an undeclared tool as content, and not as a call",
     "--fetch-images": "fetch http and https image links, from any address this machine can reach",
     "--processor": "load a logits processor, as module:NAME or file.py:NAME; repeatable",
     "--coordinator": "the first host's address, or auto (default: $CALLWRIGHT_COORDINATOR)",
@@ -69,6 +70,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tool-format", type=argument_type(load_dialect), metavar="DIALECT")
     add("--no-history-repair", dest="repair_history", action="store_false")
     add("--no-auto-constraint", dest="auto_constraint", action="store_false")
+    add("--unknown-tools-as-text", action="store_true")
     add("--fetch-images", action="store_true")
     add("--processor", action="append", default=[], metavar="MODULE:NAME")
 
@@ -83,7 +85,10 @@ def run_serve(arguments: argparse.Namespace) -> int:
         return kind(**{one.name: getattr(arguments, one.name) for one in dataclasses.fields(kind)})
 
     engine, server, hosts = engine_options(arguments), given(ServerOptions), given(HostOptions)
-    names = ("chat_template", "tool_format", "repair_history", "auto_constraint", "fetch_images")
+    names = (
+        *("chat_template", "tool_format", "repair_history", "auto_constraint"),
+        *("unknown_tools_as_text", "fetch_images"),
+    )
     prompt_options = {name: getattr(arguments, name) for name in names}
     from callwright.serve.server import run_server
 

@@ -10,6 +10,7 @@ from callwright.serve.chat.conversation import Grammar, JsonAnswer
 from callwright.serve.constraints.isolated_compile import compile_in_subprocess
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import LIMITS, check_limit, over_limit
+from callwright.serve.offload import blocking_call
 from callwright.serve.tokenizer import Tokenizer
 from callwright.toolcalls.dialects import Dialect
 from callwright.toolcalls.events import Code, Diagnostic
@@ -36,9 +37,9 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int], dialect: Dialect) -> None:
         self.syntax = CallSyntax.of(dialect)
         self.end_tokens = end_tokens
-        self.compile = functools.lru_cache(_CACHE_SIZE)(lambda text: self.vocabulary.compile(text))
+        self.compile = functools.lru_cache(_CACHE_SIZE)(self._compile)
         self._for_schema = functools.lru_cache(_CACHE_SIZE)(self._compile_schema)
-        self._try_compile = functools.lru_cache(_CACHE_SIZE)(compile_in_subprocess)
+        self._try_compile = functools.lru_cache(_CACHE_SIZE)(blocking_call()(compile_in_subprocess))
         self._tokenizer = tokenizer
 
     @functools.cached_property
@@ -79,6 +80,10 @@ class GrammarCompiler:
         except ValueError as error:
             raise RequestError(f"{subject} cannot be compiled: {error}", param=param) from error
 
+    @blocking_call()
+    def _compile(self, grammar: str) -> Matcher:
+        return self.vocabulary.compile(grammar)
+
     def _schema(
         self, subject: str, param: str, schema: Any, strict: bool, form: CallForm | None
     ) -> CompiledSchema:
@@ -97,7 +102,7 @@ class GrammarCompiler:
                 text, relaxed = answer_grammar(schema)
             else:
                 text, relaxed = arguments_grammar(self.syntax, schema, form)
-            return self.vocabulary.compile(text), list(map(str, relaxed))
+            return self._compile(text), list(map(str, relaxed))
 
         try:
             return attempt(json.loads(schema))

@@ -9,7 +9,8 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Generator, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from callwright.sampling.grammar import GrammarError, Matcher
 from callwright.sampling.spans import FOREVER, AtBudget, InsteadOfEnd, InsteadOfToken, Span
@@ -27,7 +28,8 @@ _T = TypeVar("_T")
 _Stages = Generator[Stage, None, _T]
 
 
-class TurnConstraint(NamedTuple):
+@dataclass(frozen=True)
+class TurnConstraint:
     """Starts a `TurnMatcher` for each reply that the engine runs."""
 
     plan: ConstraintPlan
@@ -60,7 +62,8 @@ class TurnMatcher:
 
         The engine feeds that parser before each `advance`. Without one, the matcher feeds its own.
         """
-        plan, parser, self._stop_after_call = constraint
+        plan, parser = constraint.plan, constraint.parser
+        self._stop_after_call = constraint.stop_after_call
         self._plan, self._syntax = plan, plan.compiler.syntax
         self._vocabulary = vocabulary = plan.compiler.vocabulary
         self._match = functools.partial(GrammarStage, vocabulary)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ from callwright.serve.constraints.plan import ConstraintPlan, HeaderGrammars, Re
 from callwright.serve.constraints.stages import GrammarStage
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
+from callwright.serve.offload import work_clock, yielding
 from callwright.toolcalls.events import Code, Diagnostic
 from callwright.toolcalls.grammar.calls import CallForm, forced_header, free_header, prose_after
 from callwright.toolcalls.parser.streaming import Constrained, Parser
@@ -29,7 +29,7 @@ def plan_turn(
     auto_constraint: bool,
     unknown_tools_as_text: bool,
 ) -> ConstraintPlan:
-    tools, began = _callable_tools(conversation), time.monotonic()
+    tools, began = _callable_tools(conversation), work_clock()
     constrained = _constrained(conversation, tools, auto_constraint)
     new_parser = functools.partial(
         Parser,
@@ -114,8 +114,8 @@ def _constrained(conversation: Conversation, tools: Toolbox, by_default: bool) -
 
 
 def _timed(names: Iterable[str], began: float) -> Iterator[str]:
-    for name in names:
-        check_limit("compile_seconds", time.monotonic() - began, "compiling the tools", "tools")
+    for name in yielding(names):
+        check_limit("compile_seconds", work_clock() - began, "compiling the tools", "tools")
         yield name
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from callwright.sampling.errors import wrong_type
 from callwright.sampling.logprobs import MAX_TOP_LOGPROBS
 from callwright.sampling.processors import (
     Processor,
@@ -33,6 +34,8 @@ class RequestChecker:
 
     def check(self, request: Request) -> list[Span]:
         """Raises RequestError, or returns the request's spans along with its processors'."""
+        if not isinstance(request, Request):
+            raise wrong_type("request", "a Request", request)
         limit = self.max_context - (request.max_tokens != 0)
         if len(request.prompt) > limit:
             raise too_long(len(request.prompt), limit)
@@ -47,9 +50,11 @@ class RequestChecker:
         for param, tokens in (
             ("prompt", request.prompt),
             ("logit_bias", request.sampling.logit_bias),
+            ("stop_token_ids", request.stop_token_ids),
+            ("bad_words", [token for word in request.bad_words for token in word]),
             ("spans", [token for span in spans for token in span.tokens]),
         ):
-            for token in tokens:
+            for token in (min(tokens), max(tokens)) if tokens else ():
                 if not 0 <= token < size:
                     message = f"{param} has the token id {token}, but ids run from 0 to {size - 1}"
                     raise RequestError(message, param=param)

@@ -129,7 +129,7 @@ class Engine:
         seq = self._new_sequence(next(self._ids), request)
         seq.images = self._checker.place_images(request)
         try:
-            seq.start(spans)
+            seq.start(spans, self.config.vocabulary_size)
         except Exception as error:  # a constraint is the caller's code, and can fail in any way
             seq.fail(error)
         self._loop.add(seq)

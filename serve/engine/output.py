@@ -78,7 +78,7 @@ class OutputProcessor:
         )
 
     def _may_stop_at(self, token: int) -> bool:
-        """A control token ends a reply anywhere, as an end token does. Others only in the answer."""
+        """A control token ends a reply anywhere. Any other token ends it only in the answer."""
         if self._parser is None or token in self._tokenizer.control_tokens.values():
             return True
         return self._parser.may_stop_at(self._tokenizer.decode([token]))

@@ -1,18 +1,19 @@
 """What goes into the engine, and what comes out."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from callwright.sampling.errors import RequestError, as_int, as_ints, wrong_type
 from callwright.sampling.logprobs import Logprobs
 from callwright.sampling.params import SamplingParams
 from callwright.serve.engine.constraint import Constraint
 from callwright.serve.engine.detokenizer import StopStrings
 from callwright.serve.engine.images import Image
-from callwright.serve.errors import RequestError
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -21,7 +22,7 @@ class ReplyParser(Protocol):
     """Reads one reply's text as it is generated. The engine passes its events on unread."""
 
     def stop_at(self, stops: StopStrings) -> None:
-        """The parser applies the request's stop strings, since it knows which text is the answer."""
+        """The parser applies the stop strings, since it knows which text is the answer."""
 
     def may_stop_at(self, text: str) -> bool:
         """Whether a stop token with this text may end the reply here."""
@@ -64,12 +65,55 @@ class Request:
     """Also score the prompt. All of it then runs through the model, cached or not."""
 
     def __post_init__(self) -> None:
-        if len(self.prompt) == 0:
+        """Make every value plain Python, so that no later step meets a type that it cannot use."""
+        for name, convert in _CONVERTERS.items():
+            value, default = getattr(self, name), getattr(Request, name, None)
+            is_unset = value is None and name != "prompt"
+            object.__setattr__(self, name, default if is_unset else convert(name, value))
+        if self.sampling is None:
+            object.__setattr__(self, "sampling", SamplingParams())
+        if not isinstance(self.sampling, SamplingParams):
+            raise wrong_type("sampling", "a SamplingParams", self.sampling)
+        if self.constraint is not None and not callable(self.constraint):
+            raise wrong_type("constraint", "the `constraint` of a Prompt", self.constraint)
+        if not self.prompt:
             raise RequestError("the prompt is empty", param="prompt")
-        if self.max_tokens is not None and self.max_tokens < 0:
-            raise RequestError("max_tokens must not be negative", param="max_tokens")
-        if isinstance(self.stop, str) or "" in self.stop:
-            raise RequestError("stop must be a list of strings, none of them empty", param="stop")
+
+
+def _count(name: str, value: Any) -> int:
+    if (count := as_int(name, value)) < 0:
+        raise RequestError(f"{name} must not be negative", param=name)
+    return count
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise wrong_type(name, "a string", value)
+    return value
+
+
+def _list_of(kind: type, name: str, values: Any) -> list[Any]:
+    items = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [None]
+    if not all(isinstance(item, kind) and item != "" for item in items):
+        wanted = "strings, none of them empty" if kind is str else kind.__name__
+        raise RequestError(f"{name} must be a list of {wanted}", param=name)
+    return items
+
+
+def _token_lists(name: str, values: Any) -> list[list[int]]:
+    if not isinstance(values, Iterable):
+        raise wrong_type(name, "a sequence of token sequences", values)
+    return [tokens for one in values if (tokens := as_ints(name, one))]
+
+
+_CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
+    **dict.fromkeys(("prompt", "stop_token_ids", "boundaries"), as_ints),
+    **dict.fromkeys(("max_tokens", "min_tokens", "top_logprobs"), _count),
+    "stop": functools.partial(_list_of, str),
+    "images": functools.partial(_list_of, Image),
+    "bad_words": _token_lists,
+    "cache_salt": _text,
+}
 
 
 @dataclass(frozen=True)

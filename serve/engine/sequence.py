@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from callwright.sampling.spans import Span
+from callwright.serve.engine.bans import BanningMatcher
 from callwright.serve.engine.constraint import ConstraintState
 from callwright.serve.engine.images import PlacedImage
 from callwright.serve.engine.output import OutputProcessor
@@ -83,10 +84,13 @@ class SequenceState:
             return 0
         return self.max_length - len(self.tokens) - 1
 
-    def start(self, spans: Sequence[Span]) -> None:
+    def start(self, spans: Sequence[Span], vocabulary_size: int) -> None:
         """Start the constraint. Any text that it opens with is prefilled along with the prompt."""
-        new_matcher, room = self.request.constraint, self.max_length - len(self.tokens)
-        self.constraint = ConstraintState(new_matcher(room) if new_matcher else None, spans)
+        request, room = self.request, self.max_length - len(self.tokens)
+        matcher = request.constraint(room) if request.constraint else None
+        if request.min_tokens or request.bad_words:
+            matcher = BanningMatcher(matcher, request, self._end_tokens, vocabulary_size)
+        self.constraint = ConstraintState(matcher, spans)
         self._jump_forward()
 
     def fail(self, error: Exception) -> None:
@@ -106,7 +110,8 @@ class SequenceState:
     def verifiable(self, drafts: Sequence[int]) -> list[int]:
         """The draft tokens up to the first that would end the reply."""
         allowed = drafts[: self.max_drafts]
-        return list(itertools.takewhile(lambda token: token not in self._end_tokens, allowed))
+        endings = {*self._end_tokens, *self.request.stop_token_ids}
+        return list(itertools.takewhile(lambda token: token not in endings, allowed))
 
     def take_mtp_drafts(self) -> list[int]:
         drafts, self.mtp_drafts = self.mtp_drafts, []

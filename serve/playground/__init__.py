@@ -3,10 +3,17 @@
 import base64
 import functools
 import hashlib
+import html
+import json
 from importlib import resources
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
+
+from callwright.serve.chat.outcomes import FAILURES, REPAIRS
+
+# Each needs only those before it.
+_SCRIPTS = ("dom", "autoscroll", "client", "settings", "calls", "tokens", "reply", "chat")
 
 
 async def playground(request: Request) -> HTMLResponse:
@@ -18,11 +25,14 @@ async def playground(request: Request) -> HTMLResponse:
 def _page() -> tuple[str, str]:
     """The page, and a content security policy under which nothing else can load or run."""
     files = resources.files(__name__)
-    page = (files / "page.html").read_text("utf-8")
+    outcomes = dict.fromkeys(REPAIRS, "repaired") | dict.fromkeys(FAILURES, "failed")
+    attribute = f'data-outcomes="{html.escape(json.dumps(outcomes, sort_keys=True))}"'
+    page = (files / "page.html").read_text("utf-8").replace('data-outcomes=""', attribute)
     policy = "default-src 'none'; connect-src 'self'; img-src data:; base-uri 'none'; "
     policy += "form-action 'none'; frame-ancestors 'none'"
-    for tag, name in (("style", "page.css"), ("script", "page.js")):
-        source = (files / name).read_text("utf-8")
+    scripts = [files / "js" / f"{name}.js" for name in _SCRIPTS]
+    for tag, paths in (("style", [files / "page.css"]), ("script", scripts)):
+        source = "\n".join(path.read_text("utf-8") for path in paths)
         page = page.replace(f"<{tag}></{tag}>", f"<{tag}>{source}</{tag}>")
         digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
         policy += f"; {tag}-src 'sha256-{digest}'"

@@ -129,7 +129,7 @@ class XmlParameters:
 
 
 def _raw_string(limits: Limits) -> str:
-    """The parser ends the value at the first closing line, so none may come before the text fits."""
+    """The parser ends a value at the first closing line, so none may come before the text fits."""
     fewest = max((value for keyword, value in limits if keyword == "minLength"), default=0)
     text, end, closer = raw_text(limits), literal(_END), literal(CLOSE_PARAMETER)
     if any(keyword == "pattern" for keyword, _ in limits):

@@ -43,7 +43,7 @@ class ChatReader:
             **body.conversation_fields(messages[-1]),
             **body.thinking_fields(),
             parallel_calls=body.parallel_tool_calls and not body.is_legacy,
-            answer=body.answer_format(),
+            **body.answer_fields(),
             diagnostics=[
                 *ignored_field_diagnostics(body),
                 *self.tools.diagnostics,

@@ -1,7 +1,7 @@
 """POST /v1/chat/completions: runs a chat turn, and writes its events in OpenAI's format."""
 
-import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Sequence
 
 from callwright.serve.api.chat.reader import ChatReader
@@ -17,6 +17,7 @@ from callwright.serve.api.common.wire import Json, new_id, validated
 from callwright.serve.api.service import Service
 from callwright.serve.chat.blocks import Block, Change
 from callwright.serve.chat.turn import ChatTurn, Progress
+from callwright.serve.offload import offload, yielding
 from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import as_json
 
@@ -72,7 +73,9 @@ class ChatHandler(BaseCompletionHandler):
             {
                 "index": index,
                 "message": self._message(self._turn.blocks(index)),
-                "logprobs": await asyncio.to_thread(self._logprobs, reply),
+                "logprobs": await offload(functools.partial(self._logprobs, reply))
+                if self._body.logprobs
+                else None,
                 "finish_reason": self._finish_reason(reply[-1]),
             }
             for index, reply in enumerate(replies)
@@ -137,4 +140,4 @@ class ChatHandler(BaseCompletionHandler):
         if not self._body.logprobs:
             return None
         scores = (score for one in progress for score in one.output.tokens)
-        return {"content": [logprob_json(self._tokenizer, score) for score in scores]}
+        return {"content": [logprob_json(self._tokenizer, score) for score in yielding(scores)]}

@@ -72,10 +72,7 @@ class SamplingFields(AnswerFields):
         """One for each of `n` choices. Choice `i` gets the seed `seed + i`."""
         names = {field.name for field in dataclasses.fields(SamplingParams)}
         given = {key: one for key, one in vars(self).items() if key in names and one is not None}
-        try:
-            params = dataclasses.replace(defaults, **given)
-        except ValueError as error:
-            raise RequestError(str(error), param=str(error).split()[0]) from error
+        params = dataclasses.replace(defaults, **given)
         if self.seed is None:
             return [params] * n
         return [dataclasses.replace(params, seed=self.seed + i) for i in range(n)]
@@ -88,9 +85,7 @@ class SamplingFields(AnswerFields):
         forms = {tuple(encode(space + word)) for word in words for space in ("", " ")}
         return {
             "max_tokens": max_tokens,
-            "min_tokens": self.min_tokens
-            if max_tokens is None
-            else min(self.min_tokens, max_tokens),
+            "min_tokens": self.min_tokens,
             "stop": self.stop,
             # Clients may list the end tokens of several models. This one cannot write the others.
             "stop_token_ids": [token for token in self.stop_token_ids if 0 <= token < size],

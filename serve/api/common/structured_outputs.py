@@ -87,6 +87,13 @@ class AnswerFields(ReportedFields):
     def answer_format(self) -> AnswerFormat | None:
         return next(self._answer_formats(), None)
 
+    def answer_fields(self) -> Json:
+        """The fields of a Conversation that constrain its answer."""
+        answer = self.answer_format()
+        # The servers that these other spellings come from apply them after a prefill.
+        is_foreign = answer is not None and answer.field not in ("grammar", self.json_format()[0])
+        return {"answer": answer, "answer_follows_prefill": is_foreign}
+
     def overridden_fields(self) -> Iterator[tuple[str, str]]:
         yield from super().overridden_fields()
         fields = [form.field for form in self._answer_formats()]

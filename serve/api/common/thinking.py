@@ -26,13 +26,15 @@ class ThinkingConfig(ReportedFields):
     """The value of `thinking`, `reasoning` or `think`: an object, a switch or an effort."""
 
     type: Literal["enabled", "adaptive", "auto", "between_tools", "disabled"] | None = None
-    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+    enabled: bool | None = Field(default=None, validation_alias=AliasChoices("enabled", "enable"))
     effort: EffortField = None
     budget: int | None = Field(
-        None, ge=0, validation_alias=AliasChoices("budget_tokens", "max_tokens")
+        default=None, ge=0, validation_alias=AliasChoices("budget_tokens", "max_tokens")
     )
     display: str | None = None  # Messages acts on this
-    summary: str | None = Field(None, validation_alias=AliasChoices("summary", "generate_summary"))
+    summary: str | None = Field(
+        default=None, validation_alias=AliasChoices("summary", "generate_summary")
+    )
 
     @model_validator(mode="before")
     @classmethod

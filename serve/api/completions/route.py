@@ -1,6 +1,5 @@
 """POST /v1/completions: continues text or token ids, with no chat template."""
 
-import asyncio
 import codecs
 import contextlib
 import functools
@@ -19,6 +18,7 @@ from callwright.serve.api.service import Service
 from callwright.serve.chat.usage import Usage
 from callwright.serve.engine.request import Output, Request, ScoredToken, fold
 from callwright.serve.limits import check_limit, check_prompt_text
+from callwright.serve.offload import offload, yielding
 from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.serve.tokenizer import Tokenizer
 from callwright.toolcalls.events import as_json
@@ -30,7 +30,11 @@ class CompletionHandler(BaseCompletionHandler):
         engine, tokenizer = service.engine, service.engine.tokenizer
         check_limit("choices", len(body.prompt) * body.n, "n for every prompt", "prompt")
         check_prompt_text(sum(len(one) for one in body.prompt if isinstance(one, str)), "prompt")
-        encode = functools.partial(tokenizer.encode, add_special_tokens=body.add_special_tokens)
+        encode = functools.partial(
+            tokenizer.encode,
+            add_special_tokens=body.add_special_tokens,
+            max_context=engine.limits.max_context,
+        )
         prompts = [encode(one) if isinstance(one, str) else one for one in body.prompt]
         answer = body.answer_format()
         constraint, notes = service.prompts.constrain(answer) if answer else (None, [])
@@ -47,7 +51,7 @@ class CompletionHandler(BaseCompletionHandler):
                 prompt_logprobs=body.echo and body.logprobs is not None,
             )
             for prompt in prompts
-            for sampling in body.sampling_params(engine.default_sampling, body.n)
+            for sampling in yielding(body.sampling_params(engine.default_sampling, body.n))
         ]
         for request in self._requests[:: body.n]:
             engine.check(request)
@@ -67,7 +71,7 @@ class CompletionHandler(BaseCompletionHandler):
             async for index, output in outputs:
                 self._usage.add(index, output)
                 encode = functools.partial(self._encoders[index].encode, output)
-                choice = await asyncio.to_thread(encode) if output.prompt_scores else encode()
+                choice = await offload(encode) if output.prompt_scores else encode()
                 chunk = {**self.header, "choices": [choice]}
                 yield chunk | {"diagnostics": self._diagnostics} if output.finish_reason else chunk
         if self._body.stream_options.include_usage:
@@ -79,7 +83,7 @@ class CompletionHandler(BaseCompletionHandler):
             self._usage.add(index, output)
             outputs[index].append(output)
         encoded = (one.encode(fold(own)) for one, own in zip(self._encoders, outputs, strict=True))
-        choices, usage = await asyncio.to_thread(list[Json], encoded), usage_json(self._usage)
+        choices, usage = await offload(lambda: list(yielding(encoded))), usage_json(self._usage)
         return {**self.header, "choices": choices, "usage": usage, "diagnostics": self._diagnostics}
 
     def keep_alive(self) -> Json:

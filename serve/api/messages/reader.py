@@ -51,7 +51,7 @@ class MessagesReader:
             # In this protocol, thinking is off unless the request turns it on.
             **body.thinking_fields(body.output_config.effort, by_default=False),
             parallel_calls=not body.tool_choice.disable_parallel_tool_use,
-            answer=body.answer_format(),
+            **body.answer_fields(),
             diagnostics=[
                 *ignored_field_diagnostics(body),
                 *self.tools.diagnostics,

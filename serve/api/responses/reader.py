@@ -51,7 +51,7 @@ class ResponsesReader:
             **body.conversation_fields(messages[-1], continues_by_default=False),
             **body.thinking_fields(),
             parallel_calls=body.parallel_tool_calls,
-            answer=body.answer_format(),
+            **body.answer_fields(),
             diagnostics=[
                 *ignored_field_diagnostics(body),
                 *self.tools.diagnostics,

@@ -1,17 +1,17 @@
 """POST /v1/responses: runs a chat turn, and writes its events as Responses items."""
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import AsyncGenerator, Iterator
 
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
 from callwright.serve.api.common.errors import ErrorInfo
-from callwright.serve.api.common.handler import GenerationHandler
+from callwright.serve.api.common.handler import GenerationHandler, json_reply
 from callwright.serve.api.common.wire import (
     AsciiJsonResponse,
     Json,
@@ -27,19 +27,21 @@ from callwright.serve.api.responses.store import NOT_STORED
 from callwright.serve.api.service import Service, ready_service
 from callwright.serve.chat.turn import ChatTurn, Progress
 from callwright.serve.errors import RequestError
+from callwright.serve.offload import offload
 from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import as_json
 
 
 async def stored_response(request: Request) -> Response:
-    store, response_id = ready_service(request).responses, request.path_params["id"]
+    service, response_id = ready_service(request), request.path_params["id"]
+    store = service.responses
     if request.method == "DELETE":
         if store.delete(response_id):
             return AsciiJsonResponse({"id": response_id, "object": "response", "deleted": True})
     elif request.query_params.get("stream") == "true":
         raise RequestError("a stored response cannot be streamed again", param="stream")
-    elif stored := await run_in_threadpool(store.get, response_id):
-        return AsciiJsonResponse(stored.response)
+    elif stored := await offload(lambda: store.get(response_id)):
+        return await json_reply(request, service, stored.response)
     raise HTTPException(404, f"the response {response_id!r} {NOT_STORED}")
 
 
@@ -96,7 +98,7 @@ class ResponsesHandler(GenerationHandler):
         else:
             last = self._status_event("completed", **ending, completed_at=int(time.time()))
         if self._store:
-            await run_in_threadpool(self._store.put, last["response"], self._reader.items)
+            await offload(functools.partial(self._store.put, last["response"], self._reader.items))
         yield last
 
     async def full_reply(self) -> Json:

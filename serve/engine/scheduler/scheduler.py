@@ -15,7 +15,6 @@ ON_DEVICE = -1
 """Stands for a draft token that only the device knows so far."""
 
 
-
 class Chunk(NamedTuple):
     """The tokens `seq.tokens[start:end]`, for one step. Decoding is a chunk of one token."""
 
