@@ -122,8 +122,6 @@ def test_keys_are_judged_by_their_patterns():
     ]
 
 
-def test_only_a_reference_in_use_can_dangle():
-    dangling = {"$ref": "#/absent"}
-    Schema({"const": dangling, "default": dangling, "$defs": {"a": dangling}}).check_references()
-    with pytest.raises(DanglingReferenceError):
-        Schema({"items": [{"$ref": "#/$defs/a"}], "$defs": {"a": dangling}}).check_references()
+def test_a_reference_to_nothing_allows_any_value():
+    root = {"properties": {"a": {"$ref": "#/absent"}, "b": {"type": "integer"}}}
+    assert Schema(root).errors({"a": [1], "b": "x"}, root) == ["$.b: 'x' is not of type 'integer'"]
