@@ -70,8 +70,7 @@ class SamplingParams:
 
 def _within(name: str, value: float, low: float, high: float) -> float:
     if not low <= value <= high:
-        message = f"{name} must be between {low} and {high}, not {value}"
-        raise RequestError(message, param=name.partition("[")[0])
+        raise RequestError(f"{name} must be between {low} and {high}, not {value}", param=name)
     return value
 
 

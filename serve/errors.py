@@ -1,7 +1,5 @@
-"""Errors whose messages are written for the user."""
+"""The errors of one request. Their messages are written for its client."""
 
-from callwright.kernels_pallas.errors import KernelError
-from callwright.model.errors import CheckpointError, MeshError
 from callwright.sampling.errors import RequestError as RequestError
 
 
@@ -13,15 +11,3 @@ def too_long(tokens: int, limit: int) -> RequestError:
 
 class GenerationError(RuntimeError):
     """The request was accepted, and the engine could not finish it."""
-
-
-class StartupError(ValueError):
-    """The options cannot be served on this machine."""
-
-
-class BenchError(RuntimeError):
-    """A benchmark could not get a measurement from its server."""
-
-
-# The command line prints the message of these errors without a traceback.
-EXPLAINED = (BenchError, CheckpointError, KernelError, MeshError, StartupError)

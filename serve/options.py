@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args, get_origin
 
-from callwright.serve.errors import StartupError
+from callwright.serve.startup_errors import StartupError
 
 STEP_TIMEOUT, CPU_STEP_TIMEOUT = 120, 1800
 CONNECTIONS_BEYOND_QUEUE = 1024

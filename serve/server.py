@@ -26,10 +26,10 @@ from callwright.serve.engine.async_engine import AsyncEngine, ShutdownError
 from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.runner.deployment import follow
 from callwright.serve.engine.runner.hosts import joined
-from callwright.serve.errors import StartupError
 from callwright.serve.jax_defaults import keep_compiled_steps, take_gpu_memory
 from callwright.serve.options import EngineOptions, HostOptions, ServerOptions
 from callwright.serve.prompts.builder import PromptBuilder
+from callwright.serve.startup_errors import StartupError
 from callwright.serve.telemetry.logs import configure_redaction
 from callwright.serve.telemetry.request_stats import RequestStats
 

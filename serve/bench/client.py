@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from callwright.serve.errors import BenchError
+from callwright.serve.startup_errors import BenchError
 
 _TIMEOUT_SECONDS = 1800
 

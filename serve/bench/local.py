@@ -17,8 +17,8 @@ import tokenizers
 from callwright.serve.bench import agent
 from callwright.serve.bench.measures import WORDS
 from callwright.serve.cli.flags import as_flags
-from callwright.serve.errors import BenchError
 from callwright.serve.options import EngineOptions
+from callwright.serve.startup_errors import BenchError
 
 _TEMPLATE = """\
 {% if tools %}{{ tools | tojson }} Use <tool_call>{"name": NAME, "arguments": {}}</tool_call>

@@ -12,7 +12,7 @@ from typing import Any
 from callwright.serve.bench import measures
 from callwright.serve.bench.client import Client
 from callwright.serve.cli import flags
-from callwright.serve.errors import BenchError
+from callwright.serve.startup_errors import BenchError
 
 _PARTS = ("prefill", "streams", "agent")
 _HELP = {

@@ -11,7 +11,7 @@ from callwright.serve.cli.convert import add_convert_arguments, run_convert
 from callwright.serve.cli.parse import add_parse_arguments, run_parse
 from callwright.serve.cli.plan import add_plan_arguments, run_plan
 from callwright.serve.cli.serve import add_serve_arguments, run_serve
-from callwright.serve.errors import EXPLAINED
+from callwright.serve.startup_errors import EXPLAINED
 from callwright.serve.telemetry.logs import DATE_FORMAT, LOG_FORMAT
 
 

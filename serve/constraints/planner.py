@@ -167,7 +167,9 @@ def _with_calls(plan: ConstraintPlan, conversation: Conversation, began: float) 
 
 def _form(plan: ConstraintPlan, *, is_strict: bool) -> CallForm:
     """A forced call cannot be abandoned, or a model could restart it for ever."""
-    return CallForm(is_strict, may_link=not plan.is_single_call, may_restart=not plan.is_structured)
+    opener, *rest = plan.compiler.vocabulary(plan.compiler.syntax.dialect.opener)
+    restart_token = None if rest or plan.is_structured else opener
+    return CallForm(is_strict, not plan.is_single_call, restart_token)
 
 
 def _headers(plan: ConstraintPlan) -> HeaderGrammars:

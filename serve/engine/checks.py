@@ -18,7 +18,8 @@ from callwright.sampling.processors import (
 from callwright.sampling.spans import MAX_SPANS, Span
 from callwright.serve.engine.images import ImageFormat, PlacedImage
 from callwright.serve.engine.request import Request
-from callwright.serve.errors import RequestError, StartupError, too_long
+from callwright.serve.errors import RequestError, too_long
+from callwright.serve.startup_errors import StartupError
 from callwright.serve.tokenizer import Tokenizer
 
 MAX_OWN_SPANS = MAX_SPANS // 2  # the others are the constraint's

@@ -8,8 +8,8 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from callwright.serve.errors import StartupError
 from callwright.serve.planning.targets import Target
+from callwright.serve.startup_errors import StartupError
 
 _HOPPER = """
 platform_name: "CUDA"

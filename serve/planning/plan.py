@@ -25,11 +25,11 @@ from callwright.serve.engine.runner.limits import (
 )
 from callwright.serve.engine.runner.programs import ModelPrograms
 from callwright.serve.engine.sampler.programs import SamplerPrograms
-from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
 from callwright.serve.planning.compilers import compile_for_one, compile_jitted, devices_of
 from callwright.serve.planning.launches import LaunchCounts, counted
 from callwright.serve.planning.targets import Target
+from callwright.serve.startup_errors import StartupError
 
 logger = logging.getLogger(__name__)
 

@@ -27,6 +27,7 @@ from callwright.serve.prompts.history import order_results, repair_calls
 from callwright.serve.prompts.pictures import PictureReader
 from callwright.serve.prompts.renderer import Renderer
 from callwright.serve.prompts.template import ChatTemplate, TemplateSources, template_sources
+from callwright.serve.startup_errors import StartupError
 from callwright.serve.tokenizer import named_tokens, tokenizer_of
 from callwright.toolcalls.dialects import HERMES_JSON, Dialect
 from callwright.toolcalls.events import Diagnostic
@@ -95,7 +96,10 @@ class PromptBuilder:
         self._renderers: _Renderers | None = None
         self.dialect, self.template = tool_format, None
         if sources := template_sources(checkpoint, chat_template):
-            self._renderers = self._make_renderers(sources, named_tokens(checkpoint))
+            try:
+                self._renderers = self._make_renderers(sources, named_tokens(checkpoint))
+            except StartupError as error:
+                raise StartupError(f"{chat_template or checkpoint.folder}: {error}") from error
             self.dialect = self._renderers.tool_use.capabilities.dialect
             self.template = sources.default
         # With no dialect there are no tools, and any will do for reading the reasoning.

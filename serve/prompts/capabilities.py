@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from callwright.serve.chat.conversation import Conversation, Effort
-from callwright.serve.errors import RequestError, StartupError
+from callwright.serve.errors import RequestError
 from callwright.serve.prompts.template import ChatTemplate
+from callwright.serve.startup_errors import StartupError
 from callwright.toolcalls.dialects import Dialect, detect_dialect
 from callwright.toolcalls.parser.tags import THINK_CLOSE
 

@@ -13,9 +13,10 @@ import jinja2.parser
 import jinja2.sandbox
 
 from callwright.model.checkpoint.files import Checkpoint, read_text
-from callwright.serve.errors import RequestError, StartupError
+from callwright.serve.errors import RequestError
 from callwright.serve.offload import yielding
 from callwright.serve.prompts.control_tokens import ControlTokens
+from callwright.serve.startup_errors import StartupError
 
 _NAMES = ("default", "tool_use")
 

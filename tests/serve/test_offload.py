@@ -25,11 +25,11 @@ def started(work, size=0):
 
 @pytest.fixture
 def released():
-    usual = sys.getswitchinterval(), gc.get_threshold()
+    usual = sys.getswitchinterval(), *gc.get_threshold()
     yield (event := threading.Event())
     event.set()
     asyncio.run(until(lambda: not module._interpreter._jobs))
-    assert (sys.getswitchinterval(), gc.get_threshold()) == pytest.approx(usual)
+    assert (sys.getswitchinterval(), *gc.get_threshold()) == pytest.approx(usual)
 
 
 def test_jobs_take_turns_and_the_cheapest_goes_first(released, monkeypatch):

@@ -275,8 +275,8 @@ def test_no_cut_returns_part_of_a_call(dialect):
         "<summary></summary>",
         "<tools>\n<tool>x</tool>\n</tools>",
         "<=5 is fine\n<function>\nf\n</function>",
-        f"~~~\n{XML}\n~~~",
-        f"````md\n```\n{XML}\n```\n{XML}\n````",
+        f"So:\n~~~\n{XML}\n~~~",
+        f"So:\n````md\n```\n{XML}\n```\n{XML}\n````",
         f"1. Like this:\n   ```xml\n{XML}\n   ```",
         f"Like this: ```xml\n{XML}\n```",
         f"Send ``{XML}`` there.",
@@ -285,7 +285,7 @@ def test_no_cut_returns_part_of_a_call(dialect):
         f"[{OBJECT}]\nThat is how it would look.",
         '{"name": "get_tide", "seats": 4}',
         "  indented\n\nand trailing \n",
-        "An answer.\n</think>\n<think>",
+        "It ends with </think>, and begins with <think>",
     ],
 )
 def test_prose_and_quoted_calls_come_back_exactly(text):

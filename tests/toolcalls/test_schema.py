@@ -15,7 +15,10 @@ DEFINITIONS = {"count": {"type": "integer"}, "loop": {"$ref": "#/$defs/loop"}}
 @pytest.mark.parametrize(
     ("schema", "text", "value"),
     [
-        ({}, "1", "1"),
+        ({}, "1", 1),
+        ({"description": "Any."}, "[1]", [1]),
+        ({}, "007", "007"),
+        ({"maxLength": 3}, "1", "1"),
         ({"type": "integer"}, " 12 ", 12),
         ({"type": "integer"}, "9007199254740993.0", 9007199254740993),
         ({"type": "integer"}, "1e3", 1000),
@@ -42,9 +45,9 @@ DEFINITIONS = {"count": {"type": "integer"}, "loop": {"$ref": "#/$defs/loop"}}
         ({"allOf": [{"type": ["string", "integer"]}, {"type": "string"}]}, "4", "4"),
         ({"allOf": [{"$ref": "#/$defs/count"}, {"minimum": 1}]}, "4", 4),
         ({"properties": {}}, "{}", {}),
-        ({"$ref": "#/$defs/loop"}, "4", "4"),
-        ({"$ref": "#/nowhere/0"}, "4", "4"),
-        ({"type": [[]], "anyOf": 3}, "4", "4"),
+        ({"$ref": "#/$defs/loop"}, "4", 4),
+        ({"$ref": "#/nowhere/0"}, "4", 4),
+        ({"type": [[]], "anyOf": 3}, "4", 4),
     ],
 )
 def test_the_type_comes_from_the_schema(schema, text, value):
@@ -91,7 +94,7 @@ def test_a_remote_reference_is_never_fetched(tmp_path):
 )
 def test_a_schema_that_would_take_years_is_given_up_on(root, monkeypatch):
     monkeypatch.setattr("callwright.toolcalls.schema.document._LIMIT_SECONDS", 0.05)
-    arguments = {NEAR_MISS: NEAR_MISS, "x": 4 if "$defs" in root else "4"}
+    arguments = {NEAR_MISS: NEAR_MISS, "x": 4 if "$defs" in root else "four"}
     tools = Toolbox([{"name": "f", "parameters": root}])
     for constrained in ("nothing", "calls"):
         text = QWEN_XML.write([Call("f", arguments)])

@@ -37,8 +37,8 @@ class CallForm(NamedTuple):
     """If not, an optional parameter may be blank, and the parser then leaves it out."""
     may_link: bool = False
     """Whether another call may follow in the same list."""
-    may_restart: bool = False
-    """Whether the model may abandon the call between two parameters, by writing a new opener."""
+    restart_token: int | None = None
+    """The opener's token, if the model may write it between two parameters to start again."""
 
 
 class SchemaGrammar(NamedTuple):
@@ -122,10 +122,8 @@ def prose_after(openers: Iterable[str]) -> str:
 def arguments_grammar(syntax: CallSyntax, schema: Any, form: CallForm) -> SchemaGrammar:
     """From a call's header to its ending or link."""
     rules, variants = Rules(), Variants(Schema(schema))
-    values, is_xml = (
-        JsonValues(rules, variants, takes_blanks=not form.is_strict),
-        syntax.dialect.body == "xml",
-    )
+    values = JsonValues(rules, variants, takes_blanks=not form.is_strict)
+    is_xml = syntax.dialect.body == "xml"
     with _within_limits(variants.schema):
         roots = [one for variant in variants.of([schema]) for one in _as_objects(variants, variant)]
         for root in roots:
@@ -136,10 +134,8 @@ def arguments_grammar(syntax: CallSyntax, schema: Any, form: CallForm) -> Schema
         raise UnenforceableError(_why_impossible(values, roots))
     endings = [syntax.ending, *[syntax.link] * (form.may_link and bool(syntax.link))]
     options = [f"{either(forms)} {either(map(literal, endings))}"]
-    if form.may_restart and syntax.dialect.closer:
-        opener = literal(syntax.dialect.opener)
-        restart = rules.terminal(opener if is_xml else rf"/(, ?)?\n/ {opener}")
-        options += [f"{begun} {restart}" for begun in forms.values()]
+    if form.restart_token is not None and syntax.dialect.closer:
+        options += [f"{begun} <[{form.restart_token}]>" for begun in forms.values()]
     start = either(options) if is_xml else f'" " {either(options)}'
     return SchemaGrammar(rules.text(start), list(variants.relaxed.values()))
 

@@ -37,7 +37,8 @@ class TextLogprobs:
         if change.block.kind != "text" or change.stage != "grow":
             self._is_first_piece = True
             return []
-        piece = change.text.encode()
+        # A first piece may begin with whitespace from both sides of a call.
+        piece = (change.text.lstrip() if self._is_first_piece else change.text).encode()
         # The reasoning or a call may hold the same text, so a first piece is its latest occurrence.
         find = self._data.rfind if self._is_first_piece else self._data.find
         start = find(piece, self._searched)

@@ -33,8 +33,8 @@ from callwright.serve.engine.runner.limits import (
     plan_limits,
 )
 from callwright.serve.engine.runner.worker import Worker, own_copy
-from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
+from callwright.serve.startup_errors import StartupError
 
 logger = logging.getLogger(__name__)
 

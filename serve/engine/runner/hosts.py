@@ -23,8 +23,8 @@ from typing import Any, NoReturn
 import jax
 from jax._src import distributed  # nothing public tells what was detected
 
-from callwright.serve.errors import EXPLAINED, StartupError
 from callwright.serve.options import HostOptions
+from callwright.serve.startup_errors import EXPLAINED, StartupError
 
 SILENCE_SECONDS = 30
 """A host that sends nothing for this long is lost."""

@@ -14,8 +14,8 @@ from callwright.model.cache.layout import page_and_slot_bytes
 from callwright.model.config import ModelConfig
 from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
-from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
+from callwright.serve.startup_errors import StartupError
 
 _CPU_CACHE_BYTES = 1 << 30
 _CPU_STATE_BYTES = 6 << 30  # stands in for free device memory, to size recurrent state

@@ -30,10 +30,10 @@ def whole_reply(route, response):
 
 
 def _fold_message(events):
-    snapshot = None
+    snapshot, buffers = None, {}
     for event in events:
         if event["type"] != "ping":
-            snapshot = accumulate_event(event=event, current_snapshot=snapshot)
+            snapshot = accumulate_event(event=event, current_snapshot=snapshot, json_bufs=buffers)
     return snapshot.to_dict(warnings=False) | {"diagnostics": events[-2]["diagnostics"]}
 
 

@@ -45,7 +45,7 @@ SITUATIONS = {
         {"think": True},
         (CALL, "", [PORTO], "calls", ["call_in_reasoning"]),
     ),
-    "unknown tool": (UNKNOWN, {}, ("", UNKNOWN, [], "stop", ["unknown_tool"])),
+    "unknown tool": (UNKNOWN, {}, ("", "", [("launch", PORTO[1])], "calls", ["unknown_tool"])),
     "cut off": (CALL, {"limit": 32}, ("", "", [], "length", ["truncated_call"])),
     "named": (
         THOUGHT + CALL,
@@ -89,6 +89,12 @@ def test_a_situation(dialogue, script, name):
     answer = dialogue.ask(tools=TOOLS, **options)
     assert answer[:5] == expected
     assert len(set(answer.ids)) == len(answer.calls)
+
+
+def test_a_flag_returns_a_call_of_an_unknown_tool_as_text(protocol, serve, script):
+    script(UNKNOWN)
+    answer = protocol(serve(unknown_tools_as_text=True), False).ask(tools=TOOLS)
+    assert answer[:5] == ("", UNKNOWN, [], "stop", ["unknown_tool"])
 
 
 @pytest.mark.parametrize(

@@ -56,4 +56,5 @@ def test_a_second_turn_reuses_the_first(shared, serve, templates, script, sessio
     _, cached_tokens, later_codes = send(url, second)
     print(f"{session}: {min(cached_tokens, prompt_tokens)} of {prompt_tokens} tokens reused")
     assert cached_tokens >= 0.9 * prompt_tokens
-    assert codes | later_codes <= {"tool_left_out"}
+    # The script's </think> is a stray marker for a client that has turned thinking off.
+    assert codes | later_codes <= {"tool_left_out", "stray_marker"}

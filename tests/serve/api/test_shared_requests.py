@@ -18,6 +18,8 @@ from tests.scripted import SCRIPT
 from tests.serve.api.replies import whole_reply
 from tests.servers import HTTP, serving
 
+pytestmark = pytest.mark.slow
+
 TEMPLATES = {"xml": "Qwen3.6", "json": "Qwen3", "vision": "Qwen3-VL-Instruct"}
 MARKERS = {"vision_start": 151652, "vision_end": 151653, "image": 151655, "video": 151656}
 

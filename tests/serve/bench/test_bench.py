@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from callwright.serve.bench import agent, client, measures
 from callwright.serve.bench.client import Client, Timing
-from callwright.serve.errors import BenchError
+from callwright.serve.startup_errors import BenchError
 from tests.servers import COMMAND, free_port, serving
 
 QUICK = ["--streams", "1", "3", "--rounds=1", "--output-tokens=4", "--prompt-tokens=40"]

@@ -71,7 +71,7 @@ class Rig:
             parser=parser, sampling=params, max_tokens=max_tokens, stop=stop, logprobs=False
         )
         seq = SequenceState(0, request, 10**6, self.tokenizer, self._end_tokens)
-        seq.start(params.spans)
+        seq.start(params.spans, self.tokenizer.size)
         params = dataclasses.replace(params, spans=seq.constraint.spans)
         self._sampler.fill(0, self._sampler.new_row(params, params.seed, []))
         steps = 0

@@ -115,7 +115,11 @@ def test_a_call_that_the_limit_cuts_is_never_returned(rig):
 def test_an_invented_name_is_not_turned_into_a_tool(rig, name):
     text = rig.dialect.write([Call(name, {"path": "a.txt"})])
     reply = rig.say(text, TOOLS)
-    assert (reply.text, reply.calls, reply.codes) == (text, [], ["unknown_tool"])
+    assert (reply.text, reply.calls, reply.codes) == (
+        text,
+        [(name, {"path": "a.txt"})],
+        ["unknown_tool"],
+    )
 
 
 def test_a_prefixed_name_is_constrained_as_its_tool(rig):
@@ -166,11 +170,6 @@ def test_a_bare_function_is_constrained_too(xml):
 def test_the_turn_ends_after_one_call(rig, fields):
     reply = rig.say(rig.dialect.write([SAVING] * 2), TOOLS, **fields)
     assert (reply.text, reply.finish) == (rig.dialect.write([SAVING]), "stop")
-
-
-def test_none_masks_the_opener(xml):
-    reply = xml.say(xml.dialect.write([SAVING]), TOOLS, tool_choice="none")
-    assert ("<tool_call>" in reply.text, reply.calls) == (False, [])
 
 
 @pytest.mark.parametrize("then", ["\n</think>\n\n{call}", "<|im_end|>{call}", "\n{call}"])

@@ -131,7 +131,6 @@ def test_forms_of_the_parameters(rig, parameters, arguments, expected):
     [
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
         ({"type": "string", "pattern": "^(?!a)"}, "pattern"),
-        ({"type": "string", "format": "colour"}, "format"),
         ({"type": "string", "not": {"const": "a"}}, "not"),
         ({"type": "string", "maxLength": "5"}, "maxLength"),
         ({"type": "number", "multipleOf": 0.3}, "multipleOf"),
@@ -141,6 +140,7 @@ def test_forms_of_the_parameters(rig, parameters, arguments, expected):
         ({"type": "object", "dependentRequired": {"a": ["b"]}}, "dependentRequired"),
         ({"type": "object", "maxProperties": 2}, "maxProperties"),
         ({"$ref": "urn:elsewhere"}, "$ref"),
+        ({"$ref": "#/nowhere"}, "$ref"),
         ({"type": "integer", "minimum": 5, "maximum": 4}, "minimum"),
     ],
 )
@@ -165,9 +165,20 @@ def test_only_the_part_that_cannot_be_enforced_is_relaxed(xml):
     assert "#/properties/x" in reply.parsed.diagnostics[0].message
 
 
-def test_a_dangling_reference_is_refused(rig):
-    with pytest.raises(RequestError, match=r"'f'.*#/nowhere"):
-        rig.build([function("f", required(x={"$ref": "#/nowhere"}))])
+@pytest.mark.parametrize("value", [3, "a", [1], {"deep": {"er": None}}])
+def test_a_reference_to_nothing_admits_any_value(rig, value):
+    tool = function("f", required(x={"$ref": "#/nowhere"}))
+    reply = rig.say(rig.dialect.write([Call("f", {"x": value})]), [tool], tool_choice="required")
+    assert (reply.calls, reply.codes) == ([("f", {"x": value})], ["relaxed_schema"])
+
+
+@pytest.mark.parametrize("name", ["path", "binary", "file-path", "password", "uuid4"])
+def test_a_strict_tool_may_name_any_format(rig, name):
+    value, schema = "0c8e6c7e-8f55-4c8a-9a53-0d1f6d1a2b3c", {"type": "string", "format": name}
+    tools = [function("f", required(x=schema), strict=True)]
+    reply = rig.say(rig.dialect.write([Call("f", {"x": value})]), tools, tool_choice="required")
+    assert (reply.calls, reply.codes) == ([("f", {"x": value})], [])
+    assert admits(rig, required(x=schema), {"x": "other text"}) == (name != "uuid4")
 
 
 def test_every_tool_of_the_real_clients_is_enforced_whole(rig, shared):

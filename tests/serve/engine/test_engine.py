@@ -12,11 +12,13 @@ from callwright.model.checkpoint.files import Checkpoint
 from callwright.sampling import AtBudget, AtStart, Processor, SamplingParams, Span
 from callwright.serve.engine.checks import check_processors
 from callwright.serve.engine.constraint import Allowed
-from callwright.serve.engine.defaults import default_sampling
+from callwright.serve.engine.defaults import default_sampling, end_tokens
 from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.request import Request, fold
-from callwright.serve.errors import RequestError, StartupError
+from callwright.serve.errors import RequestError
 from callwright.serve.options import EngineOptions
+from callwright.serve.startup_errors import StartupError
+from callwright.serve.tokenizer import tokenizer_of
 from examples.budget_forcing import KEEP_THINKING
 from tests.checkpoints import (
     TOKENIZER_SIZE,
@@ -26,6 +28,7 @@ from tests.checkpoints import (
     random_tokens,
     reference_logprobs,
     write_checkpoint,
+    write_tokenizer,
 )
 from tests.serve.speculation import check_async_scheduling, check_speculation
 
@@ -420,3 +423,42 @@ def test_logits_of_nan_fail_their_request_alone_and_spoil_no_page(engine, temper
     assert_same(fold([one for one in outputs if one.request_id == good_id]), expected)
     for later in engine.generate([good] * 4):
         assert_same(later, expected)
+
+
+def test_a_fault_in_setting_up_a_slot_fails_that_request_alone(engine, monkeypatch):
+    sampler, prompt = engine._loop._sampler._sampler, random_tokens(5)
+    sound = Request(prompt, sampling=SamplingParams(seed=np.int64(1)), max_tokens=4)
+    (expected,) = engine.generate([sound])
+
+    def new_row(params, seed, prompt, original=sampler.new_row):
+        return original(params, seed, prompt) if seed == 1 else 1 / 0
+
+    monkeypatch.setattr(sampler, "new_row", new_row)
+    ids = engine.submit(Request(prompt, max_tokens=4)), engine.submit(sound)
+    pieces = []
+    while not engine.is_idle:
+        pieces += engine.step()
+    faulty, other = (fold([one for one in pieces if one.request_id == id]) for id in ids)
+    assert (faulty.finish_reason, faulty.tokens, other.text) == ("error", (), expected.text)
+
+
+def test_min_tokens_bad_words_and_stop_tokens(engine):
+    def reply(bias, **fields):
+        sampling = SamplingParams(temperature=0, logit_bias=bias)
+        (output,) = engine.generate([Request([3], sampling=sampling, max_tokens=5, **fields)])
+        return [one.token for one in output.tokens]
+
+    assert reply({7: 100, 20: 50}, min_tokens=3) == [20, 20, 20, 7]
+    assert reply({21: 100, 20: 50}, min_tokens=2, stop_token_ids=[21]) == [20, 20, 21]
+    bias = {20: 100, 21: 70, 22: 40}
+    assert reply(bias, bad_words=[[20, 20], [21]]) == [20, 22, 20, 22, 20]
+    # The constraint allows only even ids, and fixes the second token.
+    constraint = lambda _: Spelling({1: 20})  # noqa: E731
+    assert reply(bias, bad_words=[[20]], constraint=constraint) == [22, 20, 22, 22, 22]
+
+
+def test_a_base_models_end_token_may_be_named_by_its_tokenizer_alone(tmp_path):
+    write_tokenizer(tmp_path, "", special=["<|endoftext|>"])
+    checkpoint = Checkpoint(tmp_path)
+    known = tokenizer_of(checkpoint).control_tokens
+    assert set(end_tokens(checkpoint)) == {known["<|im_end|>"], known["<|endoftext|>"]}

@@ -8,8 +8,8 @@ from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer
 from callwright.serve.engine.runner.limits import check_cache_dtype, check_weights_fit, plan_limits
-from callwright.serve.errors import StartupError
 from callwright.serve.options import EngineOptions
+from callwright.serve.startup_errors import StartupError
 
 GIB = 2**30
 TOKEN_BYTES = 32 * 2 * 2 * 128 * 2  # layers, keys and values, KV heads, head size, bfloat16

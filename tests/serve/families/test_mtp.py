@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from callwright.model.errors import CheckpointError
-from callwright.serve.errors import StartupError
+from callwright.serve.startup_errors import StartupError
 from tests.checkpoints import write_checkpoint
 from tests.serve.families.checks import start
 from tests.serve.families.mtp import add_head, check_drafts

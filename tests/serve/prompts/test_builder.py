@@ -8,8 +8,9 @@ import transformers
 
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.serve.chat.conversation import Conversation, Grammar, Message, NamedTool, PastCall
-from callwright.serve.errors import RequestError, StartupError
+from callwright.serve.errors import RequestError
 from callwright.serve.prompts.builder import PromptBuilder
+from callwright.serve.startup_errors import StartupError
 from callwright.serve.tokenizer import Tokenizer
 from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
 from callwright.toolcalls.events import Call

@@ -106,7 +106,7 @@ def test_the_text_stays_as_it_was_written(model, text):
 def test_tags_are_tokens_in_system_and_user_text_but_not_in_a_result(model):
     def made(role, text):
         messages = [
-            Message(one, text if one == role else "A") for one in ("system", "user", "tool")
+            Message(one, f"A {text}" if one == role else "A") for one in ("system", "user", "tool")
         ]
         return controls(model, model.builder.tokens(Conversation(messages)))
 

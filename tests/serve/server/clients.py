@@ -5,6 +5,7 @@ import json
 import socket
 
 from callwright.serve.api import app
+from tests.serve.api.bodies import limit_field, text_field
 from tests.servers import HTTP
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -18,8 +19,10 @@ def body_of(text="Hello", limit=2, **fields):
 
 
 def encoded(route, body):
-    """Each route ignores the others' fields, except that Responses has a `prompt` of its own."""
-    return json.dumps(body | {"prompt": None} if route == RESPONSES else body)
+    """Leaves out the other routes' names for the text and the limit."""
+    own = text_field(route), limit_field(route)
+    others = {"messages", "input", "prompt", "max_tokens", "max_output_tokens"}.difference(own)
+    return json.dumps({name: value for name, value in body.items() if name not in others})
 
 
 def endless(**fields):

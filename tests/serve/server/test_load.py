@@ -13,8 +13,8 @@ import pytest
 from callwright.serve import server as server_module
 from callwright.serve.api.service import SHUT_DOWN
 from callwright.serve.engine import async_engine
-from callwright.serve.errors import StartupError
 from callwright.serve.options import ServerOptions
+from callwright.serve.startup_errors import StartupError
 from tests.serve.server.clients import (
     CHAT,
     MESSAGES,

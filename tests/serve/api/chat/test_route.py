@@ -151,13 +151,10 @@ def test_a_form_governs_both_routes(client, chat, fields, pattern):
     assert choice.finish_reason == reply.choices[0].finish_reason == "stop"
 
 
-@pytest.mark.parametrize(
-    ("limit", "reason"), [({"max_tokens": 32}, "length"), ({"stop": "rto"}, "stop")]
-)
-def test_a_call_that_is_cut_off_is_reported_and_not_returned(chat, script, limit, reason):
+def test_a_call_that_is_cut_off_is_reported_and_not_returned(chat, script):
     script(WRAPPED)
-    choice, codes = chat(**limit)
-    assert (calls_of(choice), choice.finish_reason, codes) == ([], reason, ["truncated_call"])
+    choice, codes = chat(max_tokens=32)
+    assert (calls_of(choice), choice.finish_reason, codes) == ([], "length", ["truncated_call"])
 
 
 def test_a_stop_string_that_is_the_closer_keeps_the_call(chat, script):

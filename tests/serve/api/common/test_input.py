@@ -9,14 +9,13 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import httpx
 import pytest
 
-from callwright.serve import limits
+from callwright.serve import limits, tokenizer
 from callwright.serve.api.chat.request import ChatBody
 from callwright.serve.api.completions.request import CompletionBody
 from callwright.serve.api.messages.request import MessagesBody
 from callwright.serve.api.responses.request import ResponsesBody
 from callwright.serve.limits import LIMITS
 from callwright.serve.prompts import PromptBuilder
-from callwright.serve.tokenizer import Tokenizer
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import QWEN_XML
 from tests.serve.api.bodies import (
@@ -135,7 +134,7 @@ def test_a_body_that_never_comes_is_not_waited_for(url, lower, length, status):
 
 @pytest.mark.parametrize("route", ROUTES[:-1])
 def test_a_vast_prompt_is_refused_untokenized(refuse, monkeypatch, route):
-    monkeypatch.delattr(Tokenizer, "encode")
+    monkeypatch.delattr(tokenizer, "_encode_whole")
     body = body_for(route, "a" * (LIMITS.text_characters + 1))
     error = refuse(route, body, text_field(route), "text_characters")
     assert error["code"] == (
@@ -164,13 +163,14 @@ def test_a_field_may_reach_its_limit_and_no_more(accept, refuse, route, field, m
 
 
 @every_protocol
-def test_a_conversation_is_held_to_its_limits(refuse, route):
+def test_a_conversation_is_held_to_its_limits(refuse, lower, route):
     field = text_field(route)
     refuse(route, {field: [{}] * (LIMITS.messages + 1)}, field, "(messages)")
     image = {"type": "input_image", "image_url": "data:,"}
     refuse(route, body_for(route, [image] * (LIMITS.images + 1)), field, "(images)")
     tools = [tool_for(route, f"f{n}") for n in range(LIMITS.tools + 1)]
     refuse(route, body_for(route, tools=tools), "tools", "(tools)")
+    lower(schema_characters=1000)  # or the prompt would be too long first
     vast = {"description": "a" * LIMITS.schema_characters}
     refuse(route, body_for(route, tools=[tool_for(route, "f", vast)]), "tools", "schema_characters")
     fields, path = format_for(route, vast)
@@ -194,9 +194,11 @@ def test_what_a_small_request_refers_to_counts_toward_its_limits(accept, refuse,
 def test_compiling_is_held_to_its_limits(refuse, lower):
     vast = "a" * (LIMITS.grammar_characters + 1)
     refuse(COMPLETIONS, body_for(COMPLETIONS, grammar=vast), "grammar", "grammar_characters")
-    custom = {"type": "custom", "name": "f", "format": {"type": "grammar", "definition": vast}}
+    lower(grammar_characters=1000)  # the prompt shows a tool's grammar, and would be too long first
+    form = {"type": "grammar", "definition": vast[:1001]}
+    custom = {"type": "custom", "name": "f", "format": form}
     refuse(RESPONSES, body_for(RESPONSES, tools=[custom]), "tools", "grammar_characters")
-    lower(grammar_seconds=0.5, compile_seconds=0)
+    lower(grammar_characters=len(vast), grammar_seconds=0.5, compile_seconds=0)
     slow = {"syntax": "regex", "definition": "a?" * 100_000}
     refuse(CHAT, body_for(CHAT, grammar=slow), "grammar", "grammar_seconds")
     refuse(CHAT, body_for(CHAT, tools=[tool_for(CHAT)]), "tools", "compile_seconds")
@@ -271,7 +273,7 @@ def test_only_the_first_fault_of_a_collection_is_looked_for(refuse):
 @every_protocol
 def test_a_faulty_tool_is_refused_whether_or_not_it_may_be_called(refuse, route):
     for tool, words in (
-        (tool_for(route, "f", DANGLING), "#/$defs/absent"),
+        (tool_for(route, "f", DANGLING, strict=True), "#/$defs/absent"),
         (tool_for(route, "f", IMPOSSIBLE, strict=True), "no value fits"),
     ):
         for fields in ({}, {"auto_constraint": False}, {"tool_choice": choice_for(route, "g")}):
@@ -376,7 +378,7 @@ def test_only_the_same_salt_shares_a_prefix(accept, route):
 @pytest.mark.parametrize(
     ("route", "owner", "method"),
     [
-        *((route, Tokenizer, "encode") for route in ROUTES[:-1]),
+        *((route, tokenizer, "_encode_whole") for route in ROUTES[:-1]),
         *((route, PromptBuilder, "build") for route in PROTOCOLS),
     ],
 )

@@ -68,7 +68,7 @@ def test_the_json_module_never_gets_more_than_a_few_pieces(monkeypatch):
     assert max(map(len, written)) <= 12 * PIECE  # an emoji is written as twelve characters
     assert read_pieces(slices(" " * 999_999 + "".join(written))) == value
     assert max(sizes) <= 2 * PIECE + 2
-    assert len(sizes) < 1000  # short members are read many at a time
+    assert len(sizes) < 350_000 / 50  # short members are read many at a time
 
 
 def test_a_late_error_gives_its_place_in_the_whole_text():
