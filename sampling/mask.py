@@ -17,6 +17,8 @@ class Mask(NamedTuple):
 
     tokens: Array  # uint32 [rows, words]
     spans: Array  # bool [rows, MAX_SPANS]
+    only_if_top: Array | int = -1
+    """[rows]: a token, or -1, that is allowed only if it would be the likeliest with no mask."""
 
 
 def pack_mask(allowed: np.ndarray) -> np.ndarray:

@@ -33,8 +33,9 @@ def sample(
     The new state includes a drawn token. It does not include a span: as with any injected text,
     `observe` adds that once the constraint has read it.
     """
-    logits = constrain(logits, state, settings, mask)
+    raw, logits = logits, constrain(logits, state, settings, mask)
     logits, processed = process(logits, state.processors, settings, processors)
+    logits = withhold(logits, raw, mask)
     return choose(logits, state._replace(processors=processed), settings, mask, processors)
 
 
@@ -59,6 +60,13 @@ def process(
         own = own._replace(is_on=own.is_on & rows)
         logits, states[one.name] = apply_processor(one, logits, states[one.name], own)
     return logits, states
+
+
+def withhold(logits: jax.Array, raw: jax.Array, mask: Mask) -> jax.Array:
+    """Forbid `mask.only_if_top`, unless the model or a processor puts it above every raw logit."""
+    is_marked = jnp.arange(logits.shape[1]) == jnp.reshape(mask.only_if_top, (-1, 1))
+    is_top = jnp.maximum(logits, raw) >= raw.max(-1, keepdims=True)
+    return jnp.where(is_marked & ~is_top, -jnp.inf, logits)
 
 
 def choose(

@@ -15,7 +15,7 @@ from jax import lax
 
 from callwright.sampling.mask import Mask
 from callwright.sampling.processors import Processor, observe_token, select_rows
-from callwright.sampling.sampler import Drawn, choose, constrain, process
+from callwright.sampling.sampler import Drawn, choose, constrain, process, withhold
 from callwright.sampling.state import SamplerSettings, SamplerState
 
 MAX_DRAFT_TOKENS = 15
@@ -44,7 +44,7 @@ def verify(
     parent = is_child.argmax(0)
     if len(logits) > 1:
         state = _after_drafts(state, settings, drafts, is_before)
-    logits = constrain(logits, state, settings, mask)
+    raw, logits = logits, constrain(logits, state, settings, mask)
 
     def process_depth(level: Any, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         (logits, states), is_due = carry, depth == level
@@ -59,7 +59,7 @@ def verify(
         levels = min(len(logits), MAX_DRAFT_TOKENS + 1)
         logits, states = lax.fori_loop(0, levels, process_depth, (logits, state.processors))
         state = state._replace(processors=states)
-    choice, state = choose(logits, state, settings, mask, processors)
+    choice, state = choose(withhold(logits, raw, mask), state, settings, mask, processors)
 
     is_rejected = (choice.is_span | choice.has_failed)[parent] | (
         choice.tokens[parent, 0] != drafts.token

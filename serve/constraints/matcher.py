@@ -136,8 +136,9 @@ class TurnMatcher:
         self._has_called |= self._parser.has_call
 
     def _allowed_in(self, stage: Stage) -> Allowed:
-        mask, enabled = stage.next_mask()
-        return Allowed(mask, [any(span is one for one in enabled) for span in self.spans])
+        mask, enabled, only_if_top = stage.next_mask()
+        spans = [any(span is one for one in enabled) for span in self.spans]
+        return Allowed(mask, spans, only_if_top)
 
     def _lookahead_in(self, stage: GrammarStage, tokens: Sequence[int]) -> list[Allowed]:
         masks, was_recoverable = [], self._was_recoverable
@@ -203,8 +204,8 @@ class TurnMatcher:
         yield FixedStage(self._end)
 
     def _block(self, headers: HeaderGrammars, header: str) -> _Stages[bool]:
-        """The calls of one block, after its first header. False if it is not finished."""
-        link = self._syntax.link
+        """The calls of one block, after its first header. False if a tool has no grammar."""
+        link, opener = self._syntax.link, self._syntax.dialect.opener
         while True:
             name = self._name_in(header)
             if name in self._plan.inputs:
@@ -217,13 +218,15 @@ class TurnMatcher:
                 [self._plan.arguments[name]],
                 spans=self._closing_spans,
                 may_end=functools.partial(self._is_recoverable, name),
+                only_if_top=self._restart_token,
             )
             yield stage
-            if stage.ends_with(self._syntax.dialect.opener):  # the model is starting again
-                return False
-            if not (headers.further and link and stage.ends_with(link)):
+            if stage.ends_with(opener):
+                stage = self._match([headers.restarted], opener)
+            elif headers.further and link and stage.ends_with(link):
+                stage = self._match([headers.further])
+            else:
                 return True
-            stage = self._match([headers.further])
             yield stage
             header = stage.text
 
@@ -268,6 +271,15 @@ class TurnMatcher:
         """The closers that may replace an early end token. A number may be unfinished."""
         is_in_number = stage.data[-1:].isdigit()
         return [] if is_in_number else [one for one in self._closers if stage.allows(one.tokens)]
+
+    def _restart_token(self, stage: GrammarStage) -> int:
+        """The opener, between parameters. A model that was only kept from closing must not draw it.
+
+        Inside a value it is text, and only there can the same text follow it.
+        """
+        may_restart = len(self._opener) == 1 and not self._plan.is_structured
+        is_restart = may_restart and stage.allows(self._opener)
+        return self._opener[0] if is_restart and not stage.allows(self._opener * 2) else -1
 
     def _is_recoverable(self, name: str, stage: GrammarStage) -> bool:
         """Whether the turn may end here: the call lost an inner closer, but can be repaired."""

@@ -54,6 +54,8 @@ class HeaderGrammars:
     first: Matcher
     further: Matcher | None  # for each later call; None if only one call is allowed
     prose: Matcher  # for a sentence that merely begins with an opener
+    restarted: Matcher
+    """After a call that the model has abandoned, it must call one of the tools."""
 
 
 @dataclass(frozen=True, kw_only=True)

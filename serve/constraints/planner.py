@@ -188,6 +188,7 @@ def _headers(plan: ConstraintPlan) -> HeaderGrammars:
         first=compiled(first),
         further=None if plan.is_single_call else compiled(further),
         prose=compiled(prose_after(syntax.headers)),
+        restarted=compiled(forced_header(syntax, syntax.before_name, plan.tools.names)),
     )
 
 

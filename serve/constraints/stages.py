@@ -18,6 +18,7 @@ RECENT = 512  # how many of the last characters are looked at; more than any cal
 class StageMask(NamedTuple):
     mask: np.ndarray | None  # [words], packed; None allows every token
     spans: Sequence[Span]  # those that may fire at the next token
+    only_if_top: int = -1
 
 
 class Stage(Protocol):
@@ -113,16 +114,18 @@ class GrammarStage:
         spans: Callable[["GrammarStage"], list[Span]] = lambda _: [],
         may_end: Callable[["GrammarStage"], bool] = lambda _: False,
         early_exit: Matcher | None = None,
+        only_if_top: Callable[["GrammarStage"], int] = lambda _: -1,
     ) -> None:
         """`prefix` is text that has been written already. Any of the grammars may reject it.
 
         `may_end` says whether to allow the end token although no grammar accepts yet.
         `early_exit` is a grammar that ends the stage once it accepts, even if it could go on.
+        `only_if_top` gives a token that the model must want, and not just be left with.
         """
         self.data = bytearray()
         self.matched: Matcher | None = None
         self._vocabulary, self._spans, self._may_end = vocabulary, spans, may_end
-        self._early_exit = early_exit
+        self._early_exit, self._only_if_top = early_exit, only_if_top
         self._matchers = {grammar: grammar.copy() for grammar in grammars}
         self._is_over = self._advance(vocabulary.spell(prefix.encode(errors="replace")))
 
@@ -150,7 +153,7 @@ class GrammarStage:
         spans = self._spans(self)
         if self._may_end(self) or any(isinstance(span.trigger, InsteadOfEnd) for span in spans):
             mask = with_tokens(mask, self._vocabulary.end_tokens)
-        return StageMask(mask, spans)
+        return StageMask(mask, spans, self._only_if_top(self))
 
     def allows(self, tokens: Sequence[int]) -> bool:
         if tokens[0] in self._vocabulary.end_tokens and self._may_end(self):

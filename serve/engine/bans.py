@@ -36,7 +36,7 @@ class BanningMatcher:
         mask = self._everything if own.tokens is None else own.tokens
         within = (token for token in banned if token < len(mask) * WORD_BITS)
         mask = with_tokens(mask, within, allowed=False)
-        return Allowed(mask, own.spans) if mask.any() else own
+        return own._replace(tokens=mask) if mask.any() else own
 
     def allows(self, tokens: Sequence[int]) -> bool:
         return self._inner is None or self._inner.allows(tokens)

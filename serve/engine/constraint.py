@@ -14,6 +14,8 @@ class Allowed(NamedTuple):
     """A packed mask, or None for every token."""
     spans: Sequence[bool]
     """Empty for every span."""
+    only_if_top: int = -1
+    """One of the tokens, which may be drawn only if it would be the likeliest with no mask."""
 
 
 _ANYTHING = Allowed(None, ())
@@ -75,10 +77,10 @@ class ConstraintState:
         """The mask for the next token, and for after each draft token that can be previewed."""
         if self.matcher is None:
             return [_ANYTHING] * (1 + len(drafts))
-        tokens, spans = self.matcher.allowed()
+        first = self.matcher.allowed()
         own = [self.matcher.allows(span.tokens) for span in self._own_spans]
         later = self._previewer.preview(drafts) if drafts and self._previewer else []
-        return [Allowed(tokens, [*spans, *own]), *later]
+        return [first._replace(spans=[*first.spans, *own]), *later]
 
     def take_masks(self, drafts: Sequence[int]) -> list[Allowed]:
         pending, self.pending = self.pending, None

@@ -68,7 +68,7 @@ class Request:
         """Make every value plain Python, so that no later step meets a type that it cannot use."""
         for name, convert in _CONVERTERS.items():
             value, default = getattr(self, name), getattr(Request, name, None)
-            is_unset = value is None and name != "prompt"
+            is_unset = (value is None or value is default) and name != "prompt"
             object.__setattr__(self, name, default if is_unset else convert(name, value))
         if self.sampling is None:
             object.__setattr__(self, "sampling", SamplingParams())

@@ -94,14 +94,14 @@ class SlotSampler:
     def _table(self, rows: int, sampled_rows: Mapping[int, SampleRow], top: int) -> Any:
         """The `RowTable` on the device. It is uploaded only when it has changed."""
         values: list[int] = []
-        idle = self.slot_count, 0, 0, 0, 0
+        idle = self.slot_count, 0, 0, 0, -1, 0
         for row in map(sampled_rows.get, range(rows)):
             if row is None:
                 values += idle
                 continue
             spans = row.allowed.spans
             bits = sum(1 << n for n, is_on in enumerate(spans) if is_on) if spans else _ALL_SPANS
-            values += row.slot, row.depth, row.draft_token, bits, top > 0
+            values += row.slot, row.depth, row.draft_token, bits, row.allowed.only_if_top, top > 0
         if values != self._last_table[0]:
             table = np.array(values, np.int32).reshape(rows, -1)
             self._last_table = values, jax.device_put(table, self._programs.replicated)

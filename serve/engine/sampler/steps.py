@@ -31,6 +31,7 @@ class RowTable(NamedTuple):
     depth: Any  # how many draft tokens come before the row
     draft_token: Any
     allowed_spans: Any  # one bit for each span
+    only_if_top: Any
     wants_top: Any
 
 
@@ -85,7 +86,8 @@ def sample_slots(
     )
     # Padding rows are greedy, so that they never send the batch down a slower branch.
     own = rows.settings._replace(temperature=jnp.where(is_used, rows.settings.temperature, 0))
-    mask = Mask(token_mask, plan.allowed_spans[:, None] >> jnp.arange(MAX_SPANS) & 1 > 0)
+    spans = plan.allowed_spans[:, None] >> jnp.arange(MAX_SPANS) & 1 > 0
+    mask = Mask(token_mask, spans, plan.only_if_top)
     drafts = DraftRows(plan.slot, plan.depth, plan.draft_token)
     drawn, after, is_accepted, is_last = verify(logits, rows.state, own, mask, drafts, processors)
     tokens = drawn.tokens[:, 0]

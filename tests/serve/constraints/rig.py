@@ -47,6 +47,7 @@ class Rig:
         placement = jax.NamedSharding(Mesh(jax.devices()[:1], ("device",)), jax.P())
         programs = SamplerPrograms(1, len(known), len(known), placement, self._end_tokens, [SCRIPT])
         self._sampler = SlotSampler(programs, known)
+        self._indifferent = np.linspace(1e-3, 0, len(known))  # so that no token ties for the top
 
     def build(self, tools=(), think=False, prefill=None, **fields):
         begun = [] if prefill is None else [Message("assistant", prefill)]
@@ -62,7 +63,7 @@ class Rig:
     def say(self, text, *arguments, spans=(), **fields):
         """The reply of a model that wants to write this text."""
         params = SamplingParams(seed=0, spans=spans, processors=wanting(self.tokenizer, text))
-        return self.run(lambda: np.zeros(self.tokenizer.size), params, *arguments, **fields)
+        return self.run(lambda: self._indifferent, params, *arguments, **fields)
 
     def run(self, logits, params, *arguments, max_tokens=1000, stop=(), **fields):
         prompt = self.build(*arguments, **fields)

@@ -2,9 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 
+from callwright.sampling import SamplingParams
 from callwright.toolcalls import Call
+from tests.scripted import wanting
 from tests.serve.constraints.rig import function, required
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -79,6 +82,16 @@ def test_a_call_that_is_started_again_comes_out_once(qwen, mode, begun, again):
     reply = qwen.say(f"{first}\n{qwen.dialect.write([again])}", TOOLS, **mode)
     assert (reply.parsed.calls, reply.codes) == ([again], ["abandoned_call"])
     assert not reply.parsed.content
+
+
+def test_a_model_that_is_only_kept_from_closing_a_call_does_not_start_again(qwen):
+    opener, size = qwen.tokenizer.encode("<tool_call>")[0], qwen.tokenizer.size
+    logits = np.zeros(size)
+    logits[[opener, qwen.tokenizer.encode("</tool_call>")[0]]] = 20, 21
+    begun = qwen.dialect.write([Call("save", {"path": "a"})])
+    params = SamplingParams(temperature=0, seed=0, processors=wanting(qwen.tokenizer, begun))
+    reply = qwen.run(lambda: logits, params, TOOLS, max_tokens=200)
+    assert "body" in reply.text.split("<tool_call>")[1]
 
 
 def test_a_whole_call_that_only_lost_its_closers_is_not_abandoned(xml):
