@@ -51,8 +51,8 @@ test-compile:
 test-install: $(VENV)/.dev
 	$(BIN)/pytest tests/installed
 
-# Real agents from npm, in a network namespace that has only loopback. Linux only, and optional.
-CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5
+# Real agents from npm, in a network namespace that has only loopback. It needs Linux and Node 22.
+CLIENTS := @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5 @qwen-code/qwen-code@0.24.4
 test-clients: export PATH := $(CURDIR)/.build/clients/node_modules/.bin:$(PATH):/usr/sbin
 test-clients: $(VENV)/.dev
 	npm install --prefix .build/clients --no-audit --no-fund $(CLIENTS)

@@ -140,3 +140,20 @@ def test_opencode(server, converse, tmp_path, package):
     environment = {f"OPENCODE_DISABLE_{name}": "1" for name in switches}
     call = Call("read", {"filePath": str(tmp_path / "project" / "a.txt")})
     converse(["opencode", "run", QUESTION], call, environment)
+
+
+def test_qwen_code(server, converse, tmp_path):
+    settings = {
+        "security": {"auth": {"selectedType": "openai"}},
+        "privacy": {"usageStatisticsEnabled": False},
+        "general": {"enableAutoUpdate": False},
+    }
+    (tmp_path / ".qwen").mkdir()
+    (tmp_path / ".qwen" / "settings.json").write_text(json.dumps(settings))
+    environment = {
+        "OPENAI_BASE_URL": f"{server[0]}/v1",
+        "OPENAI_API_KEY": "none",
+        "OPENAI_MODEL": "qwen",
+    }
+    call = Call("read_file", {"file_path": str(tmp_path / "project" / "a.txt")})
+    assert THOUGHT in converse(["qwen", QUESTION], call, environment)
