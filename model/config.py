@@ -37,7 +37,7 @@ class ExpertsConfig:
     count: int
     chosen: int  # the router's top-k
     width: int
-    normalize: bool  # whether the routing weights of the chosen experts are scaled to sum to 1
+    norm_topk_prob: bool  # whether the routing weights of the chosen experts are scaled to sum to 1
     layers: tuple[int, ...]  # the other layers have a dense MLP
     shared_width: int | None = None  # of the shared expert, which every token uses
 

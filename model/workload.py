@@ -59,7 +59,9 @@ def _mlps(decoder: Decoder) -> Iterator[Mlp]:
     if dense := decoder.dense:
         yield from (Mlp((), weights, None) for weights in _mixes(dense.linears))
     if experts := decoder.experts:
-        routing = Routing(experts.config.count, experts.config.chosen, experts.config.normalize)
+        routing = Routing(
+            experts.config.count, experts.config.chosen, experts.config.norm_topk_prob
+        )
         yield from (Mlp(weights[:2], weights[2:], routing) for weights in _mixes(experts.linears))
 
 

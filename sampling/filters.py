@@ -30,17 +30,17 @@ def penalize(logits: jax.Array, state: SamplerState, settings: SamplerSettings) 
     return logits + settings.logit_bias
 
 
-def truncate(logits: jax.Array, settings: SamplerSettings) -> jax.Array:
+def apply_top_k_top_p_min_p(logits: jax.Array, settings: SamplerSettings) -> jax.Array:
     """Apply top-k, top-p and min-p to logits whose largest is 0. Ties at a threshold all stay."""
     probs, few = jnp.exp(logits), min(_FEW, logits.shape[1])
-    is_cut = (settings.temperature > 0) & ((settings.top_k > 0) | (settings.top_p < 1))
-    is_short = (settings.top_k > 0) & (settings.top_k <= few)
+    needs_filter = (settings.temperature > 0) & ((settings.top_k > 0) | (settings.top_p < 1))
+    has_small_top_k = (settings.top_k > 0) & (settings.top_k <= few)
     cuts = lax.cond(
-        (is_short | ~is_cut).all(),
+        (has_small_top_k | ~needs_filter).all(),
         lambda: _cut_among_largest(probs, few, settings),
         lambda: _cut_by_search(probs, settings),
     )
-    least = jnp.maximum(jnp.where(is_cut, cuts, 0), settings.min_p)
+    least = jnp.maximum(jnp.where(needs_filter, cuts, 0), settings.min_p)
     return jnp.where((probs > 0) & (probs >= least[:, None]), logits, -jnp.inf)
 
 
@@ -49,9 +49,9 @@ def _cut_among_largest(probs: jax.Array, count: int, settings: SamplerSettings) 
     top, _ = largest(probs, count)
     kth = jnp.where(jnp.arange(count) < settings.top_k[:, None], top, 1).min(-1)
     # Summed over the whole row, since tokens that tie with the k-th may lie beyond `top`.
-    quota = settings.top_p * jnp.where(probs >= kth[:, None], probs, 0).sum(-1)
+    target = settings.top_p * jnp.where(probs >= kth[:, None], probs, 0).sum(-1)
     kept = jnp.where(top[:, None] >= top[:, :, None], top[:, None], 0).sum(-1)
-    suffices = (kept >= quota[:, None]) & (settings.top_p < 1)[:, None]
+    suffices = (kept >= target[:, None]) & (settings.top_p < 1)[:, None]
     return jnp.maximum(kth, jnp.where(suffices, top, 0).max(-1))
 
 
@@ -62,13 +62,13 @@ def _cut_by_search(probs: jax.Array, settings: SamplerSettings) -> jax.Array:
     return jnp.maximum(kth, jnp.where(settings.top_p < 1, by_mass, 0))
 
 
-def _threshold(probs: jax.Array, weights: jax.Array, quota: Array) -> jax.Array:
-    """The highest threshold such that the weights of the tokens it keeps add up to the quota.
+def _threshold(probs: jax.Array, weights: jax.Array, target: Array) -> jax.Array:
+    """The highest threshold such that the weights of the tokens it keeps add up to the target.
 
     This is a radix search, since floats in [0, 1] order like their bit patterns. A CPU pays for
     comparisons, so it takes one bit a pass. An accelerator pays for launches, so it takes six.
     """
-    narrowed = functools.partial(_narrowed, probs, weights, quota)
+    narrowed = functools.partial(_narrowed, probs, weights, target)
 
     def bit_by_bit(cut: jax.Array) -> jax.Array:
         rises = 1 << jnp.arange(_PATTERN_BITS)[::-1, None]
@@ -87,9 +87,9 @@ def _threshold(probs: jax.Array, weights: jax.Array, quota: Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=5)  # so that the passes share one trace
 def _narrowed(
-    probs: jax.Array, weights: jax.Array, quota: Array, cut: jax.Array, rises: Array, blocks: int
+    probs: jax.Array, weights: jax.Array, target: Array, cut: jax.Array, rises: Array, blocks: int
 ) -> jax.Array:
-    """One pass: raise the bit pattern `cut` by the largest of `rises` that keeps the quota."""
+    """One pass: raise the bit pattern `cut` by the largest of `rises` that keeps the target."""
     rows, size = probs.shape
     patterns, own = (
         jnp.pad(one, [(0, 0), (0, -size % blocks)]).reshape(rows, blocks, 1, -1)
@@ -98,4 +98,4 @@ def _narrowed(
     sums = jnp.where(patterns - rises[:, None] >= cut[:, None, None, None], own, 0).sum(-1)
     # Unrolled, this sum fuses with the next line: two launches a pass, not four.
     kept = functools.reduce(jnp.add, jnp.unstack(sums, axis=1))
-    return (cut[:, None] + rises * ((kept >= quota[:, None]) & (kept > 0))).max(-1)
+    return (cut[:, None] + rises * ((kept >= target[:, None]) & (kept > 0))).max(-1)

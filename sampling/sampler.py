@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from callwright.sampling.filters import penalize, truncate
+from callwright.sampling.filters import apply_top_k_top_p_min_p, penalize
 from callwright.sampling.mask import Mask, unpack_mask
 from callwright.sampling.processors import Processor, apply_processor, observe_token
 from callwright.sampling.spans import Array, fire
@@ -144,4 +144,6 @@ def _draw(logits: jax.Array, state: SamplerState, settings: SamplerSettings) -> 
     keys = jax.random.wrap_key_data(jnp.asarray(settings.key), impl="threefry2x32")
     keys = jax.vmap(jax.random.fold_in)(keys, state.step)
     noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], logits.dtype))(keys)
-    return jnp.argmax(jnp.where(is_random, noise + truncate(scaled, settings), scaled), axis=-1)
+    return jnp.argmax(
+        jnp.where(is_random, noise + apply_top_k_top_p_min_p(scaled, settings), scaled), axis=-1
+    )

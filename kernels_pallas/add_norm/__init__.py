@@ -15,4 +15,4 @@ import jax
 class Normalized(NamedTuple):
     stream: jax.Array  # float32 [rows, hidden], with the update added
     x: jax.Array  # [rows, hidden], in the dtype asked for
-    products: list[jax.Array]  # float32 [rows, out] for each of `dense`, from the unrounded x
+    dense_outputs: list[jax.Array]  # float32 [rows, out] for each of `dense`, from the unrounded x

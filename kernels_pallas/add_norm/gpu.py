@@ -67,7 +67,7 @@ def add_norm(
                 outputs = [group * per_block + start + row for row in range(width)]
                 loaded = [load(matrices_ref.at[layer_ref[0], row]) for row in outputs]
                 for row, weights in zip(outputs, loaded, strict=True):
-                    out.products[index][token, row] = (weights * x).sum()
+                    out.dense_outputs[index][token, row] = (weights * x).sum()
 
     is_fused = [tokens.most * matrices.shape[1] <= _MAX_FUSED_OUTPUTS for matrices, _ in dense]
     fused = [(matrices, at[None]) for matrices, at in itertools.compress(dense, is_fused)]

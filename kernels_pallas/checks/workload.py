@@ -20,7 +20,7 @@ class Projection(NamedTuple):
 class Routing(NamedTuple):
     experts: int
     top_k: int
-    normalize: bool
+    norm_topk_prob: bool
 
 
 class Mlp(NamedTuple):

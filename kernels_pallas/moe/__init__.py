@@ -21,7 +21,7 @@ class RoutedExperts:
     logits: jax.Array  # [rows, experts on all devices] from the router
     first_held: jax.Array  # int32 [1] this device's first expert, under expert parallelism
     chosen: int = static()  # the k of top-k
-    normalize: bool = static()  # whether the top-k routing weights are scaled to add up to 1
+    norm_topk_prob: bool = static()  # whether the top-k routing weights are scaled to add up to 1
 
 
 @jax.tree_util.register_dataclass

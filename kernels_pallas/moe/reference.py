@@ -24,7 +24,7 @@ class SortedTokens(NamedTuple):
 def sort_by_expert(routed: RoutedExperts, tokens: TokenCount, height: int) -> SortedTokens:
     held, count = routed.gate_up.count, routed.logits.shape[1]
     weights, experts = lax.top_k(jax.nn.softmax(routed.logits), routed.chosen)
-    if routed.normalize:
+    if routed.norm_topk_prob:
         weights /= weights.sum(-1, keepdims=True)
     is_local = are_local(experts, routed, tokens)
     groups = jnp.where(is_local, experts - routed.first_held, held).ravel()

@@ -88,5 +88,5 @@ def _top_k(logits_ref: Any, routed: RoutedExperts) -> tuple[list[jax.Array], jax
         experts.append(jnp.where(remaining == remaining.max(), ids, count - 1).min())
         remaining = jnp.where(ids == experts[-1], -jnp.inf, remaining)
     probs, is_chosen = jnp.exp(logits - logits.max()), remaining == -jnp.inf
-    denominator = jnp.where(is_chosen, probs, 0).sum() if routed.normalize else probs.sum()
+    denominator = jnp.where(is_chosen, probs, 0).sum() if routed.norm_topk_prob else probs.sum()
     return experts, jnp.where(is_chosen, probs / denominator, _UNCHOSEN)

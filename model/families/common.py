@@ -56,14 +56,14 @@ def read_common(
 
 
 def read_experts(
-    settings: Settings, *, width: int, normalize: bool, layers: tuple[int, ...]
+    settings: Settings, *, width: int, norm_topk_prob: bool, layers: tuple[int, ...]
 ) -> ExpertsConfig:
     key = "num_local_experts" if "num_local_experts" in settings else "num_experts"
     count, chosen = settings.count(key), settings.count("num_experts_per_tok")
     if chosen > count:
         settings.refuse("num_experts_per_tok", "at most the number of experts")
     return ExpertsConfig(
-        count=count, chosen=chosen, width=width, normalize=normalize, layers=layers
+        count=count, chosen=chosen, width=width, norm_topk_prob=norm_topk_prob, layers=layers
     )
 
 

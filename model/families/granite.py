@@ -12,7 +12,7 @@ def _read(settings: Settings) -> ModelConfig:
     layers = tuple(range(config.layer_count))
     return dataclasses.replace(
         config,
-        experts=read_experts(settings, width=config.mlp_width, normalize=True, layers=layers),
+        experts=read_experts(settings, width=config.mlp_width, norm_topk_prob=True, layers=layers),
         attention_scale=settings.number("attention_multiplier", 1),
         embedding_scale=settings.number("embedding_multiplier", 1),
         residual_scale=settings.number("residual_multiplier", 1),

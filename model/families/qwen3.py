@@ -17,7 +17,7 @@ def read_moe(settings: Settings) -> ModelConfig:
     experts = read_experts(
         settings,
         width=settings.count("moe_intermediate_size"),
-        normalize=settings.flag("norm_topk_prob"),
+        norm_topk_prob=settings.flag("norm_topk_prob"),
         layers=tuple(i for i in range(every - 1, config.layer_count, every) if i not in dense),
     )
     return dataclasses.replace(

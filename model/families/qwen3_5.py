@@ -41,7 +41,7 @@ def read_moe(settings: Settings, family: str = "qwen3_5_moe") -> ModelConfig:
     width = settings.count("moe_intermediate_size")
     config = read_dense(settings.with_default("intermediate_size", width), family)
     experts = read_experts(
-        settings, width=width, normalize=True, layers=tuple(range(config.layer_count))
+        settings, width=width, norm_topk_prob=True, layers=tuple(range(config.layer_count))
     )
     shared_width = settings.count("shared_expert_intermediate_size")
     return dataclasses.replace(

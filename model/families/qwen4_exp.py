@@ -28,12 +28,12 @@ def _read_text(settings: Settings) -> ModelConfig:
             "indexer_compress_ratio", f"a divisor of {_SMALLEST_PAGE} and of the budget"
         )
     gate = settings.choice("output_gate_type", "silu", "sigmoid")
-    normalize = settings.flag("norm_topk_prob", True)
+    norm_topk_prob = settings.flag("norm_topk_prob", True)
     count, rank = settings.count("hc_count", 4), settings.count("hc_lowrank", 320)
     return dataclasses.replace(
         config,
         delta=dataclasses.replace(config.delta, gate=gate),
-        experts=dataclasses.replace(config.experts, normalize=normalize),
+        experts=dataclasses.replace(config.experts, norm_topk_prob=norm_topk_prob),
         indexer=indexer,
         streams=StreamsConfig(count=count, rank=rank),
         ngrams=_read_ngrams(settings, config),

@@ -61,7 +61,11 @@ class GatedDeltaNet(nnx.Module):
         )
         state = DeltaState(recurrent.delta, recurrent.delta_inputs)
         recalled, state = operations.delta_net(
-            Projected(*qkv_and_gate, *inputs.products), weights, state, layer, step.delta_schedule
+            Projected(*qkv_and_gate, *inputs.dense_outputs),
+            weights,
+            state,
+            layer,
+            step.delta_schedule,
         )
         recurrent = recurrent._replace(delta=state.matrices, delta_inputs=state.recent)
         return self.output.in_parts(recalled, layer, step), cache._replace(recurrent=recurrent)

@@ -136,7 +136,7 @@ class Linear(nnx.Module):
         """Return split-K partial sums [parts, rows, out], which the next RMSNorm adds up."""
         return _project([self], x, layer, step.operations, step.tokens, self.bias is None)[0]
 
-    def as_stored(self, x: jax.Array) -> jax.Array:  # [rows, in] -> [rows, padded in]
+    def pad_input(self, x: jax.Array) -> jax.Array:  # [rows, in] -> [rows, padded in]
         return self.inputs.into_bands(x.astype(self.dtype))
 
     def matrices(self, stack: int, place: jax.Array | int) -> Matrices:
@@ -191,10 +191,10 @@ def _project(
     in_parts: bool,
 ) -> list[jax.Array]:  # [parts, rows, out] for each linear
     def run(*matrices: Matrices) -> list[jax.Array]:
-        return operations.projection(linears[0].as_stored(x), matrices, tokens, in_parts=in_parts)
+        return operations.projection(linears[0].pad_input(x), matrices, tokens, in_parts=in_parts)
 
     def finish(linear: Linear, product: jax.Array) -> jax.Array:
-        product = linear.outputs.out_of_bands(product)
+        product = linear.outputs.unpad(product)
         if linear.bias is None:
             return product
         return product + linear.bias[...][layer] * (linear.inputs.own_part() == 0)

@@ -51,8 +51,8 @@ class DenseMLP(SwiGLU):
         """Return partial sums [parts, rows, hidden] over this device's shard of the width."""
 
         def run(gate_up: Matrices, down: Matrices) -> jax.Array:
-            x, expert = self.gate_up.as_stored(inputs.x), SharedExpert(gate_up, down, None)
-            return self.down.outputs.out_of_bands(step.operations.moe(x, None, expert, step.tokens))
+            x, expert = self.gate_up.pad_input(inputs.x), SharedExpert(gate_up, down, None)
+            return self.down.outputs.unpad(step.operations.moe(x, None, expert, step.tokens))
 
         return with_matrices(self.linears, layer, run)
 
@@ -63,8 +63,8 @@ class MoE(SwiGLU):
     ) -> None:
         layers = len(config.layers)
         self.config = config
-        self.held, padded = partition.experts(config.count, config.width)
-        super().__init__(layers, hidden_size, config.width, padded, precision, self.held)
+        self.expert_split, padded = partition.experts(config.count, config.width)
+        super().__init__(layers, hidden_size, config.width, padded, precision, self.expert_split)
         # The router is never quantized, because a small error would pick a different expert.
         self.router = Dense(layers, config.count, hidden_size)
         width = config.shared_width
@@ -80,15 +80,19 @@ class MoE(SwiGLU):
 
     @jax.named_scope("moe")
     def __call__(self, inputs: LayerInput, layer: jax.Array, step: Step) -> jax.Array:
-        """Return partial sums [parts, rows, hidden]. The kernel takes the router's top-k."""
-        config, (router_logits, *shared_logits) = self.config, inputs.products
-        x = self.gate_up.as_stored(inputs.x)
-        routing = router_logits, jnp.array([self.held.own_part() * self.held.local])
+        """Return partial sums [parts, rows, hidden].
+
+        The router's matmul is fused into the `add_norm` before this layer; see `dense_projections`.
+        Its softmax and top-k are in `kernels_pallas/moe`.
+        """
+        config, (router_logits, *shared_logits) = self.config, inputs.dense_outputs
+        x = self.gate_up.pad_input(inputs.x)
+        routing = router_logits, jnp.array([self.expert_split.own_part() * self.expert_split.local])
 
         def run(gate_up: Matrices, down: Matrices, *rest: Any) -> jax.Array:
-            routed = RoutedExperts(gate_up, down, *routing, config.chosen, config.normalize)
+            routed = RoutedExperts(gate_up, down, *routing, config.chosen, config.norm_topk_prob)
             shared = SharedExpert(*rest, *shared_logits) if rest else None
             parts = step.operations.moe(x, routed, shared, step.tokens)
-            return self.down.outputs.out_of_bands(parts)
+            return self.down.outputs.unpad(parts)
 
         return with_matrices(self.linears, layer, run)

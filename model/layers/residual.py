@@ -24,7 +24,7 @@ class Streams(NamedTuple):
 
 class LayerInput(NamedTuple):
     x: jax.Array  # [tokens, hidden] after the norm
-    products: list[jax.Array]  # [tokens, out] for each of the layer's dense projections
+    dense_outputs: list[jax.Array]  # [tokens, out] for each of the layer's dense projections
     write: Callable[[jax.Array], Streams]  # adds the layer's output, [parts, tokens, hidden]
 
 

@@ -92,7 +92,7 @@ class Split:
         spread = jnp.zeros((*x.shape[:-1], width), x.dtype)
         return spread.at[..., jnp.asarray(places)[self.own_part()]].set(x, unique_indices=True)
 
-    def out_of_bands(self, x: jax.Array) -> jax.Array:  # [..., bands * 128] -> [..., local]
+    def unpad(self, x: jax.Array) -> jax.Array:  # [..., bands * 128] -> [..., local]
         if (places := self._cover[1]) is None:
             return x[..., : self.local]
         return x[..., jnp.asarray(places)[self.own_part()]]

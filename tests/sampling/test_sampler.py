@@ -16,7 +16,7 @@ from callwright.sampling import (
     Processor,
     Span,
 )
-from callwright.sampling.filters import penalize, truncate
+from callwright.sampling.filters import apply_top_k_top_p_min_p, penalize
 from callwright.sampling.largest import largest
 from callwright.sampling.logprobs import logprobs_of
 from callwright.sampling.mask import Mask, pack_mask, unpack_mask
@@ -91,7 +91,7 @@ def test_truncation_keeps_what_transformers_keeps():
         for _ in range(300)
     ]
     logits = generator.standard_normal((len(params), SIZE)).astype(np.float32) * 2
-    ours = truncate(logits - logits.max(-1, keepdims=True), rows(params)[1])
+    ours = apply_top_k_top_p_min_p(logits - logits.max(-1, keepdims=True), rows(params)[1])
     theirs = [transformers_logits(*pair) for pair in zip(params, logits, strict=True)]
     np.testing.assert_array_equal(np.isfinite(ours), np.isfinite(np.stack(theirs)))
 
@@ -124,7 +124,9 @@ def test_a_large_vocabulary_is_cut_exactly_and_a_seed_draws_as_before(monkeypatc
     kept = np.array(
         [released_truncation(row, *case) for row, case in zip(logits, cases, strict=True)]
     )
-    np.testing.assert_array_equal(np.isfinite(jax.jit(lambda: truncate(logits, settings))()), kept)
+    np.testing.assert_array_equal(
+        np.isfinite(jax.jit(lambda: apply_top_k_top_p_min_p(logits, settings))()), kept
+    )
 
     mask = Mask(pack_mask(np.ones_like(kept)), np.ones((len(kept), MAX_SPANS), bool))
     choice, _ = jax.jit(lambda *given: sample(*given))(logits, state, settings, mask)

@@ -47,12 +47,13 @@ class ExecutableCache:
                 digest.update(path.read_bytes())
         self._key = digest.hexdigest()
 
-    def get(self, name: str, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
+    def get(self, name: str, lower: Callable[[], jax.stages.Lowered]) -> Any:
         """Load the program of this name, or else compile and save it."""
         path, client = self._folder / f"{name}-{self._key}", self._devices[0].client
         with contextlib.suppress(Exception):  # it is absent or damaged
-            saved = pickle.loads(path.read_bytes())
-            return serialize_executable.deserialize_and_load(*saved, client, self._devices)
+            code, inputs, outputs = pickle.loads(path.read_bytes())
+            load = serialize_executable.deserialize_and_load
+            return load(code, inputs, outputs, client, self._devices)
         with _without_jax_cache():
             compiled = lower().compile()
         try:

@@ -43,7 +43,10 @@ class PrefixCache:
         )
 
     def touch(self, seq: SequenceState, hit: PrefixHit) -> None:
-        """On admission, renew the snapshots at its boundaries and demote those that it passes."""
+        """On admission, refresh the snapshots of recurrent state where later prompts may diverge.
+
+        Those places are `seq.boundaries`. The prefix's other snapshots become the first to evict.
+        """
         if self._snapshots is None:
             return
         size = self._page_size

@@ -43,6 +43,7 @@ class Speculator:
     def run_mtp(self, chunks: Sequence[Chunk], sample: PendingSample) -> jax.Array | None:
         """The sampler's feed with MTP's draft tokens added, if the next step should speculate.
 
+        The feed is the table on the device that has each row's next tokens; see `packing.py`.
         The head runs after every step either way, since its own KV cache needs every token.
         """
         if self.mode != "mtp":
@@ -62,7 +63,7 @@ class Speculator:
             self.policy.charge(time.perf_counter() - started)
 
     def resolve(self, chunks: Sequence[Chunk], accepted: Mapping[int, int]) -> list[Chunk]:
-        """Chunks that were scheduled before their tokens were known, as the device has run them."""
+        """Correct asynchronously scheduled chunks with the accepted counts and the draft tokens."""
         return [
             self._scheduler.resolve(
                 one,

@@ -36,7 +36,11 @@ def read_gptq(settings: Settings) -> Method:
         groups="g_idx",
         is_transposed=True,
         packed_along="in",
-        zeros_lowered=None if kind == "gptq_v2" else "as words" if borrows else "each",
+        zero_point_decrement=None
+        if kind == "gptq_v2"
+        else "per_int32"
+        if borrows
+        else "per_nibble",
         is_symmetric=not any(scheme.has_zero_points for scheme in schemes),
     )
     return Method([layout], schemes, scheme_of)

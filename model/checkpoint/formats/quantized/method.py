@@ -39,7 +39,8 @@ class Packing:
     is_transposed: bool = False
     packed_along: Literal["out", "in"] | None = None  # the axis with eight values to an int32
     order: tuple[int, ...] = tuple(range(8))  # the value in each 4 bits, from the lowest bits up
-    zeros_lowered: Literal["each", "as words"] | None = None  # how 1 was taken from zero points
+    zero_point_decrement: Literal["per_nibble", "per_int32"] | None = None
+    """GPTQ v1 stores each zero point less 1. This says what the 1 was subtracted from."""
     is_symmetric: bool = False  # zero points are stored, but they are all 8
 
 

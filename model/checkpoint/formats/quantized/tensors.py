@@ -46,7 +46,7 @@ class QuantizedTensor:
     def _unpacked(self, expert: tuple[int, ...], transposed: bool) -> UnpackedMatrix:
         values, scales = self.values.read(expert), self.scales.read(expert)
         zero_points = self.zero_points.read(expert) if self.zero_points else None
-        if zero_points is not None and self.layout.zeros_lowered:
+        if zero_points is not None and self.layout.zero_point_decrement:
             zero_points = _raised(zero_points.view(np.uint32), self.layout)
         if self.layout.is_symmetric and zero_points is not None:
             if (zero_points.view(np.uint32) != _SYMMETRIC_ZERO).any():
@@ -154,7 +154,7 @@ def _block_of(
 
 def _raised(words: np.ndarray, layout: Packing) -> np.ndarray:
     """Add one to each of a word's eight zero points."""
-    if layout.zeros_lowered == "as words":
+    if layout.zero_point_decrement == "per_int32":
         return np.asarray(words + 0x11111111)
     low, high = np.uint32(0x0F0F0F0F), np.uint32(0xF0F0F0F0)
     raised: np.ndarray = ((words & low) + 0x01010101) & low | ((words & high) + 0x10101010) & high
