@@ -58,9 +58,13 @@ def new_object(properties: int) -> dict[str, Any]:
     return {"type": "object", "properties": {name: {"type": "integer"} for name in names}}
 
 
-def tools(count: int, properties: int) -> dict[str, Any]:
-    functions = ({"name": f"f{n}", "parameters": new_object(properties)} for n in range(count))
+def tools(count: int) -> dict[str, Any]:
+    functions = ({"name": f"f{n}", "parameters": new_object(3)} for n in range(count))
     return chat(tools=[{"type": "function", "function": one} for one in functions])
+
+
+def schema(size: int) -> dict[str, Any]:
+    return chat(response_format={"type": "json_schema", "schema": new_object(size // 31)})
 
 
 def image(pixels: int) -> dict[str, Any]:
@@ -86,8 +90,8 @@ KINDS = {
     "A body, in bytes": Kind(CHAT, LIMITS.body_bytes - 999, lambda n: chat(user="a" * n)),
     "JSON values": Kind(CHAT, LIMITS.json_values - 999, lambda n: chat(metadata=[0.5] * n)),
     "Messages": Kind(CHAT, LIMITS.messages, turns),
-    "New tools": Kind(CHAT, LIMITS.tools, lambda n: tools(n, 3)),
-    "A schema, in characters": Kind(CHAT, LIMITS.schema_characters, lambda n: tools(1, n // 31)),
+    "New tools": Kind(CHAT, LIMITS.tools, tools),
+    "A schema, in characters": Kind(CHAT, LIMITS.schema_characters, schema),
     "A grammar, in characters": Kind(CHAT, LIMITS.grammar_characters, choices),
     "An image, in pixels": Kind(CHAT, LIMITS.image_pixels, image),
     "Characters to `/tokenize`": Kind(
@@ -126,7 +130,7 @@ def measure(url: str, pid: int, kind: Kind, size: int) -> str:
     body = json.dumps(kind.make(size)).encode()
 
     def send(_: int) -> int:
-        return httpx.post(url + kind.route, content=body, timeout=None).status_code
+        return httpx.post(url + kind.route, content=body, timeout=90).status_code
 
     with streaming(url) as arrivals, ThreadPoolExecutor(kind.copies) as senders:
         step = statistics.median(np.diff(arrivals[10:]))
@@ -140,14 +144,14 @@ def measure(url: str, pid: int, kind: Kind, size: int) -> str:
 
 def main(tokenizer: Path, pattern: str = "") -> None:
     with tempfile.TemporaryDirectory() as name:
-        sizes = {"vocab_size": 151936, "eos_token_id": 151645, "max_position_embeddings": 1 << 18}
+        sizes = {"vocab_size": 151936, "eos_token_id": 151645, "max_position_embeddings": 32768}
         write_qwen_tokenizer(
             tokenizer, folder := write_checkpoint(Path(name), "qwen3_vl_moe", **sizes)
         )
         edit_json(folder / "config.json", **{f"{key}_token_id": i for key, i in MARKERS.items()})
-        # This template shows the tools' start alone, so that they are compiled and not refused.
+        # This template shows the first tool alone, so that all are compiled and not refused.
         template = write_stand_in("Qwen3-VL-Instruct", folder)
-        template.write_text("{% set tools = [{'name': 'f'}] if tools %}" + template.read_text())
+        template.write_text("{% set tools = tools[:1] if tools %}" + template.read_text())
         flags = [f"--chat-template={template}", "--max-batch=2", "--step-tokens=16"]
         flags += ["--speculate=off", "--image-tokens=64"]
         with launched_process(folder, *flags, stdout=subprocess.DEVNULL) as (url, process):
