@@ -63,7 +63,8 @@ def test_enter_goes_through_the_results_of_parallel_calls_before_it_sends_them(p
 
 def test_results_outlast_a_failure_and_a_call_passed_over_says_so(page, script):
     bodies = script(calling("Porto", "Cork"))
-    first, second = finished(page, send(page, "Weather?")).get_by_label("Result").all()
+    finished(page, send(page, "Weather?"))
+    first, second = page.get_by_label("Result").all()
     first.fill("Fog.")
     script("Fine.", top_p=2)
     expect(send(page, "Skip Cork.").get_by_role("alert")).to_contain_text("400: top_p")

@@ -10,6 +10,8 @@ import pytest
 
 from tests.servers import WEATHER, client_for, launched
 
+pytestmark = pytest.mark.slow
+
 PORTO = {"role": "user", "content": "What is the weather in Porto?"}
 SYSTEM = {"role": "system", "content": "You are a concise assistant."}
 

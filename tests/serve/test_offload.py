@@ -60,8 +60,13 @@ def test_the_largest_jobs_run_one_at_a_time_and_smaller_ones_pass_them(released)
     begun = []
 
     async def main():
-        jobs = [started(lambda: begun.append(1) or released.wait(30), 5 << 20) for _ in range(4)]
-        await until(lambda: begun and len(module._memory.waiting) == 3)
+        def large():
+            return started(lambda: begun.append(1) or released.wait(30), 5 << 20)
+
+        jobs = [large()]
+        await until(lambda: begun)
+        jobs += [large() for _ in range(3)]
+        await until(lambda: len(module._memory.waiting) == 3)
         assert [await offload(lambda: "done", size) for size in (0, 1 << 20)] == ["done"] * 2
         jobs.pop().cancel()
         jobs.pop().cancel()

@@ -9,6 +9,7 @@ from callwright.toolcalls.events import Code, Content, Diagnostic, Event, Parsed
 from callwright.toolcalls.parser.blocks import BlockReader
 from callwright.toolcalls.parser.cursor import Cursor, Resumable
 from callwright.toolcalls.parser.event_buffer import EventBuffer
+from callwright.toolcalls.parser.held_calls import HeldCalls
 from callwright.toolcalls.parser.markdown import MarkdownState
 from callwright.toolcalls.parser.openers import OpenerDetector
 from callwright.toolcalls.parser.partial_calls import ArgumentStream
@@ -61,8 +62,7 @@ class Parser:
         self._openers = OpenerDetector(self._cursor, tools, dialect)
         self._markdown = MarkdownState(self._cursor)
         self._events = EventBuffer()
-        self._reasoning_calls: list[RawCall] = []
-        self._unclosed: RawCall | None = None  # held until we know whether it was abandoned
+        self._held = HeldCalls(tools, self._events)
         self._in_block = False
         self._block_tail = ""
         self._last_character = ""
@@ -108,7 +108,7 @@ class Parser:
         is_markup = not text.strip() and (events.at_section_start or events.follows_call)
         is_call_due = self._constrained == "forced" and not events.has_call
         return not (
-            self.in_reasoning or self.undecided or self._unclosed or is_markup or is_call_due
+            self.in_reasoning or self.undecided or self._held.unclosed or is_markup or is_call_due
         )
 
     def scan(self, text: str) -> list[RawEvent]:
@@ -161,9 +161,9 @@ class Parser:
             if not self._markdown.fence and (first in "`~" or events.has_answer):
                 self._fenced_opener = None
 
-        self._release_unclosed()
+        self._held.release_unclosed()
         events.end(Reasoning if self.in_reasoning else Content)
-        self._end_reasoning_calls()
+        self._held.release_reasoning(is_cut_short=cursor.is_cut_short)
         if not cursor.is_cut_short:
             self._report_missing_call()
 
@@ -193,8 +193,8 @@ class Parser:
 
     def _read_marker(self) -> Resumable[None]:
         cursor = self._cursor
-        is_first = not (self.in_reasoning or self._events.has_answer or self._unclosed)
-        strays = _SURPLUS_CLOSERS if self._events.follows_call or self._unclosed else _STRAYS
+        is_first = not (self.in_reasoning or self._events.has_answer or self._held.unclosed)
+        strays = _SURPLUS_CLOSERS if self._events.follows_call or self._held.unclosed else _STRAYS
         if self.in_reasoning and (yield from cursor.peek_literal([THINK_CLOSE])):
             yield from self._close_reasoning()
         elif self._markdown.fence:
@@ -244,7 +244,7 @@ class Parser:
         cursor, closer = self._cursor, self.dialect.closer
         is_exact = self._constrained != "nothing"
         # After a call that may have been abandoned, the whole call completes what was streamed.
-        is_previewed = not self.in_reasoning and self._unclosed is None
+        is_previewed = not self.in_reasoning and self._held.unclosed is None
         stream = ArgumentStream(self._previewed if is_previewed else (), self._events.add)
         reader = BlockReader(cursor, self._tools, self.dialect, stream, self.in_reasoning, is_exact)
         self._in_block, self._block_tail = True, ""
@@ -256,55 +256,24 @@ class Parser:
             call.is_constrained = is_exact
             if self.in_reasoning:
                 self._write(call.text)
-                self._reasoning_calls.append(call)
-                continue
-            self._release_unclosed(call)
-            self._unclosed = call
-            if call.is_closed or call.is_cut_short or (is_closed and call is calls[-1]):
-                self._release_unclosed()
+                self._held.in_reasoning.append(call)
+            else:
+                is_over = call.is_closed or call.is_cut_short or (is_closed and call is calls[-1])
+                self._held.add(call, is_closed=is_over)
         stops = self._events.stops
         if stops and stops.is_active and is_closed and not self.in_reasoning:
             stops.found = stops.found or next((one for one in stops.strings if closer in one), None)
-
-    def _release_unclosed(self, later: RawCall | None = None) -> None:
-        """Emit the call that is held, unless the model started it again as the `later` one."""
-        call, self._unclosed = self._unclosed, None
-        if call and later and call.is_abandoned_for(later, self._tools):
-            message = "the model abandoned this call and began another"
-            self._events.add(Diagnostic(Code.ABANDONED_CALL, message, call.text))
-        elif call and (rejection := call.rejection(self._tools)):
-            for event in rejection:
-                self._events.add(event)
-        elif call:
-            self._events.add(call)
 
     def _has_closer(self) -> bool:
         return bool(self.dialect.closer) and self.dialect.closer in self._block_tail
 
     def _stray(self, marker: str) -> None:
-        self._release_unclosed()
+        self._held.release_unclosed()
         if not self._events.follows_call:
             self._write(marker)
         if not self.in_reasoning:
             message = "this belongs to no block; a call may have lost its opener"
             self._events.add(Diagnostic(Code.STRAY_MARKER, message, marker))
-
-    def _end_reasoning_calls(self) -> None:
-        """Calls inside the reasoning count only if the model then stopped without an answer."""
-        events = self._events
-        were_meant = not (events.content or events.has_call or self._cursor.is_cut_short)
-        made: set[str] = set()
-        for call in self._reasoning_calls:
-            call.note(Code.CALL_IN_REASONING, "the call was written inside the reasoning")
-            key = repr((self._tools.resolve(call.name or ""), call.arguments))
-            if rejection := call.rejection(self._tools):
-                self._events.add(rejection[-1])  # the text is part of the reasoning already
-            elif were_meant and key not in made:
-                made.add(key)
-                self._events.add(call)
-            else:
-                message = "a call inside the reasoning was taken as a rehearsal"
-                self._events.add(Diagnostic(Code.REHEARSED_CALL, message, call.text))
 
     def _report_missing_call(self) -> None:
         """Explain a reply that a client could mistake for the model's final answer."""
@@ -332,7 +301,7 @@ class Parser:
 
     def _write(self, text: str) -> None:
         if text.strip():
-            self._release_unclosed()
+            self._held.release_unclosed()
         self._last_character = text[-1:] or self._last_character
         self._events.write(Reasoning if self.in_reasoning else Content, text)
 

@@ -15,13 +15,21 @@ POST_ROUTES = list(app._POST_ROUTES)
 
 def body_of(text="Hello", limit=2, **fields):
     said = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text}
+    said["content"] = text
     return said | {"max_tokens": limit, "max_output_tokens": limit} | fields
 
 
 def encoded(route, body):
     """Leaves out the other routes' names for the text and the limit."""
     own = text_field(route), limit_field(route)
-    others = {"messages", "input", "prompt", "max_tokens", "max_output_tokens"}.difference(own)
+    others = {
+        "messages",
+        "input",
+        "prompt",
+        "content",
+        "max_tokens",
+        "max_output_tokens",
+    }.difference(own)
     return json.dumps({name: value for name, value in body.items() if name not in others})
 
 

@@ -132,7 +132,7 @@ def test_users_text_is_logged_only_on_request_and_never_starts_a_line(
         HTTP.get(f"{url}/%0A12:00:00%20ERROR%20forged%1B"),
     ]
 
-    def fail(*_):
+    def fail(*_, **__):
         raise ValueError(FORGERY)
 
     for owner, name in ((engine, "submit"), (prompts, "build")):

@@ -40,7 +40,7 @@ from tests.servers import HTTP
 every_route = pytest.mark.parametrize("route", ROUTES)
 every_generating_route = pytest.mark.parametrize("route", GENERATING)
 every_protocol = pytest.mark.parametrize("route", PROTOCOLS)
-DANGLING = required(x={"not": {"$ref": "#/$defs/absent"}})
+DANGLING = required(x={"$ref": "#/$defs/absent"})
 IMPOSSIBLE = required(x={"type": "integer", "minimum": 2, "maximum": 1})
 
 
