@@ -113,12 +113,8 @@ class PromptBuilder:
             self._compiler.reasoning.copy()
 
     def build(self, conversation: Conversation, *, max_context: int | None = None) -> Prompt:
-        """Refuses a prompt that is longer than `max_context` before it compiles any grammar.
-
-        The default is the context that the options name, or else the model's.
-        """
-        rendered = self._render(conversation, max_context or self._max_context)
-        tokens, start, diagnostics, images, boundaries = rendered
+        """Refuses a prompt that is longer than `max_context` before it compiles any grammar."""
+        tokens, start, diagnostics, images, boundaries = self._render(conversation, max_context)
         plan = plan_turn(
             self._compiler,
             conversation,

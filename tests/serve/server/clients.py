@@ -22,14 +22,8 @@ def body_of(text="Hello", limit=2, **fields):
 def encoded(route, body):
     """Leaves out the other routes' names for the text and the limit."""
     own = text_field(route), limit_field(route)
-    others = {
-        "messages",
-        "input",
-        "prompt",
-        "content",
-        "max_tokens",
-        "max_output_tokens",
-    }.difference(own)
+    names = {"messages", "input", "prompt", "content", "max_tokens", "max_output_tokens"}
+    others = names.difference(own)
     return json.dumps({name: value for name, value in body.items() if name not in others})
 
 
