@@ -76,6 +76,7 @@ class MoE(SwiGLU):
         return super().linears + (self.shared.linears if self.shared else [])
 
     def dense_projections(self) -> list[Dense]:
+        """The small unquantized matrices that the preceding `add_norm` applies."""
         return [self.router, *([self.shared_gate] if self.shared_gate else [])]
 
     @jax.named_scope("moe")

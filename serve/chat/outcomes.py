@@ -41,18 +41,15 @@ def call_outcomes(events: Iterable[Event], *, is_forced: bool) -> list[Outcome]:
             call = None
         elif call and event.code in REPAIRS:
             outcomes[-1] = "repaired"
-        elif (
-            call
-            and event.code in (Code.SCHEMA_BREACH, Code.UNKNOWN_TOOL)
-            and _is_about(event, call)
-        ):
+        elif call and _is_fault_of(call, event):
             outcomes[-1], call = "failed", None
-        else:
+        elif event.code != Code.STRAY_MARKER:  # that one may come among a call's own
             outcomes += ["failed"] if event.code in LOST else []
             call = None
     return outcomes
 
 
-def _is_about(diagnostic: Diagnostic, call: Call) -> bool:
+def _is_fault_of(call: Call, diagnostic: Diagnostic) -> bool:
     """An undeclared tool may be reported with its call, or on its own."""
-    return diagnostic.code == Code.SCHEMA_BREACH or repr(call.name) in diagnostic.message
+    is_unknown = diagnostic.code == Code.UNKNOWN_TOOL and repr(call.name) in diagnostic.message
+    return is_unknown or diagnostic.code == Code.SCHEMA_BREACH

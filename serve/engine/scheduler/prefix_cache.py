@@ -68,7 +68,7 @@ class PrefixCache:
         page_hash = hashes[end // size - 1]
         if end not in seq.boundaries and page_hash not in self._snapshots:
             # Between boundaries, each snapshot replaces the last. A preempted sequence loses its
-            # last pages first, so it also keeps an older one, from the last milestone.
+            # last pages first, so it also keeps the one at the last multiple of the milestone.
             is_milestone = end % _MILESTONE_TOKENS == 0
             self._snapshots.discard(seq.rolling_snapshots.get(is_milestone, b""))
             seq.rolling_snapshots[is_milestone] = page_hash

@@ -24,7 +24,7 @@ class Speculator:
     def __init__(self, mode: str, scheduler: Scheduler, runner: ModelRunner) -> None:
         self.mode, self.policy = mode, SpeculationPolicy()
         self._scheduler, self._runner = scheduler, runner
-        self._has_pages = False
+        self._has_mtp_pages = False
 
     def add_drafts(self, chunks: list[Chunk], *, are_on_device: bool = False) -> list[Chunk]:
         """For a decode step. MTP's draft tokens may not have reached the host yet."""
@@ -33,9 +33,9 @@ class Speculator:
         return self._scheduler.add_drafts(chunks, functools.partial(self._propose, are_on_device))
 
     def reserve_pages(self, chunks: Sequence[Chunk]) -> None:
-        """The MTP head writes one position further, and learns its pages from the forward pass."""
+        """The MTP head writes one position further, and reuses the forward pass's page table."""
         if self.mode == "mtp":
-            self._has_pages = all(
+            self._has_mtp_pages = all(
                 self._scheduler.reserve(one.seq, min(one.start + one.size + 1, one.seq.max_length))
                 for one in chunks
             )
@@ -49,7 +49,7 @@ class Speculator:
         if self.mode != "mtp":
             return None
         all_sampled = len(sample.drafts) == len(chunks)
-        is_wanted = self._has_pages and all_sampled and self._is_worthwhile(len(chunks))
+        is_wanted = self._has_mtp_pages and all_sampled and self._is_worthwhile(len(chunks))
         feed = self._runner.draft(sample.feed, is_wanted=is_wanted)
         return feed if is_wanted else None
 

@@ -11,6 +11,7 @@ from callwright.serve.chat.outcomes import call_outcomes
 from callwright.serve.telemetry.logs import GuardedFormatter
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import DIALECTS, QWEN_XML
+from callwright.toolcalls.events import Code, Diagnostic
 from callwright.toolcalls.parser.streaming import Parser
 from callwright.toolcalls.toolbox import Toolbox
 from tests.scripted import wanting
@@ -149,3 +150,8 @@ def test_users_text_is_logged_only_on_request_and_never_starts_a_line(
         assert line.isprintable()
         assert re.match(r"    |\S+ [A-Z]+ (req_|A request could not)", line)
     assert metrics_of(url)[f"requests_total {CHAT} 500"] == 2
+
+
+def test_a_stray_marker_does_not_hide_a_breach_of_the_schema():
+    notes = [Diagnostic(code, "", "") for code in (Code.STRAY_MARKER, Code.SCHEMA_BREACH)]
+    assert call_outcomes([Call("f", {}), *notes], is_forced=False) == ["failed"]
