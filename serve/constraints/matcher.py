@@ -221,7 +221,7 @@ class TurnMatcher:
                 only_if_top=self._restart_token,
             )
             yield stage
-            if stage.ends_with(opener):
+            if headers.restarted and stage.ends_with(opener):
                 stage = self._match([headers.restarted], opener)
             elif headers.further and link and stage.ends_with(link):
                 stage = self._match([headers.further])
@@ -277,9 +277,10 @@ class TurnMatcher:
 
         Inside a value it is text, and only there can the same text follow it.
         """
-        may_restart = len(self._opener) == 1 and not self._plan.is_structured
-        is_restart = may_restart and stage.allows(self._opener)
-        return self._opener[0] if is_restart and not stage.allows(self._opener * 2) else -1
+        token = self._plan.restart_token
+        if token is None or not stage.allows([token]) or stage.allows([token, token]):
+            return -1
+        return token
 
     def _is_recoverable(self, name: str, stage: GrammarStage) -> bool:
         """Whether the turn may end here: the call lost an inner closer, but can be repaired."""

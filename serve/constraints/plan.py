@@ -1,5 +1,6 @@
 """A request's compiled constraint. It is immutable, so all the request's replies share it."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -54,8 +55,7 @@ class HeaderGrammars:
     first: Matcher
     further: Matcher | None  # for each later call; None if only one call is allowed
     prose: Matcher  # for a sentence that merely begins with an opener
-    restarted: Matcher
-    """After a call that the model has abandoned, it must call one of the tools."""
+    restarted: Matcher | None  # for the call after an abandoned one, which must name a tool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +79,12 @@ class ConstraintPlan:
     thinking_budget: int | None = None
     effort_budget: int | None = None
     """From `reasoning_effort`. Unlike `thinking_budget`, it is lowered to leave room to answer."""
+
+    @functools.cached_property
+    def restart_token(self) -> int | None:
+        """The opener, if it is one token. A forced call has none, or it could restart for ever."""
+        opener, *rest = self.compiler.vocabulary(self.compiler.syntax.dialect.opener)
+        return None if rest or self.is_structured else opener
 
     @property
     def is_structured(self) -> bool:

@@ -166,10 +166,7 @@ def _with_calls(plan: ConstraintPlan, conversation: Conversation, began: float) 
 
 
 def _form(plan: ConstraintPlan, *, is_strict: bool) -> CallForm:
-    """A forced call cannot be abandoned, or a model could restart it for ever."""
-    opener, *rest = plan.compiler.vocabulary(plan.compiler.syntax.dialect.opener)
-    restart_token = None if rest or plan.is_structured else opener
-    return CallForm(is_strict, not plan.is_single_call, restart_token)
+    return CallForm(is_strict, not plan.is_single_call, plan.restart_token)
 
 
 def _headers(plan: ConstraintPlan) -> HeaderGrammars:
@@ -184,11 +181,12 @@ def _headers(plan: ConstraintPlan) -> HeaderGrammars:
             syntax, [syntax.before_name] if plan.answer else syntax.headers.values()
         )
         further = free_header(syntax, [syntax.next_header])
+    restarted = forced_header(syntax, syntax.before_name, plan.tools.names)
     return HeaderGrammars(
         first=compiled(first),
         further=None if plan.is_single_call else compiled(further),
         prose=compiled(prose_after(syntax.headers)),
-        restarted=compiled(forced_header(syntax, syntax.before_name, plan.tools.names)),
+        restarted=None if plan.restart_token is None else compiled(restarted),
     )
 
 

@@ -49,9 +49,5 @@ class Detokenizer:
         self.stops = StopStrings(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    @property
-    def stop_string(self) -> str | None:
-        return self.stops.found
-
     def push(self, data: bytes, *, final: bool = False) -> str:
         return self.stops.push(self._decoder.decode(data, final), final=final)

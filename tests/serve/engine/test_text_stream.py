@@ -19,7 +19,7 @@ def test_only_a_possible_stop_string_is_held_and_it_is_released_at_the_end():
     stream = Detokenizer(["END"])
     assert [stream.push(piece) for piece in (b"a E", b"N", b"x E")] == ["a ", "", "ENx "]
     assert stream.push(b"", final=True) == "E"
-    assert not stream.stop_string
+    assert not stream.stops.found
 
 
 @pytest.mark.parametrize("stop", [["ab"], ["aab", "é"], ["abab"]])
@@ -28,7 +28,7 @@ def test_text_ends_before_the_first_stop_string_however_it_is_split(stop):
     for _ in range(300):
         text = "".join(generator.choices("abcé", k=12))
         stream, data, sent = Detokenizer(stop), text.encode(), ""
-        while data and not stream.stop_string:
+        while data and not stream.stops.found:
             size = generator.randint(1, 4)
             sent += stream.push(data[:size], final=size >= len(data))
             data = data[size:]
