@@ -9,7 +9,8 @@ import numpy as np
 from benchmarks.kernels.cases import Attention, Case, Matmul
 from benchmarks.kernels.timing import ON_CPU, TURNS, seconds_per_turn
 from callwright.kernels_pallas.checks.samples import random_normal
-from callwright.kernels_pallas.common.weight import Weight, decode
+from callwright.kernels_pallas.common.encodings import decode
+from callwright.kernels_pallas.common.weight import Weight
 
 # Named, because left to choose it would fall back to XLA without saying so.
 _IMPLEMENTATION = "xla" if ON_CPU else "mosaic"

@@ -17,9 +17,10 @@ from callwright.kernels_pallas.checks.samples import (
     random_weight,
 )
 from callwright.kernels_pallas.checks.workload import Workload
+from callwright.kernels_pallas.common.encodings import ALIGNMENT
 from callwright.kernels_pallas.common.kernel import with_options
 from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, Matrices
-from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, pad_axis, round_up
+from callwright.kernels_pallas.common.weight import Weight, pad_axis, round_up
 from callwright.kernels_pallas.errors import KernelError
 from callwright.kernels_pallas.gated_delta.schedule import schedule_of
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel, TiledMatmul

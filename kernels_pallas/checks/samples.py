@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.encodings import LEVELS
 from callwright.kernels_pallas.common.weight import Weight
 from callwright.kernels_pallas.gated_delta import DeltaInputs, StateLayout
 from callwright.kernels_pallas.paged_attention import FP8_BITS, KVPages, TokenLayout, to_cache
@@ -28,16 +29,22 @@ def random_weight(like: Weight) -> Weight:
     stored = generator.integers(-128, 128, shape, np.int8)
     if like.encoding == "fp8":
         stored[(stored & 0x7F) == 0x7F] = 0  # the two patterns of NaN
-    typical_value = 4 if like.encoding == "int4" else 64
-    scales = generator.uniform(0.5, 1.5, like.scales.shape) * spread / typical_value
-    zero_points = generator.uniform(-3, 3, like.scales.shape)
-    return Weight(
-        jnp.asarray(stored),
-        jnp.asarray(scales.astype(like.scales.dtype)),
-        None if like.zero_points is None else jnp.asarray(zero_points.astype(like.scales.dtype)),
-        like.encoding,
-        like.block_shape,
-    )
+    levels = like.codebook or LEVELS.get(like.encoding, [-128])
+    typical_value = max(map(abs, levels)) / 2
+    parts: dict[str, np.ndarray] = {"values": stored}
+    for name, part in list(like.parts.items())[1:]:
+        if part.dtype == jnp.int8:
+            parts[name] = generator.integers(-128, 128, part.shape)
+        elif name == "zero_points":
+            parts[name] = generator.uniform(-3, 3, part.shape)
+        else:
+            parts[name] = generator.uniform(0.5, 1.5, part.shape)
+    for name, size in (("scales", spread / typical_value), ("minima", spread)):
+        outer = f"super_{name}" if f"super_{name}" in parts else name
+        if outer in parts:
+            parts[outer] *= size / (64 if like.parts[name].dtype == jnp.int8 else 1)
+    arrays = {name: jnp.asarray(parts[name].astype(one.dtype)) for name, one in like.parts.items()}
+    return like.format.weight(arrays)
 
 
 def random_attention(

@@ -1,22 +1,33 @@
-"""The one weight type, quantized or not, and what its bytes mean."""
+"""The one weight type, quantized or not: its arrays, and the matrix that they stand for."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
-Encoding = Literal["float", "int8", "int4", "fp8"]
+from callwright.kernels_pallas.common import encodings
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, HALF_BAND, Codebook, Encoding
 
-ALIGNMENT = 128
-"""Both sides of a matrix are stored padded to a multiple of this, so no kernel has an edge case.
-A "band" is this many rows or columns."""
+_SCALE_PARTS = "scales", "zero_points", "minima", "super_scales", "super_minima"
 
-HALF_BAND = ALIGNMENT // 2
-FP8_LARGEST = 448
+
+class PartLayout(NamedTuple):
+    """How one of a weight's arrays grows with the matrix."""
+
+    per_row_band: int
+    per_column_band: int | None  # None if one entry spans all the columns
+    dtype: DTypeLike | None  # None for unquantized values
+    is_transposed: bool = False
+
+    def oriented(self, rows: Any, columns: Any) -> tuple[Any, Any]:
+        return (columns, rows) if self.is_transposed else (rows, columns)
+
+    def entries(self, rows: Any) -> Any:
+        """Convert a count of the matrix's rows, in whole bands, to a count of this array's."""
+        return rows // (ALIGNMENT // self.per_row_band)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,48 +38,99 @@ class WeightFormat:
     block_shape: tuple[int, int | None] = (1, None)
     has_zero_points: bool = False
     scale_dtype: str = "float32"
+    has_minima: bool = False
+    has_super_scales: bool = False
+    codebook: Codebook = ()
 
     @property
     def rows_per_byte(self) -> int:
-        return 2 if self.encoding == "int4" else 1
+        return 2 if encodings.is_packed(self.encoding) else 1
 
-    def weight(
-        self,
-        values: jax.Array,
-        scales: jax.Array | None = None,
-        zero_points: jax.Array | None = None,
-    ) -> "Weight":
+    @property
+    def layouts(self) -> dict[str, PartLayout]:
+        """The arrays of such a weight, by their names in `Weight`."""
         if self.encoding == "float":
-            return Weight(values)
-        block = (self.block_shape[0], self.block_shape[1] or values.shape[-1])
-        return Weight(values, scales, zero_points, self.encoding, block)
+            return {"values": PartLayout(ALIGNMENT, ALIGNMENT, None)}
+        (rows, span), stored_rows = self.block_shape, ALIGNMENT // self.rows_per_byte
+        high_columns = encodings.high_columns(self.encoding)
+        spans = span and ALIGNMENT // span
+        per_block = PartLayout(ALIGNMENT // rows, spans, self.scale_dtype, True)
+        per_band = PartLayout(ALIGNMENT // rows, 1, jnp.float32, True)
+        layouts = {
+            "values": (PartLayout(stored_rows, ALIGNMENT, jnp.int8), True),
+            "high_bits": (PartLayout(stored_rows, high_columns, jnp.int8), high_columns > 0),
+            "scales": (per_block, True),
+            "zero_points": (per_block, self.has_zero_points),
+            "minima": (per_block, self.has_minima),
+            "super_scales": (per_band, self.has_super_scales),
+            "super_minima": (per_band, self.has_super_scales and self.has_minima),
+        }
+        return {name: layout for name, (layout, is_held) in layouts.items() if is_held}
+
+    def weight(self, parts: Mapping[str, Any]) -> "Weight":
+        if self.encoding == "float":
+            return Weight(parts["values"])
+        block = (self.block_shape[0], self.block_shape[1] or parts["values"].shape[-1])
+        return Weight(**parts, encoding=self.encoding, block_shape=block, codebook=self.codebook)
 
     def describe(self, shape: tuple[int, ...], dtype: DTypeLike) -> "Weight":
         """The abstract weight for an aligned [..., out, in]. `dtype` is for unquantized values."""
         *stack, rows, columns = shape
-        stored = (*stack, rows // self.rows_per_byte, columns)
-        values: Any = jax.ShapeDtypeStruct(stored, dtype if self.encoding == "float" else jnp.int8)
-        blocks = (*stack, columns // (self.block_shape[1] or columns), rows // self.block_shape[0])
-        scales: Any = jax.ShapeDtypeStruct(blocks, self.scale_dtype)
-        return self.weight(values, scales, scales if self.has_zero_points else None)
+
+        def part(layout: PartLayout) -> jax.ShapeDtypeStruct:
+            width = columns // ALIGNMENT * layout.per_column_band if layout.per_column_band else 1
+            sides = layout.oriented(layout.entries(rows), width)
+            return jax.ShapeDtypeStruct((*stack, *sides), layout.dtype or dtype)
+
+        return self.weight({name: part(layout) for name, layout in self.layouts.items()})
+
+
+class Factors(NamedTuple):
+    """What turns the values of a block into weights. Kernels spread them as they need."""
+
+    scale: jax.Array
+    zero_point: jax.Array | None
+    minimum: jax.Array | None
+
+    @classmethod
+    def of(cls, parts: Mapping[str, jax.Array]) -> "Factors":
+        """From entries of `Weight.scale_parts` that broadcast against each other."""
+
+        def widened(name: str) -> Any:
+            if name not in parts:
+                return None
+            own, outer = parts[name].astype(jnp.float32), parts.get(f"super_{name}")
+            return own if outer is None else own * outer
+
+        return cls(widened("scales"), widened("zero_points"), widened("minima"))
+
+    def map(self, function: Callable[[jax.Array], jax.Array]) -> "Factors":
+        mapped: Factors = jax.tree.map(function, self)
+        return mapped
+
+    def apply(self, values: jax.Array, x_sums: jax.Array | None = None) -> jax.Array:
+        """Dequantize values, or their dot products with blocks of inputs that have these sums."""
+
+        def times_x(offset: jax.Array) -> jax.Array:
+            return offset if x_sums is None else offset * x_sums
+
+        if self.zero_point is not None:
+            values -= times_x(self.zero_point)
+        values *= self.scale
+        return values if self.minimum is None else values - times_x(self.minimum)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """A stack of matrices [..., out, in], each entry meaning (value - zero point) * scale.
+    """A stack of matrices [..., out, in]. An entry is (value - zero point) * scale - minimum.
 
-    Quantized values are held as int8 whatever their encoding, because XLA's CPU backend widens a
-    whole int4 or fp8 array before it slices one expert out of it:
+    `values` and `high_bits` are laid out as the module `encodings` says. `block_shape` is the
+    (out, in) extent that shares one scale, zero point and minimum. Those three are
+    [..., in blocks, out blocks], with the long axis last, where a TPU does not pad it.
 
-    - "fp8" holds the bits of float8_e4m3fn.
-    - "int4" holds two signed values a byte, so `values` is [..., out / 2, in]. In each band of 128
-      rows, the first 64 are the low halves and the last 64 the high halves. Pairing rows, not
-      columns, lets every device unpack without moving data between lanes.
-
-    `block_shape` is the (out, in) extent that shares one scale and zero point. Those two are
-    [..., in blocks, out blocks], in float32 or bfloat16. The long axis is last, where a TPU does
-    not pad it.
+    K-quants and NVFP4 quantize their scales too. Then each scale and minimum is multiplied by a
+    float32 `super_scales` or `super_minima` entry, of which there is one for each 128 inputs.
     """
 
     values: jax.Array
@@ -76,15 +138,33 @@ class Weight:
     zero_points: jax.Array | None = None
     encoding: Encoding = dataclasses.field(default="float", metadata={"static": True})
     block_shape: tuple[int, int] = dataclasses.field(default=(1, 1), metadata={"static": True})
+    high_bits: jax.Array | None = None
+    minima: jax.Array | None = None
+    super_scales: jax.Array | None = None
+    super_minima: jax.Array | None = None
+    codebook: Codebook = dataclasses.field(default=(), metadata={"static": True})
 
     @property
     def format(self) -> WeightFormat:
         if self.scales is None:
             return WeightFormat()
-        has_zero_points = self.zero_points is not None
         return WeightFormat(
-            self.encoding, self.block_shape, has_zero_points, self.scales.dtype.name
+            self.encoding,
+            self.block_shape,
+            self.zero_points is not None,
+            self.scales.dtype.name,
+            self.minima is not None,
+            self.super_scales is not None,
+            self.codebook,
         )
+
+    @property
+    def parts(self) -> dict[str, jax.Array]:
+        return {name: getattr(self, name) for name in self.format.layouts}
+
+    @property
+    def scale_parts(self) -> dict[str, jax.Array]:
+        return {name: part for name, part in self.parts.items() if name in _SCALE_PARTS}
 
     @property
     def rows_per_byte(self) -> int:
@@ -106,6 +186,17 @@ class Weight:
         """The same matrices along one leading axis."""
         return self.map(lambda part: part.reshape(-1, *part.shape[-2:]))
 
+    def planes(self) -> list[jax.Array]:
+        how = self.encoding, self.high_bits, self.codebook
+        return [encodings.decode_plane(self.values, n, *how) for n in range(self.rows_per_byte)]
+
+    def factors(self) -> Factors:
+        """Each is float32 [..., out blocks, in blocks]."""
+        blocks = self.in_features // self.block_shape[1]
+        parts = self.scale_parts.items()
+        spread = {name: jnp.repeat(one, blocks // one.shape[-2], axis=-2) for name, one in parts}
+        return Factors.of(spread).map(jnp.matrix_transpose)
+
 
 def round_up(size: int, multiple: int = ALIGNMENT) -> int:
     return -(-size // multiple) * multiple
@@ -118,67 +209,39 @@ def pad_axis(array: jax.Array, axis: int, size: int) -> jax.Array:
     return jnp.pad(array, widths)
 
 
-def pack_int4(values: jax.Array) -> jax.Array:
-    """int8 [..., out, in] within -8..7 -> [..., out / 2, in]."""
-    *stack, _, columns = values.shape
-    bands = values.reshape(*stack, -1, 2, HALF_BAND, columns)
-    packed = (bands[..., 0, :, :] & 0xF) | (bands[..., 1, :, :] << 4)
-    return packed.reshape(*stack, -1, columns)
-
-
-def encode_fp8(values: jax.Array) -> jax.Array:
-    """Clipped, because the format has no infinity and would give NaN."""
-    rounded = values.clip(-FP8_LARGEST, FP8_LARGEST).astype(jnp.float8_e4m3fn)
-    return lax.bitcast_convert_type(rounded, jnp.int8)
-
-
-def decode_planes(values: jax.Array, encoding: Encoding) -> tuple[jax.Array, ...]:
-    """Stored values as float32 "planes": int4's low and high nibbles, or else a single array."""
-    if encoding == "int4":
-        wide = values.astype(jnp.int32)
-        return ((wide << 28) >> 28).astype(jnp.float32), (wide >> 4).astype(jnp.float32)
-    if encoding == "fp8":
-        values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
-    return (values.astype(jnp.float32),)
-
-
-def join_planes(planes: Sequence[jax.Array]) -> jax.Array:
-    """Put the rows of `decode_planes`, or of something computed from each, back in order."""
-    if len(planes) == 1:
-        return planes[0]
-    *stack, _, columns = planes[0].shape
-    halves = [plane.reshape(*stack, -1, HALF_BAND, columns) for plane in planes]
-    return jnp.concatenate(halves, axis=-2).reshape(*stack, -1, columns)
-
-
-def decode(values: jax.Array, encoding: Encoding) -> jax.Array:
-    """Stored values as float32 [..., out, in], before zero points and scales."""
-    return join_planes(decode_planes(values, encoding))
+def check_span(weight: Weight) -> None:
+    """Kernels take 128 inputs at a time, which must be whole scale blocks or part of one."""
+    span = weight.block_shape[1]
+    if weight.scales is not None and span % ALIGNMENT and span not in (16, 32, 64):
+        raise ValueError(f"scale blocks must span 16, 32, 64 or 128n inputs, not {span}")
 
 
 def dequantize(weight: Weight) -> jax.Array:
     """float32 [..., out, in]."""
-    matrix = decode(weight.values, weight.encoding)
+    return _scaled(encodings.join_planes(weight.planes()), weight, weight.block_shape[0])
+
+
+def _scaled(levels: jax.Array, weight: Weight, block_rows: int) -> jax.Array:
     if weight.scales is None:
-        return matrix
-    *stack, rows, columns = matrix.shape
-    block_rows, block_columns = weight.block_shape
-    blocks = matrix.reshape(*stack, rows // block_rows, block_rows, -1, block_columns)
-    if weight.zero_points is not None:
-        blocks -= weight.zero_points.mT[..., None, :, None]
-    return (blocks * weight.scales.mT[..., None, :, None]).reshape(*stack, rows, columns)
+        return levels
+    *stack, rows, _ = levels.shape
+    blocks = levels.reshape(*stack, rows // block_rows, block_rows, -1, weight.block_shape[1])
+    factors = weight.factors().map(lambda one: one[..., None, :, None])
+    return factors.apply(blocks).reshape(levels.shape)
 
 
 def dequantize_rows(weight: Weight, rows: jax.Array) -> jax.Array:
     """An embedding lookup in a stack of one matrix: [rows] -> float32 [rows, in]."""
     band, offset = jnp.divmod(rows, ALIGNMENT)
-    stored = band * HALF_BAND + offset % HALF_BAND if weight.encoding == "int4" else rows
+    stored = band * HALF_BAND + offset % HALF_BAND if weight.rows_per_byte == 2 else rows
     # Asked for a single row of bytes, a TPU first copies the whole table to another layout.
-    values = weight.values[0, pad_axis(stored, 0, round_up(len(rows), 8))][: len(rows)]
-    planes = decode_planes(values, weight.encoding)
-    levels = jnp.where(offset[:, None] < HALF_BAND, planes[0], planes[-1])
-    block_rows, span = weight.block_shape
-    scales, zero_points = jax.tree.map(
-        lambda part: part[0][:, rows // block_rows], (weight.scales, weight.zero_points)
-    )
-    return dequantize(Weight(levels, scales, zero_points, "float", (1, span)))
+    stored = pad_axis(stored, 0, round_up(len(rows), 8))
+    parts: dict[str, Any] = {
+        name: part[0][:, rows // weight.block_shape[0]]
+        if name in _SCALE_PARTS
+        else part[0, stored][: len(rows)]
+        for name, part in weight.parts.items()
+    }
+    chosen = dataclasses.replace(weight, **parts)
+    planes = chosen.planes()
+    return _scaled(jnp.where(offset[:, None] < HALF_BAND, planes[0], planes[-1]), chosen, 1)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.common.weight import ALIGNMENT, FP8_LARGEST, Encoding, Weight
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, FP8_LARGEST, Encoding
+from callwright.kernels_pallas.common.weight import Weight
 
 SPAN = ALIGNMENT
 DTYPES = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
@@ -18,7 +19,7 @@ _MIN_PEAK = 1e-30
 def suits(weight: Weight, dtype: DTypeLike, platform: str) -> bool:
     """Whether the device can multiply this weight in 8 bits. A v5e or v6e has no fp8 unit."""
     is_native = weight.encoding == "int8" or (weight.encoding == "fp8" and platform != "tpu")
-    is_symmetric = weight.zero_points is None and weight.block_shape[1] % SPAN == 0
+    is_symmetric = weight.scale_parts.keys() == {"scales"} and weight.block_shape[1] % SPAN == 0
     return is_native and is_symmetric and dtype == jnp.bfloat16
 
 

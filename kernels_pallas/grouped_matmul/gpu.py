@@ -15,10 +15,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.encodings import ALIGNMENT
 from callwright.kernels_pallas.common.hopper import WGMMA_ROWS, launch, store_transposed, unravel
 from callwright.kernels_pallas.common.operands import Matrices
 from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
-from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight
+from callwright.kernels_pallas.common.weight import Weight
 from callwright.kernels_pallas.grouped_matmul import TiledMatmul, activations, wgmma
 from callwright.kernels_pallas.grouped_matmul.quantize_gpu import quantize_rows
 from callwright.kernels_pallas.grouped_matmul.wgmma import (

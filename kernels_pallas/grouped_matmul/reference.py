@@ -3,7 +3,6 @@
 `lax.ragged_dot` is not used because it does the work of every expert, chosen or not.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -12,15 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, join_planes
 from callwright.kernels_pallas.common.precision import precision_for
 from callwright.kernels_pallas.common.tile_loop import map_tiles
-from callwright.kernels_pallas.common.weight import (
-    ALIGNMENT,
-    Weight,
-    decode_planes,
-    dequantize,
-    join_planes,
-)
+from callwright.kernels_pallas.common.weight import PartLayout, Weight, dequantize
 from callwright.kernels_pallas.grouped_matmul import activations, integer
 
 TILE_ROWS = {
@@ -86,19 +80,13 @@ def _multiply_vectors(weight: Weight, x: jax.Array, groups: jax.Array) -> jax.Ar
         span = weight.in_features
     x_blocks = x.astype(jnp.float32).reshape(len(x), 1, -1, span)
     if weight.encoding == "fp8":
-        planes: tuple[jax.Array, ...] = (_fp8_over_256(chosen.values),)
-        x_blocks *= 256
+        planes, inputs = [_fp8_over_256(chosen.values)], x_blocks * 256
     else:
-        planes = decode_planes(chosen.values, weight.encoding)
-    sums = join_planes([(p.reshape(*p.shape[:2], -1, span) * x_blocks).sum(-1) for p in planes])
-
-    def per_row(part: jax.Array) -> jax.Array:
-        return jnp.repeat(part.mT, block_rows, axis=1)
-
-    if chosen.zero_points is not None:
-        sums -= per_row(chosen.zero_points) * x.astype(jnp.float32).reshape(x_blocks.shape).sum(-1)
+        planes, inputs = chosen.planes(), x_blocks
+    sums = join_planes([(p.reshape(*p.shape[:2], -1, span) * inputs).sum(-1) for p in planes])
     if chosen.scales is not None:
-        sums *= per_row(chosen.scales)
+        factors = chosen.factors().map(lambda one: jnp.repeat(one, block_rows, axis=1))
+        sums = factors.apply(sums, x_blocks.sum(-1))
     return sums.sum(-1)[:, None]
 
 
@@ -137,14 +125,13 @@ def _multiply_tiles(
 
 
 def _band(weight: Weight, group: jax.Array, start: jax.Array, rows: int) -> Weight:
-    def cut(part: jax.Array, axis: int, rows_per_entry: int) -> jax.Array:
+    def cut(part: jax.Array, layout: PartLayout) -> jax.Array:
         starts: list[jax.Array | int] = [group, 0, 0]
-        sizes = [1, *part.shape[1:]]
-        starts[axis], sizes[axis] = start // rows_per_entry, rows // rows_per_entry
+        sizes, axis = [1, *part.shape[1:]], 2 if layout.is_transposed else 1
+        starts[axis], sizes[axis] = layout.entries(start), layout.entries(rows)
         return lax.dynamic_slice(part, starts, sizes)[0]
 
-    scales, zero_points = jax.tree.map(
-        lambda part: cut(part, 2, weight.block_shape[0]), (weight.scales, weight.zero_points)
+    stored = weight.format
+    return stored.weight(
+        {name: cut(weight.parts[name], one) for name, one in stored.layouts.items()}
     )
-    values = cut(weight.values, 1, weight.rows_per_byte)
-    return dataclasses.replace(weight, values=values, scales=scales, zero_points=zero_points)

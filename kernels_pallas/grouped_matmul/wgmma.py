@@ -3,7 +3,7 @@
 It computes the transpose, weight @ x.T. Only wgmma's left operand can come from registers, which is
 where weights are dequantized, and only its right operand can be as narrow as a decode batch.
 
-A "panel" is 64 stored rows of a matrix. That is 64 outputs, or 128 of packed int4.
+A "panel" is 64 stored rows of a matrix. That is 64 outputs, or 128 if values are packed.
 """
 
 import itertools
@@ -18,9 +18,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from callwright.kernels_pallas.common import hopper
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, decode_plane
 from callwright.kernels_pallas.common.hopper import PER_COLUMN, PER_ROW, WGMMA_ROWS, full, load
 from callwright.kernels_pallas.common.precision import bfloat16_terms
-from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, decode_planes
+from callwright.kernels_pallas.common.weight import Factors, Weight, check_span
 
 BLOCK_K = ALIGNMENT
 """How many inputs one step of the pipeline covers."""
@@ -60,9 +61,9 @@ def split_count(blocks: int, rows: int, inputs: int) -> int:
 def multiply(panels: Panels, x_terms: Sequence[Any], tile: jax.Array | int) -> list[jax.Array]:
     """bfloat16 terms [tiles, rows, in] -> float32 [64, rows] for each 64 outputs."""
     weight, rows = panels.weight, x_terms[0].shape[1]
-    firsts = _first_outputs(panels)
+    firsts, values = _first_outputs(panels), _value_inputs(panels)
     inputs = [
-        *_value_inputs(panels),
+        *values,
         *(_row_input(term, panels, tile) for term in x_terms),
         *_scale_inputs(panels),
     ]
@@ -73,15 +74,13 @@ def multiply(panels: Panels, x_terms: Sequence[Any], tile: jax.Array | int) -> l
     def run(*total_refs: Any) -> list[jax.Array]:
         def step(indices: Any, *refs: Any) -> None:
             count = len(panels.indices)
-            x_refs, scale_refs = refs[count : count + len(x_terms)], refs[count + len(x_terms) :]
+            value_refs, rest = refs[: len(values)], refs[len(values) :]
+            x_refs, scale_refs = rest[: len(x_terms)], rest[len(x_terms) :]
             for index, total_ref in enumerate(total_refs):
                 panel, plane = divmod(index, weight.rows_per_byte)
-                stored = plgpu.load(refs[panel], layout=hopper.PER_ENTRY)
-                matrix = decode_planes(stored, weight.encoding)[plane]
+                matrix = _levels(weight, value_refs[panel::count], plane)
                 factors = _factors(panels, scale_refs[panel::count], plane, firsts[index], *indices)
-                for zero_points in factors[1:]:
-                    matrix -= zero_points
-                matrix = matrix * factors[0] if factors else matrix
+                matrix = factors.apply(matrix) if factors else matrix
                 hopper.accumulate(
                     total_ref, bfloat16_terms(matrix, len(x_refs)), hopper.transposed(x_refs)
                 )
@@ -132,7 +131,7 @@ def multiply_8bit(panels: Panels, x: Any, x_scales: Any, tile: jax.Array) -> lis
             factors = _factors(
                 panels, scale_refs[panel::count], 0, firsts[panel], indices[0], shape[1]
             )
-            total = totals[panel][index] + math.prod(factors, start=part)
+            total = totals[panel][index] + (part * factors.scale if factors else part)
             totals[panel][index] = lax.optimization_barrier(total)  # frees `part`'s registers
         plgpu.commit_smem()
         return totals
@@ -170,16 +169,24 @@ def _first_outputs(panels: Panels) -> list[jax.Array]:
 
 
 def _value_inputs(panels: Panels) -> list[tuple[Any, Any]]:
-    values = panels.weight.values
+    """Each panel's values, and then each panel's high bits, if it has any."""
+    weight = panels.weight
 
-    def spec(index: jax.Array) -> Any:
+    def spec(part: Any, index: jax.Array) -> Any:
+        width = BLOCK_K * part.shape[-1] // weight.in_features
         return plgpu.BlockSpec(
-            (None, WGMMA_ROWS, BLOCK_K),
+            (None, WGMMA_ROWS, width),
             lambda k: (panels.matrix, index, panels.first_step + k),
-            transforms=hopper.swizzled(values.dtype, BLOCK_K),
+            transforms=hopper.swizzled(part.dtype, width),
         )
 
-    return [(values, spec(index)) for index in panels.indices]
+    parts = [part for part in (weight.values, weight.high_bits) if part is not None]
+    return [(part, spec(part, index)) for part in parts for index in panels.indices]
+
+
+def _levels(weight: Weight, staged_refs: Sequence[Any], plane: int) -> jax.Array:
+    values, *rest = (plgpu.load(ref, layout=hopper.PER_ENTRY) for ref in staged_refs)
+    return decode_plane(values, plane, weight.encoding, rest[0] if rest else None, weight.codebook)
 
 
 def _row_input(x: Any, panels: Panels, tile: jax.Array | int) -> tuple[Any, Any]:
@@ -192,29 +199,27 @@ def _row_input(x: Any, panels: Panels, tile: jax.Array | int) -> tuple[Any, Any]
 
 def _has_row_scales(weight: Weight) -> bool:
     """Per-channel scales are applied after the loop, which takes a multiplication out of it."""
-    return weight.block_shape == (1, weight.in_features) and weight.zero_points is None
+    is_per_row = weight.block_shape == (1, weight.in_features)
+    return is_per_row and weight.scale_parts.keys() == {"scales"}
 
 
-def _step_scales(weight: Weight) -> list[Any]:
-    """The scales, then any zero points, that each step needs."""
-    parts = [part for part in (weight.scales, weight.zero_points) if part is not None]
-    return [] if _has_row_scales(weight) else parts
+def _step_scales(weight: Weight) -> dict[str, Any]:
+    """The scale parts that each step needs."""
+    return {} if _has_row_scales(weight) else weight.scale_parts
 
 
 def _scale_inputs(panels: Panels) -> list[tuple[Any, Any]]:
     weight = panels.weight
-    block_rows, span = weight.block_shape
-    if _step_scales(weight) and span % BLOCK_K and span not in (32, 64):
-        raise ValueError(f"scale blocks must span 32, 64 or a multiple of 128 inputs, not {span}")
+    check_span(weight)
 
-    def spec(index: jax.Array) -> Any:
+    def spec(part: Any, index: jax.Array) -> Any:
         return plgpu.BlockSpec(
-            (None, max(1, BLOCK_K // span), panel_outputs(weight)),
+            (None, max(1, BLOCK_K * part.shape[1] // weight.in_features), panel_outputs(weight)),
             lambda k: (panels.matrix, _scale_block(panels, k), index),
         )
 
-    parts = _step_scales(weight) if block_rows == 1 else []
-    return [(part, spec(index)) for part in parts for index in panels.indices]
+    parts = _step_scales(weight).values() if weight.block_shape[0] == 1 else []
+    return [(part, spec(part, index)) for part in parts for index in panels.indices]
 
 
 def _scale_block(panels: Panels, step: jax.Array) -> jax.Array:
@@ -228,23 +233,30 @@ def _factors(
     first_output: jax.Array,
     step: jax.Array,
     width: int = BLOCK_K,
-) -> list[jax.Array]:
-    """This step's scales and any zero points for 64 outputs, as scalars or as [64, width]."""
+) -> Factors | None:
+    """This step's factors for 64 outputs, as scalars or as [64, width]."""
     block_rows, span = panels.weight.block_shape
+    if not (parts := _step_scales(panels.weight)):
+        return None
     if block_rows > 1:
         if block_rows % WGMMA_ROWS or span % BLOCK_K:
             raise ValueError(f"scale blocks of {block_rows} by {span} are too small")
         place = panels.matrix, _scale_block(panels, step), lax.div(first_output, block_rows)
-        return [part[place].astype(jnp.float32) for part in _step_scales(panels.weight)]
+        return Factors.of({name: part[place] for name, part in parts.items()})
 
-    def spread(ref: Any) -> jax.Array:
-        blocks, outputs = ref.shape[0], pl.ds(plane * WGMMA_ROWS, WGMMA_ROWS)
-        columns = (plgpu.load(ref.at[block, outputs], layout=PER_ROW) for block in range(blocks))
+    blocks, outputs = max(1, BLOCK_K // span), pl.ds(plane * WGMMA_ROWS, WGMMA_ROWS)
+
+    def of_block(block: int) -> Factors:
+        own = (ref.at[block * ref.shape[0] // blocks, outputs] for ref in staged_refs)
+        columns = (plgpu.load(ref, layout=PER_ROW) for ref in own)
+        return Factors.of(dict(zip(parts, columns, strict=True)))
+
+    def spread(*columns: jax.Array) -> jax.Array:
         shape = WGMMA_ROWS, width // blocks
-        pieces = [lax.broadcast_in_dim(one.astype(jnp.float32), shape, [0]) for one in columns]
-        return jnp.concatenate(pieces, axis=1)
+        return jnp.concatenate([lax.broadcast_in_dim(one, shape, [0]) for one in columns], axis=1)
 
-    return [spread(ref) for ref in staged_refs]
+    factors: Factors = jax.tree.map(spread, *map(of_block, range(blocks)))
+    return factors
 
 
 def _with_row_scales(panels: Panels, totals: Sequence[jax.Array]) -> list[jax.Array]:

@@ -17,10 +17,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from callwright.kernels_pallas.common import hopper
+from callwright.kernels_pallas.common.encodings import ALIGNMENT
 from callwright.kernels_pallas.common.hopper import PER_COLUMN, WGMMA_ROWS, full, iota
 from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, Matrices, TokenCount
 from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
-from callwright.kernels_pallas.common.weight import ALIGNMENT
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel
 from callwright.kernels_pallas.grouped_matmul.wgmma import (
     Panels,

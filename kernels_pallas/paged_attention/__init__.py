@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.encodings import decode, encode_fp8
 from callwright.kernels_pallas.common.kernel import Kernel
-from callwright.kernels_pallas.common.weight import decode, encode_fp8
 
 FP8_BITS = jnp.int8
 """The dtype of an 8-bit cache. As in a `Weight`, it holds the bits of float8_e4m3fn."""

@@ -48,7 +48,7 @@ def quantization_of(model: Transformer) -> str:
     """The encoding of the largest quantized weight, by the name that `--quantize` uses."""
     linears = without_drafter(linears_of(model)).values()
     stacks = [stack for linear in linears for stack in linear.stacks]
-    quantized = [stack for stack in stacks if stack.scales is not None]
+    quantized = [stack for stack in stacks if stack.format.encoding != "float"]
     largest = max(quantized, key=lambda stack: stack.values.get_value().size, default=None)
     return largest.format.encoding if largest else "none"
 

@@ -99,7 +99,7 @@ def _load_matrices(
                 start = section * height + first
                 piece = rows(start, start + min(_PIECE_ROWS, height - first))
                 row = mapping.first_row + section * round_up(height) + first
-                loader.write(stack.values, piece.values, (*index, row // piece.rows_per_byte, 0))
-                for owner, part in zip(stack.parts[1:], jax.tree.leaves(piece)[1:], strict=True):
-                    loader.write(owner, part, (*index, 0, row // piece.block_shape[0]))
+                for name, layout in stack.format.layouts.items():
+                    corner = layout.oriented(layout.entries(row), 0)
+                    loader.write(stack.parts[name], piece.parts[name], (*index, *corner))
             del rows  # otherwise this matrix stays in memory while the next one is read

@@ -8,14 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.common.weight import (
-    ALIGNMENT,
-    FP8_LARGEST,
-    Weight,
-    WeightFormat,
-    encode_fp8,
-    pack_int4,
-)
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, FP8_LARGEST, encode_fp8, pack
+from callwright.kernels_pallas.common.weight import Weight, WeightFormat
 from callwright.kernels_pallas.registry import compiler_options
 
 _REFITS = 4
@@ -31,7 +25,7 @@ def quantize(matrix: jax.Array, weight_format: WeightFormat, dtype: DTypeLike) -
     zero_points = None
     if encoding == "int4":
         levels, scales, zero_points = _fit_int4(blocks, weight_format.scale_dtype)
-        values = pack_int4(levels.astype(jnp.int8).reshape(matrix.shape))
+        values, _ = pack(levels.astype(jnp.int8).reshape(matrix.shape), "int4")
     else:
         largest = 127 if encoding == "int8" else FP8_LARGEST
         scales = _nonzero(jnp.abs(blocks).max(-1, keepdims=True) / largest)

@@ -4,17 +4,20 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.encodings import LEVELS
+from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.model.layers.linear import linears_of
 from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.sharding import parameters
 from callwright.model.transformer import Transformer
 
-# The standard deviation of random bytes, when they are decoded in each encoding.
-_SPREADS = {"int8": 74, "int4": 4.6, "fp8": 100}
+_FP8_SPREAD = 100  # the standard deviation of random bytes, as fp8
+_INT8_SPREAD = 74
 # Layers add little to a token's embedding. If they added much, all tokens would come to look
 # alike, and pick the same few experts.
 _GAIN = 0.3
@@ -26,11 +29,8 @@ def with_random_weights(model: Transformer, mesh: Mesh) -> Transformer:
     for linear in linears_of(model).values():
         spread = 1 if linear is model.embedding else _GAIN * linear.inputs.size**-0.5
         for stack in linear.stacks:
-            recipes[id(stack.values)] = 0, spread
-            if stack.scales is not None:
-                recipes[id(stack.scales)] = spread / _SPREADS[stack.format.encoding], 0
-            if stack.zero_points is not None:
-                recipes[id(stack.zero_points)] = -0.5, 0  # the mean of the levels
+            own = _recipes(stack.format, spread)
+            recipes |= {id(part): own[name] for name, part in stack.parts.items()}
     for norm in parameters.find_nodes(model, RMSNorm).values():
         recipes[id(norm.scale)] = 1 - norm.offset, 0
     pairs = []
@@ -45,6 +45,22 @@ def with_random_weights(model: Transformer, mesh: Mesh) -> Transformer:
     return parameters.replace_nodes(model, pairs)
 
 
+def _recipes(stored: WeightFormat, spread: float) -> dict[str, tuple[float, float]]:
+    """The mean and the spread of each part, for weights that have this spread around zero."""
+    levels = np.array(stored.codebook or LEVELS.get(stored.encoding, [-_FP8_SPREAD, _FP8_SPREAD]))
+    scale = spread / levels.std()
+    inner = _INT8_SPREAD if stored.scale_dtype == "int8" else 1  # int8 scales are random bytes
+    return {
+        "values": (0, spread),
+        "high_bits": (0, 0),
+        "scales": (1 if stored.has_super_scales else scale, 0),
+        "zero_points": (levels.mean(), 0),
+        "minima": (scale * levels.mean(), 0),
+        "super_scales": (scale / inner, 0),
+        "super_minima": (scale / inner, 0),
+    }
+
+
 def _noise(
     shape: tuple[int, ...], dtype: DTypeLike, seed: jax.Array, mean: jax.Array, spread: jax.Array
 ) -> jax.Array:
@@ -57,4 +73,4 @@ def _noise(
     levels = (bits >> 24).astype(jnp.int32) - 128
     if dtype == jnp.int8:
         return jnp.where(levels & 0x7F == 0x7F, 0, levels).astype(dtype)  # 0x7F is NaN in fp8
-    return (mean + spread * (levels + 0.5) / _SPREADS["int8"]).astype(dtype)
+    return (mean + spread * (levels + 0.5) / _INT8_SPREAD).astype(dtype)

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.operands import Matrices, TokenCount
 from callwright.kernels_pallas.common.precision import dot_transposed, precision_for
-from callwright.kernels_pallas.common.weight import ALIGNMENT, Weight, WeightFormat, dequantize_rows
+from callwright.kernels_pallas.common.weight import Weight, WeightFormat, dequantize_rows
 from callwright.kernels_pallas.registry import Operations
 from callwright.model.batch import Step
 from callwright.model.sharding.parameters import (
@@ -56,6 +56,8 @@ class Dense(nnx.Module):
 class WeightStack(nnx.Module):
     """The arrays of one `Weight`: the matrices of those layers that share a format."""
 
+    values: Parameter
+
     def __init__(
         self,
         layers: tuple[int, ...],
@@ -65,33 +67,25 @@ class WeightStack(nnx.Module):
         dtype: DTypeLike,
     ) -> None:
         self.layers, self.format = layers, weight_format
-        (outputs, inputs), (block_rows, span) = bands, weight_format.block_shape
-        is_float = weight_format.encoding == "float"
-
-        def per_block() -> Parameter:
-            spans = inputs.times(ALIGNMENT // span) if span else 1
-            blocks = spans, outputs.times(ALIGNMENT // block_rows)
-            return parameter(len(layers), *experts, *blocks, dtype=weight_format.scale_dtype)
-
-        sides = outputs.times(ALIGNMENT // weight_format.rows_per_byte), inputs.times(ALIGNMENT)
-        self.values = parameter(
-            len(layers), *experts, *sides, dtype=dtype if is_float else jnp.int8
-        )
-        self.scales = None if is_float else per_block()
-        self.zero_points = per_block() if weight_format.has_zero_points else None
+        outputs, inputs = bands
+        for name, layout in weight_format.layouts.items():
+            columns = inputs.times(layout.per_column_band) if layout.per_column_band else 1
+            sides = layout.oriented(outputs.times(layout.per_row_band), columns)
+            part = parameter(len(layers), *experts, *sides, dtype=layout.dtype or dtype)
+            setattr(self, name, part)
 
     @property
-    def parts(self) -> list[Parameter]:
-        return [one for one in (self.values, self.scales, self.zero_points) if one is not None]
+    def parts(self) -> dict[str, Parameter]:
+        return {name: getattr(self, name) for name in self.format.layouts}
 
     @property
     def weight(self) -> Weight:
-        return self.format.weight(*(one.get_value() for one in self.parts))
+        return self.format.weight({name: one.get_value() for name, one in self.parts.items()})
 
     @property
     def local_weight(self) -> Weight:
         """The shapes of one device's shard, without the arrays."""
-        return self.format.weight(*map(local_part, self.parts))
+        return self.format.weight({name: local_part(one) for name, one in self.parts.items()})
 
 
 class Linear(nnx.Module):

@@ -18,7 +18,8 @@ from jax import lax
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
-from callwright.kernels_pallas.common.weight import ALIGNMENT, pad_axis
+from callwright.kernels_pallas.common.encodings import ALIGNMENT
+from callwright.kernels_pallas.common.weight import pad_axis
 
 LogicalAxis = Literal["heads", "experts", "expert_width", "width", "vocabulary"]
 

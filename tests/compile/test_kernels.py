@@ -10,6 +10,7 @@ import pytest
 from benchmarks.kernels import programs
 from benchmarks.kernels.programs import integers
 from benchmarks.kernels.shapes import QWEN36_35B
+from callwright.kernels_pallas.common.encodings import FP4_LEVELS as FP4
 from callwright.kernels_pallas.common.weight import WeightFormat, round_up
 from callwright.kernels_pallas.registry import with_options
 from callwright.model.config import Precision
@@ -22,6 +23,10 @@ FORMATS = {
     "fp8 blocks": (WeightFormat("fp8", (128, 128)), jnp.bfloat16),
 }
 RARER_FORMATS = {
+    "Q4_K": (WeightFormat("uint4", (1, 32), False, "int8", True, True), jnp.bfloat16),
+    "Q5_K": (WeightFormat("uint5", (1, 32), False, "int8", True, True), jnp.bfloat16),
+    "Q6_K": (WeightFormat("int6", (1, 16), False, "int8", False, True), jnp.bfloat16),
+    "NVFP4": (WeightFormat("uint4", (1, 16), False, "bfloat16", False, True, FP4), jnp.bfloat16),
     "fp8": (Precision.named("bfloat16", "fp8").mlp_format, jnp.bfloat16),
     "int4 in groups of 128": (WeightFormat("int4", (1, 128), True), jnp.bfloat16),
     "int4 under float32": (Precision.named("float32", "int4").mlp_format, jnp.float32),

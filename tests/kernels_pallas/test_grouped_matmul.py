@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from callwright.kernels_pallas.checks.samples import random_normal, random_weight
+from callwright.kernels_pallas.common.encodings import FP4_LEVELS
 from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.common.weight import Weight, WeightFormat, dequantize
 from callwright.kernels_pallas.registry import compiler_options, kernels_for
@@ -19,6 +20,11 @@ FORMATS = {
     "int4-64-zero-points": WeightFormat("int4", (1, 64), True),
     "fp8": WeightFormat("fp8"),
     "fp8-blocks": WeightFormat("fp8", (128, 128)),
+    "q4_k": WeightFormat("uint4", (1, 32), False, "int8", True, True),
+    "q5_k": WeightFormat("uint5", (1, 32), False, "int8", True, True),
+    "q6_k": WeightFormat("int6", (1, 16), False, "int8", False, True),
+    "q5_0-minima": WeightFormat("int5", (1, 32), has_minima=True),
+    "nvfp4": WeightFormat("uint4", (1, 16), False, "bfloat16", False, True, FP4_LEVELS),
 }
 TOLERANCES = {"float32": 2e-5, "bfloat16": 1e-2}  # of the largest result
 
@@ -28,18 +34,31 @@ def numpy_matrices(weight):
     values = np.asarray(weight.values)
     if weight.encoding == "fp8":
         values = values.view(ml_dtypes.float8_e4m3fn)
-    if weight.encoding == "int4":
-        rows = np.arange(weight.out_features)
-        stored = values.view(np.uint8)[:, rows // 128 * 64 + rows % 64].astype(int)
-        nibbles = np.where(rows[:, None] % 128 < 64, stored % 16, stored // 16)
-        values = np.where(nibbles > 7, nibbles - 16, nibbles)
+    if weight.rows_per_byte == 2:
+        rows, columns = np.arange(weight.out_features), np.arange(weight.in_features)
 
-    def spread(part, default):
+        def nibbles(part):
+            stored = np.asarray(part).view(np.uint8)[:, rows // 128 * 64 + rows % 64].astype(int)
+            return np.where(rows[:, None] % 128 < 64, stored % 16, stored // 16)
+
+        values, bits = nibbles(values), int(weight.encoding[-1])
+        if bits > 4:
+            run = 32 * (bits - 4)
+            high = nibbles(weight.high_bits)[..., columns // 128 * run + columns % run]
+            values += 16 * (high // 2 ** (columns % 128 // run * (bits - 4)) % 2 ** (bits - 4))
+        if weight.encoding.startswith("int"):
+            values = np.where(values >= 2 ** (bits - 1), values - 2**bits, values)
+        if weight.codebook:
+            values = np.array(weight.codebook)[values]
+
+    def spread(part, default, block=weight.block_shape):
         if part is None:
             return default
-        return np.kron(np.asarray(part, np.float64).swapaxes(1, 2), np.ones(weight.block_shape))
+        return np.kron(np.asarray(part, np.float64).swapaxes(1, 2), np.ones(block))
 
-    return (values.astype(np.float64) - spread(weight.zero_points, 0)) * spread(weight.scales, 1)
+    scales = spread(weight.scales, 1) * spread(weight.super_scales, 1, (1, 128))
+    minima = spread(weight.minima, 0) * spread(weight.super_minima, 1, (1, 128))
+    return (values.astype(np.float64) - spread(weight.zero_points, 0)) * scales - minima
 
 
 def multiply(kernel, x, weight, experts, height):
@@ -77,7 +96,7 @@ def test_plain_jax_with_tiles_of_one_row(kernels, name):
 
 
 @combinations(
-    1, name=["int8", "int4-32-zero-points"], shape=[(128, 2304), (1152, 128), (640, 2048)]
+    1, name=["int8", "int4-32-zero-points", "q5_k"], shape=[(128, 2304), (1152, 128), (640, 2048)]
 )
 def test_matrices_of_several_blocks(kernels, name, shape):
     kernel = kernels.grouped_matmul
@@ -104,7 +123,7 @@ def test_dequantize_follows_the_documented_layout(name):
 
 
 @pytest.mark.parametrize("height", [1, 16])
-@pytest.mark.parametrize("name", ["float", "int8", "int4-32-zero-points", "fp8"])
+@pytest.mark.parametrize("name", ["float", "int8", "int4-32-zero-points", "fp8", "q6_k"])
 def test_plain_jax_compiles_to_no_copy_of_the_experts(name, height):
     platform = jax.default_backend()
     weight = FORMATS[name].describe((4096, 1024, 1024), jnp.bfloat16)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from callwright.kernels_pallas.common.weight import Encoding
+from callwright.kernels_pallas.common.encodings import Encoding
 from callwright.model.checkpoint.formats.quantized import method
 from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse
 from callwright.model.families.settings import Settings

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NoReturn
 
-from callwright.kernels_pallas.common.weight import ALIGNMENT, Encoding, WeightFormat
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, Encoding
+from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.model.errors import LOADABLE, CheckpointError
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from callwright.kernels_pallas.common.weight import ALIGNMENT, WeightFormat
+from callwright.kernels_pallas.common.encodings import ALIGNMENT
+from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.model.checkpoint.formats.base import RowReader, SourceTensor
 from callwright.model.checkpoint.formats.quantized import unpack
 from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from callwright.kernels_pallas.common import weight
-from callwright.kernels_pallas.common.weight import ALIGNMENT, Encoding, Weight, WeightFormat
+from callwright.kernels_pallas.common import encodings, weight
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, Encoding
+from callwright.kernels_pallas.common.weight import Weight, WeightFormat
 from callwright.model.checkpoint.formats.quantized.method import Packing
 
 PER_WORD = 8
@@ -29,7 +30,7 @@ class UnpackedMatrix:
     @jax.jit
     def dequantized(self) -> jax.Array:
         rows, columns = (np.arange(side) for side in self.levels.shape)
-        matrix = weight.decode(self.levels, "fp8" if self.encoding == "fp8" else "int8")
+        matrix = encodings.decode(self.levels, "fp8" if self.encoding == "fp8" else "int8")
         if self.zero_points is not None:
             matrix -= self.at(self.zero_points, rows, columns).astype(matrix.dtype)
         return matrix * self.at(self.scales, rows, columns)
@@ -80,5 +81,5 @@ def repack_rows(matrix: UnpackedMatrix, start: int, count: int, stored: WeightFo
         own = matrix.at(per_block, start + rows, columns).astype(stored.scale_dtype)
         return jnp.where(rows < count, own.T, 0)
 
-    values = weight.pack_int4(levels) if stored.encoding == "int4" else levels
-    return stored.weight(values, *jax.tree.map(regridded, (matrix.scales, matrix.zero_points)))
+    parts = {name: regridded(getattr(matrix, name)) for name in list(stored.layouts)[1:]}
+    return stored.weight({"values": encodings.pack(levels, stored.encoding)[0], **parts})
