@@ -7,7 +7,7 @@ LINKS := $(addprefix .build/path/callwright/,$(SOURCES))
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-slow test-distributed test-deploy test-browser soak lint test-compile test-install test-clients accelerator accelerator-speed accelerator-wheels
+.PHONY: serve test test-slow test-distributed test-gguf test-deploy test-browser soak lint test-compile test-install test-clients accelerator accelerator-speed accelerator-wheels
 
 serve: $(VENV)/.serve
 	$(BIN)/callwright serve $(MODEL) $(ARGS)
@@ -22,6 +22,11 @@ test-slow: $(VENV)/.dev
 # Meshes of simulated devices, and two processes over loopback.
 test-distributed: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/distributed $(ARGS)
+
+# Files that llama.cpp's own converter and quantizer write.
+test-gguf: $(VENV)/.dev
+	scripts/llama-cpp
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/gguf $(ARGS)
 
 # Lints the image and the manifests, and runs the router in front of two servers. Linux only.
 test-deploy: $(VENV)/.dev

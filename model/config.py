@@ -115,6 +115,7 @@ class ModelConfig:
     norm_offset: float = 0.0  # added to each stored RMSNorm scale
     query_key_norm: bool = False
     attention_gate: bool = False
+    nope_layers: tuple[int, ...] = ()  # the attention layers that have no RoPE
     experts: ExpertsConfig | None = None
     delta: DeltaConfig | None = None
     indexer: IndexerConfig | None = None

@@ -1,8 +1,8 @@
 """Errors whose message is meant for the user, not for a traceback."""
 
 LOADABLE = (
-    "Use the unquantized checkpoint with --quantize, or one in block FP8, GPTQ int4, AWQ or "
-    "compressed-tensors (W4A16, W8A8 or FP8)"
+    "Use the unquantized checkpoint with --quantize, or one in block FP8, GGUF, NVFP4, GPTQ, "
+    "AWQ or compressed-tensors"
 )
 
 

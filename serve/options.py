@@ -32,6 +32,8 @@ class EngineOptions:
     image_tokens: int = 4096
     text_only: bool = False
     random_weights: bool = False
+    revision: str | None = None
+    mmproj: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import uvicorn
 
-from callwright.model.checkpoint.files import Checkpoint
 from callwright.sampling.processors import Processor
 from callwright.serve.api.access import is_loopback
 from callwright.serve.api.app import create_app
@@ -24,7 +23,7 @@ from callwright.serve.cli.banner import banner
 from callwright.serve.cli.plugins import load_plugin
 from callwright.serve.engine.async_engine import AsyncEngine, ShutdownError
 from callwright.serve.engine.engine import Engine
-from callwright.serve.engine.runner.deployment import follow
+from callwright.serve.engine.runner.deployment import follow, open_checkpoint
 from callwright.serve.engine.runner.hosts import joined
 from callwright.serve.jax_defaults import keep_compiled_steps, take_gpu_memory
 from callwright.serve.options import EngineOptions, HostOptions, ServerOptions
@@ -53,7 +52,7 @@ def run_server(
     step_cache = keep_compiled_steps()
     with joined(host_options) as hosts:
         if not hosts.is_first:
-            follow(Checkpoint(model), options, hosts)
+            follow(open_checkpoint(model, options), options, hosts)
             return
         try:
             loaded = [load_plugin(reference, Processor) for reference in processors]
@@ -62,7 +61,7 @@ def run_server(
         with contextlib.closing(HttpServer(server_options)) as http:
             hosts.before_exit = http.close
             logger.info("Listening at %s, and loading %s", http.url, model)
-            checkpoint = Checkpoint(model)
+            checkpoint = open_checkpoint(model, options)
             checkpoint.read_json("config.json")  # the likeliest failure, so report it first
             prompts = PromptBuilder(checkpoint, options, **prompt_options)
             engine = Engine(

@@ -43,6 +43,11 @@ _HYBRID = {
     "rope_parameters": _ROPE | {"partial_rotary_factor": 0.5},
 }
 _HYBRID_MOE = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 28}
+_VL = {
+    "num_hidden_layers": 3,
+    "head_dim": 24,
+    "rope_parameters": _ROPE | {"mrope_section": [6, 3, 3]},
+}
 _VISION = {
     "depth": 4,
     "hidden_size": 48,
@@ -52,17 +57,16 @@ _VISION = {
     "num_position_embeddings": 36,
     "initializer_range": 0.1,
 }
-IMAGE_MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+IMAGE_MARKERS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 IMAGE_TOKEN = TOKENIZER_SIZE + 1
 _FAMILIES = {
     "qwen3_5": _HYBRID,
     "qwen3_5_moe": _HYBRID_MOE,
-    "qwen3_vl_moe": _EXPERTS
-    | {
-        "num_hidden_layers": 3,
-        "head_dim": 24,
-        "rope_parameters": _ROPE | {"mrope_section": [6, 3, 3]},
-    },
+    "qwen3_next": _HYBRID_MOE
+    | {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}},
+    "qwen3_vl": _VL,
+    "qwen3_vl_moe": _VL | _EXPERTS,
+    "smollm3": {"num_hidden_layers": 4, "pad_token_id": None},
     "qwen4_exp": _HYBRID_MOE
     | {
         "output_gate_type": "sigmoid",
@@ -103,7 +107,7 @@ def write_checkpoint(folder, family="qwen3_moe", *, template=None, save=None, **
     """A family with a vision tower is written whole, or its decoder alone as `FAMILY_text`."""
     fields = _COMMON | _FAMILIES[family.removesuffix("_text")] | settings
     if is_multimodal := "text_config" in transformers.CONFIG_MAPPING[family].sub_configs:
-        deep = {"deepstack_visual_indexes": [0, 2]} if family == "qwen3_vl_moe" else {}
+        deep = {"deepstack_visual_indexes": [0, 2]} if family.startswith("qwen3_vl") else {}
         markers = (
             "vision_start_token_id",
             "image_token_id",

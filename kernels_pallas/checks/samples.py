@@ -29,7 +29,7 @@ def random_weight(like: Weight) -> Weight:
     stored = generator.integers(-128, 128, shape, np.int8)
     if like.encoding == "fp8":
         stored[(stored & 0x7F) == 0x7F] = 0  # the two patterns of NaN
-    levels = like.codebook or LEVELS.get(like.encoding, [-128])
+    levels = like.codebook or tuple(LEVELS.get(like.encoding, LEVELS["int8"]))
     typical_value = max(map(abs, levels)) / 2
     parts: dict[str, np.ndarray] = {"values": stored}
     for name, part in list(like.parts.items())[1:]:

@@ -1,12 +1,14 @@
 """Works out a model's shapes and weight formats without reading any weights."""
 
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from callwright.kernels_pallas.common.weight import WeightFormat
+from callwright.model.checkpoint.formats import gguf, quantized
 from callwright.model.checkpoint.formats.orbax.keys import format_1_key
 from callwright.model.checkpoint.formats.orbax.manifest import MANIFEST, Manifest
-from callwright.model.checkpoint.formats.quantized import method_of
-from callwright.model.checkpoint.formats.quantized.method import Method
+from callwright.model.checkpoint.formats.unpacked import common_format
 from callwright.model.checkpoint.weight_mapping import weight_mappings
 from callwright.model.config import ModelConfig, Precision
 from callwright.model.errors import CheckpointError
@@ -31,8 +33,8 @@ def describe_model(
     model = Transformer(config, precision, partition)
     if manifest:
         model = with_formats(model, _converted_formats(model, manifest))
-    elif method := method_of(values):
-        model = with_formats(model, _expected_formats(model, method))
+    elif format_of := (gguf if gguf.is_gguf(values) else quantized).format_finder(values):
+        model = with_formats(model, _expected_formats(model, format_of))
     else:
         return model
     asked, own = precision.mlp_format.encoding, quantization_of(model)
@@ -48,8 +50,8 @@ def quantization_of(model: Transformer) -> str:
     """The encoding of the largest quantized weight, by the name that `--quantize` uses."""
     linears = without_drafter(linears_of(model)).values()
     stacks = [stack for linear in linears for stack in linear.stacks]
-    quantized = [stack for stack in stacks if stack.format.encoding != "float"]
-    largest = max(quantized, key=lambda stack: stack.values.get_value().size, default=None)
+    packed = [stack for stack in stacks if stack.format.encoding != "float"]
+    largest = max(packed, key=lambda stack: stack.values.get_value().size, default=None)
     return largest.format.encoding if largest else "none"
 
 
@@ -63,15 +65,19 @@ def _converted_formats(model: Transformer, manifest: Manifest) -> _Formats:
     return formats
 
 
-def _expected_formats(model: Transformer, method: Method) -> _Formats:
-    formats: _Formats = {}
-    renames = FAMILIES[model.config.family].renames.items()
+def _expected_formats(
+    model: Transformer, format_of: Callable[[Sequence[str]], WeightFormat]
+) -> _Formats:
+    family = FAMILIES[model.config.family]
+    renames = [*family.renames.items()]
+    for fused, modules in family.interleaved(model.config).items():
+        renames += [(fused, module) for module in modules]
+    found: dict[tuple[Linear, int], list[WeightFormat]] = defaultdict(list)
     for name, target in weight_mappings(model, fused_experts=True):
         if isinstance(linear := target.owner, Linear):
             # The config's module lists name experts one by one, and may use the family's names.
-            module = name.removesuffix(".weight").replace(".experts.", ".experts.0.")
-            module = module.replace("gate_up_proj", "gate_proj")
-            spellings = [module, *(module.replace(common, own, 1) for own, common in renames)]
-            scheme = None if linear is model.embedding else method.scheme_of(spellings)
-            formats[linear, target.index[0]] = scheme.stored_format() if scheme else WeightFormat()
-    return formats
+            whole = name.removesuffix(".weight").replace(".experts.", ".experts.0.")
+            for module in (whole.replace("gate_up", half) for half in ("gate", "up")):
+                spellings = [module, *(module.replace(common, own, 1) for own, common in renames)]
+                found[linear, target.index[0]].append(format_of(spellings))
+    return {place: common_format(formats) for place, formats in found.items()}

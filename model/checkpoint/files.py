@@ -1,71 +1,140 @@
 """Finds a checkpoint on disk, on the hub or in a bucket, and reads its files."""
 
+import fnmatch
 import functools
 import json
+import re
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import huggingface_hub
-
+from callwright.model.checkpoint.formats.gguf import choice
 from callwright.model.checkpoint.formats.orbax.manifest import MANIFEST, Manifest
 from callwright.model.checkpoint.formats.safetensors import Tensor, tensors_in
+from callwright.model.checkpoint.hub import Repository, files_in
 from callwright.model.checkpoint.storage import Store, cache_folder, is_url
-from callwright.model.errors import LOADABLE, CheckpointError
+from callwright.model.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from callwright.model.checkpoint.formats.gguf.header import Header
+    from callwright.model.checkpoint.formats.gguf.model import GgufModel
 
 SMALL_FILES = ["*.json", "*.jinja", "LICENSE*", "NOTICE*"]
 INDEX = "model.safetensors.index.json"
 UNFINISHED = "callwright.unfinished"  # marks the output of `convert` while it is being written
 WEIGHTS = "weights"  # the folder that holds the Orbax checkpoint
 _SINGLE = "model.safetensors"
+_USUAL_HEADER = 1 << 24
+# What torch.compile, PEFT, DDP and other training tools leave in the names of tensors.
+_TRAINING_MARKS = {
+    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\.": "",
+    r"^(module\.|base_model\.model\.)+": "",
+    r"(language_model\.)+": "language_model.",
+    r"^(model\.)?(language_model\.)?visual\.": "model.visual.",
+    r"^(model\.)?(language_model\.)?(?=lm_head\.|mtp\.)": "",
+    r"^(model\.)?language_model\.(model\.)?": "model.language_model.",
+}
 
 
 class Checkpoint:
-    """A folder as transformers or `convert` writes it. Weights are fetched only when needed."""
+    """A folder as transformers or `convert` writes it, or GGUF files made to look like one.
 
-    def __init__(self, name_or_folder: str | Path) -> None:
+    Weights are fetched only when needed. `mmproj` names the file with a GGUF model's vision tower.
+    """
+
+    def __init__(
+        self, name_or_folder: str | Path, *, revision: str | None = None, mmproj: str | None = None
+    ) -> None:
         self.name = str(name_or_folder)
-        path = Path(name_or_folder).expanduser()
-        if not path.is_dir() and self.name.lower().endswith(("gguf", "gguf/")):
-            raise CheckpointError(f"{self.name} is GGUF, which cannot be loaded. {LOADABLE}")
-        if path.is_file():
-            raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
         self._bucket = Store(self.name) if is_url(self.name) else None
-        self._is_on_hub = not (self._bucket or path.is_dir())
-        self.folder = self._download(SMALL_FILES) if self._is_on_hub else path
+        place, wanted = (self.name, None) if self._bucket else _place_and_choice(self.name)
+        path = Path(place).expanduser()
+        self._hub = None if self._bucket or path.is_dir() else Repository(place, revision)
+        if revision is not None and not self._hub:
+            raise CheckpointError(f"--revision is for a model on the hub, and {self.name} is not")
+        self.folder = self._root = self._hub.folder if self._hub else path
+        self._gguf = None if self._bucket else self._open_gguf(place, wanted, mmproj)
+        if self._gguf:
+            self.folder = self._gguf.folder
+        elif mmproj is not None:
+            raise CheckpointError(f"--mmproj is for a GGUF model, and {self.name} is not one")
+        else:
+            self._download(SMALL_FILES)
         self.manifest = self._read_manifest()  # None unless `convert` wrote the checkpoint
         if self._bucket and self.manifest:
-            self.folder = cache_folder() / "checkpoints" / self.manifest.id
+            self.folder = self._root = cache_folder() / "checkpoints" / self.manifest.id
             self.fetch(self.manifest.files)
-        if not (self.folder / "config.json").exists() and any(self.folder.glob("*.gguf")):
-            raise CheckpointError(f"{self.name} holds GGUF, which cannot be loaded. {LOADABLE}")
 
     def read_json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.folder / name
-        return read_json(path) if required or path.exists() else {}
+        values = read_json(path) if required or path.exists() else {}
+        if name == "config.json" and not values.get("quantization_config"):
+            # ModelOpt once kept its settings in a file of their own.
+            own = self.read_json("hf_quant_config.json", required=False)
+            values |= {"quantization_config": own["quantization"]} if "quantization" in own else {}
+        return values
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
         """Read every shard's header, so that a bad file is found before any weights load."""
-        paths = self.fetch(self.manifest.tensor_files if self.manifest else self._shard_names())
-        return {tensor.name: tensor for path in paths for tensor in tensors_in(path)}
+        if self._gguf:
+            self.fetch(self._gguf.files)
+            return self._gguf.tensors
+        index = {} if self.manifest else self._index()
+        names = (
+            self.manifest.tensor_files if self.manifest else sorted({*index.values()} or [_SINGLE])
+        )
+        tensors: dict[str, Tensor] = {}
+        for file, path in zip(names, self.fetch(names), strict=True):
+            for tensor in tensors_in(path):
+                first = tensors.setdefault(name := _plain_name(tensor.name), tensor)
+                if first.name != tensor.name:
+                    raise CheckpointError(f"the checkpoint has both {first.name} and {tensor.name}")
+                if index.get(tensor.name) == file:  # if two files have it, the index decides
+                    tensors[name] = tensor
+        return tensors
 
     def converted_weights(self) -> Store:
         """The store that holds the Orbax checkpoint. A bucket is read without a local copy."""
-        if self._is_on_hub:
-            self._download([f"{WEIGHTS}/*"], revision=self.folder.name)
+        self._download([f"{WEIGHTS}/*"])
         return self._bucket or Store(self.folder)
 
     def fetch(self, names: list[str]) -> list[Path]:
-        absent = [name for name in names if not (self.folder / name).exists()]
-        if absent and self._is_on_hub:
-            self._download(absent, revision=self.folder.name)
-        for name in absent:
+        if self._hub:
+            self._hub.download(names)
+        for name in [name for name in names if not (self._root / name).exists()]:
             if self._bucket and (content := self._bucket.read(name)) is not None:
-                Store(self.folder).write(name, content)
-            if not (self.folder / name).exists():
-                place = self.name.rstrip("/") if self._bucket else self.folder
+                Store(self._root).write(name, content)
+            if not (self._root / name).exists():
+                place = self.name.rstrip("/") if self._bucket else self._root
                 raise CheckpointError(f"the file {place}/{name} is missing")
-        return [self.folder / name for name in names]
+        return [self._root / name for name in names]
+
+    def _open_gguf(self, place: str, wanted: str | None, mmproj: str | None) -> "GgufModel | None":
+        names = self._hub.names if self._hub else files_in(self._root)
+        has_other = any(one.endswith(".safetensors") or one == MANIFEST for one in names)
+        if wanted is None and (has_other or not any(map(choice.is_gguf_name, names))):
+            return None
+        from callwright.model.checkpoint.formats.gguf.model import GgufModel  # it needs `gguf`
+
+        name = wanted if wanted in names else choice.choose_model(names, wanted, place)
+        if mmproj is not None and (own := Path(mmproj).expanduser()).is_file():
+            mmproj = str(own.absolute())
+        return GgufModel(name, mmproj or choice.choose_tower(names, name), self._gguf_header)
+
+    def _gguf_header(self, name: str) -> "Header":
+        from callwright.model.checkpoint.formats.gguf import header
+
+        if not self._hub or name not in self._hub.names or (self._root / name).exists():
+            return header.read_header(*self.fetch([name]))
+        with tempfile.TemporaryDirectory() as folder:
+            start, size = Path(folder, "start"), self._hub.size_of(name)
+            try:
+                self._hub.copy_start(name, _USUAL_HEADER, start)
+                return header.read_header(self._root / name, start=start, size=size)
+            except header.ShortHeaderError:
+                self._hub.copy_start(name, header.LARGEST_HEADER, start)
+                return header.read_header(self._root / name, start=start, size=size)
 
     def _read_manifest(self) -> Manifest | None:
         store = self._bucket or Store(self.folder)
@@ -82,21 +151,49 @@ class Checkpoint:
             )
         return None
 
-    def _shard_names(self) -> list[str]:
-        weight_map = self.read_json(INDEX, required=False).get("weight_map", {})
-        # If a single file was saved over a sharded checkpoint, the stale index is ignored.
-        is_sharded = weight_map and not (self.folder / _SINGLE).exists()
-        return sorted(set(weight_map.values())) if is_sharded else [_SINGLE]
+    def _index(self) -> dict[str, str]:
+        """Each tensor's file. Empty if there is no index, or a single file was saved over it."""
+        index = self.read_json(INDEX, required=False).get("weight_map", {})
+        if not isinstance(index, dict) or not all(isinstance(one, str) for one in index.values()):
+            raise CheckpointError(f"{INDEX} must have a weight_map from tensors to files")
+        has_single = _SINGLE in self._hub.names if self._hub else (self.folder / _SINGLE).exists()
+        return {} if has_single and _SINGLE not in index.values() else index
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
-        try:
-            download = huggingface_hub.snapshot_download
-            return Path(download(self.name, allow_patterns=patterns, revision=revision))
-        except Exception as error:  # the hub's own errors, and those of its HTTP client
-            cause = " ".join(str(error).split())
-            raise CheckpointError(
-                f"{self.name} is not a folder, and could not be fetched from the hub: {cause}"
-            ) from error
+    def _download(self, patterns: list[str]) -> None:
+        if hub := self._hub:
+            hub.download([name for one in patterns for name in fnmatch.filter(hub.names, one)])
+
+
+def is_gguf_file(path: Path) -> bool:
+    """Ollama keeps its GGUF files with no suffix."""
+    try:
+        with path.open("rb") as file:
+            return choice.is_gguf_name(path.name) or file.read(4) == b"GGUF"
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error}") from error
+
+
+def _place_and_choice(name: str) -> tuple[str, str | None]:
+    """The folder or repository, and any choice among the GGUF files that it holds."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        if is_gguf_file(path):
+            return str(path.parent), path.name
+        raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
+    place, colon, wanted = name.rpartition(":")
+    if path.is_dir():
+        return name, None
+    if colon:
+        return re.sub(r"^(hf|huggingface)\.co/", "", place), wanted
+    if choice.is_gguf_name(name):
+        raise CheckpointError(f"the file {path} is missing")
+    return name, None
+
+
+def _plain_name(name: str) -> str:
+    for mark, plain in _TRAINING_MARKS.items():
+        name = re.sub(mark, plain, name)
+    return name
 
 
 def read_text(path: Path) -> str:

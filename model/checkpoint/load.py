@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import TypeVar
@@ -13,13 +14,13 @@ from tqdm import tqdm
 
 from callwright.kernels_pallas.common.weight import WeightFormat, round_up
 from callwright.model.checkpoint.files import Checkpoint
-from callwright.model.checkpoint.formats import quantized, safetensors
+from callwright.model.checkpoint.formats import gguf, quantized, safetensors
 from callwright.model.checkpoint.formats.base import SourceTensor
 from callwright.model.checkpoint.formats.orbax.restore import restore
-from callwright.model.checkpoint.matching import is_used, map_tensors
+from callwright.model.checkpoint.formats.unpacked import common_format
+from callwright.model.checkpoint.matching import is_used, map_tensors, separated
 from callwright.model.checkpoint.weight_loader import WeightLoader
 from callwright.model.checkpoint.weight_mapping import WeightMapping
-from callwright.model.errors import CheckpointError
 from callwright.model.layers.linear import Linear, with_formats
 from callwright.model.layers.mtp import MTPHead, without_drafter
 from callwright.model.sharding.parameters import parameters_of, replace_nodes, whole_shape
@@ -27,7 +28,7 @@ from callwright.model.transformer import Transformer
 
 # A format is a module with `recognizes(checkpoint)` and `named_tensors(checkpoint, is_wanted)`.
 # The first one that recognizes a checkpoint reads it, and its tensors load in the order yielded.
-FORMATS = [quantized, safetensors]
+FORMATS = [gguf, quantized, safetensors]
 
 _PIECE_ROWS = 8192  # so that quantizing an embedding table needs little spare memory
 _Model = TypeVar("_Model", Transformer, MTPHead)
@@ -45,6 +46,7 @@ def load_model(checkpoint: Checkpoint, model: Transformer, mesh: Mesh) -> Transf
 def _load_tensors(checkpoint: Checkpoint, model: _Model, mesh: Mesh) -> _Model:
     reader = next(one for one in FORMATS if one.recognizes(checkpoint))
     tensors = dict(reader.named_tensors(checkpoint, functools.partial(is_used, model)))
+    tensors = dict(separated(model.config, tensors))
     shapes = {name: one.shape for name, one in tensors.items()}
     optional = {name for name, one in tensors.items() if one.is_optional}
     model = with_formats(model, _formats_of(tensors, map_tensors(model, shapes, optional)))
@@ -70,17 +72,13 @@ def _load_tensors(checkpoint: Checkpoint, model: _Model, mesh: Mesh) -> _Model:
 def _formats_of(
     tensors: Mapping[str, SourceTensor], mappings: Mapping[str, WeightMapping]
 ) -> dict[tuple[Linear, int], WeightFormat]:
-    found: dict[tuple[Linear, int], tuple[WeightFormat, str]] = {}
+    found: dict[tuple[Linear, int], list[WeightFormat]] = defaultdict(list)
     for name, mapping in mappings.items():
         if isinstance(linear := mapping.owner, Linear):
             asked = linear.formats[layer := mapping.index[0]]
             own = tensors[name].stored_format(asked, bool(mapping.axes), mapping.sections)
-            shared, first = found.setdefault((linear, layer), (own, name))
-            if own != shared:
-                raise CheckpointError(
-                    f"{first} and {name} are multiplied together, and must be quantized alike"
-                )
-    return {place: own for place, (own, _) in found.items()}
+            found[linear, layer].append(own)
+    return {place: common_format(formats) for place, formats in found.items()}
 
 
 def _load_matrices(

@@ -1,10 +1,12 @@
 """Matches a checkpoint's tensors to the model, and refuses those that do not fit."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
+from callwright.model.checkpoint.formats.base import SourceTensor, check_rows
 from callwright.model.checkpoint.ngram_table import NGRAM_TENSOR
 from callwright.model.checkpoint.weight_mapping import WeightMapping, weight_mappings
+from callwright.model.config import ModelConfig
 from callwright.model.errors import CheckpointError
 from callwright.model.families import FAMILIES
 from callwright.model.layers.mtp import MTPHead
@@ -40,6 +42,20 @@ def map_tensors(
                 f"{stored[name]} has the shape {shape}, but config.json implies {target.shape}"
             )
     return {stored[name]: target for name, target in targets.items()}
+
+
+def separated(
+    config: ModelConfig, tensors: Mapping[str, SourceTensor]
+) -> Iterator[tuple[str, SourceTensor]]:
+    """Take apart the tensors in which a family interleaves several of the model's matrices."""
+    interleaved = FAMILIES[config.family].interleaved(config)
+    for name, tensor in tensors.items():
+        if (fused := next((one for one in interleaved if f".{one}." in name), None)) is None:
+            yield name, tensor
+            continue
+        check_rows(name, tensor, sum(map(len, interleaved[fused].values())))
+        for module, rows in interleaved[fused].items():
+            yield name.replace(fused, module), tensor.with_rows(rows)
 
 
 def stays_on_host(name: str) -> bool:

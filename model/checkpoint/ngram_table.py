@@ -5,9 +5,12 @@ import itertools
 import re
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 
 from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.formats.gguf.block_types import BLOCK_TYPES
+from callwright.model.checkpoint.formats.gguf.matrix import dequantize_blocks
 from callwright.model.config import NgramConfig
 from callwright.model.errors import CheckpointError
 
@@ -31,9 +34,15 @@ class NgramTable:
         count = sum(name.startswith("ngram_embedding.shard_") for name in tensors)
         shards = [f"ngram_embedding.shard_{n}.weight" for n in range(max(count, 1))]
         shards = ["ngram_embedding.weight"] if "ngram_embedding.weight" in tensors else shards
-        self._shards = [take(name, (None, config.size // config.heads)) for name in shards]
+        width = config.size // config.heads
+        first = names.get(shards[0])
+        self._block_type = checkpoint.tensors[first].block_type if first else ""
+        if kind := BLOCK_TYPES.get(self._block_type):
+            width = width // kind.weights * kind.byte_count
+        self._shards = [take(name, (None, width)) for name in shards]
+        self._floats(self._shards[0][:1])  # a type that cannot be read is reported now
         self._scale = np.float32(1)
-        if self._shards[0].itemsize == 1:  # fp8, with one scale for the table
+        if self._shards[0].dtype == ml_dtypes.float8_e4m3fn:  # with one scale for the table
             self._scale = np.float32(take("ngram_embedding.weight_scale", (1,))[0])
         self._starts = np.array([0, *itertools.accumulate(map(len, self._shards))])
         for name in tensors:
@@ -62,8 +71,12 @@ class NgramTable:
         embeddings = np.empty((*rows.shape, config.size // config.heads), np.float32)
         for shard in np.unique(shard_of_row):
             is_here = shard_of_row == shard
-            embeddings[is_here] = self._shards[shard][rows[is_here] - self._starts[shard]]
+            own = self._shards[shard][rows[is_here] - self._starts[shard]]
+            embeddings[is_here] = self._floats(own)
         return embeddings.reshape(count, -1) * self._scale
+
+    def _floats(self, rows: np.ndarray) -> np.ndarray:
+        return dequantize_blocks(rows, self._block_type) if self._block_type else rows
 
 
 def ngram_tables(checkpoint: Checkpoint, config: NgramConfig | None) -> list[NgramTable]:

@@ -16,7 +16,7 @@ from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.sharding import parameters
 from callwright.model.transformer import Transformer
 
-_FP8_SPREAD = 100  # the standard deviation of random bytes, as fp8
+_LIKE_FP8 = -100, 100  # levels with the same standard deviation as random bytes in fp8
 _INT8_SPREAD = 74
 # Layers add little to a token's embedding. If they added much, all tokens would come to look
 # alike, and pick the same few experts.
@@ -47,7 +47,7 @@ def with_random_weights(model: Transformer, mesh: Mesh) -> Transformer:
 
 def _recipes(stored: WeightFormat, spread: float) -> dict[str, tuple[float, float]]:
     """The mean and the spread of each part, for weights that have this spread around zero."""
-    levels = np.array(stored.codebook or LEVELS.get(stored.encoding, [-_FP8_SPREAD, _FP8_SPREAD]))
+    levels = np.array(stored.codebook or tuple(LEVELS.get(stored.encoding, _LIKE_FP8)))
     scale = spread / levels.std()
     inner = _INT8_SPREAD if stored.scale_dtype == "int8" else 1  # int8 scales are random bytes
     return {

@@ -7,18 +7,23 @@ from callwright.model.errors import CheckpointError
 from callwright.model.families.granite import GRANITE_MOE
 from callwright.model.families.qwen3 import QWEN3, QWEN3_MOE
 from callwright.model.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE
-from callwright.model.families.qwen3_vl import QWEN3_VL_MOE
+from callwright.model.families.qwen3_next import QWEN3_NEXT
+from callwright.model.families.qwen3_vl import QWEN3_VL, QWEN3_VL_MOE
 from callwright.model.families.qwen4_exp import QWEN4_EXP
 from callwright.model.families.settings import Settings
+from callwright.model.families.smollm3 import SMOLLM3
 
 FAMILIES = {
     "granitemoe": GRANITE_MOE,
     "qwen3": QWEN3,
     "qwen3_moe": QWEN3_MOE,
+    "qwen3_next": QWEN3_NEXT,
+    "qwen3_vl": QWEN3_VL,
     "qwen3_vl_moe": QWEN3_VL_MOE,
     "qwen3_5": QWEN3_5,
     "qwen3_5_moe": QWEN3_5_MOE,
     "qwen4_exp": QWEN4_EXP,
+    "smollm3": SMOLLM3,
 }
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from callwright.model.config import ExpertsConfig, ModelConfig
 from callwright.model.families.settings import Settings
 from callwright.model.layers.rope import RotaryConfig, Yarn
@@ -15,6 +17,8 @@ class Family:
     renames: Mapping[str, str] = field(default_factory=dict)  # to the names in weight_mapping.py
     may_have_tower: bool = False
     may_transpose_experts: bool = False
+    interleaved: Callable[[ModelConfig], Mapping[str, Mapping[str, np.ndarray]]] = lambda _: {}
+    """For each module of the checkpoint that holds several of the model's, the rows of each."""
 
     def common_name(self, name: str) -> str:
         for own, common in self.renames.items():
@@ -65,6 +69,11 @@ def read_experts(
     return ExpertsConfig(
         count=count, chosen=chosen, width=width, norm_topk_prob=norm_topk_prob, layers=layers
     )
+
+
+def sparse_layers(settings: Settings, layer_count: int) -> tuple[int, ...]:
+    every, dense = settings.count("decoder_sparse_step", 1), settings.items("mlp_only_layers")
+    return tuple(layer for layer in range(every - 1, layer_count, every) if layer not in dense)
 
 
 def rope_settings(settings: Settings) -> Settings:

@@ -1,6 +1,7 @@
 """Grouped-query attention with RoPE, over the paged KV cache."""
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from callwright.kernels_pallas.gated_attention import AttentionHeads
@@ -61,7 +62,7 @@ class SelfAttention(nnx.Module):
             scale=config.attention_scale,
             dtype=self.query.dtype,
         )
-        operands = heads, step.rotation, cache.attention, layer, step.layout
+        operands = heads, self._rotation(step, layer), cache.attention, layer, step.layout
         if self.indexer is None:
             mixed, pages = operations.gated_attention(*operands, step.tokens)
             cache = cache._replace(attention=pages)
@@ -71,3 +72,11 @@ class SelfAttention(nnx.Module):
             mixed, cache = self.indexer.attend(inputs.x, queries, cache, layer, step)
             mixed = apply_gate(heads, mixed)
         return self.output.in_parts(mixed, layer, step), cache
+
+    def _rotation(self, step: Step, layer: jax.Array) -> jax.Array:
+        if not self.config.nope_layers:
+            return step.rotation
+        no_turn = jnp.array([1.0, 0.0])[:, None, None, None]  # the cosine and the sine of zero
+        return jnp.where(
+            jnp.isin(layer, jnp.array(self.config.nope_layers)), no_turn, step.rotation
+        )

@@ -11,9 +11,9 @@ logger = logging.getLogger(__name__)
 
 
 def add_convert_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a hub name, a folder or a GGUF file")
     parser.add_argument("output", metavar="OUT", help="a new folder, or a gs:// or s3:// path")
-    add_engine_flags(parser, ("dtype", "quantize", "text_only"))
+    add_engine_flags(parser, ("dtype", "quantize", "text_only", "revision", "mmproj"))
 
 
 def run_convert(arguments: argparse.Namespace) -> int:
@@ -21,18 +21,16 @@ def run_convert(arguments: argparse.Namespace) -> int:
     os.environ["JAX_PLATFORMS"] = "cpu"
     import jax
 
-    from callwright.model.checkpoint.files import Checkpoint
     from callwright.model.checkpoint.formats.orbax.save import convert
     from callwright.model.checkpoint.storage import Store
-    from callwright.serve.engine.runner.deployment import abstract_model
+    from callwright.serve.engine.runner.deployment import abstract_model, open_checkpoint
     from callwright.serve.engine.runner.limits import check_weights_fit
     from callwright.serve.tokenizer import tokenizer_of
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it clears up
-    source, output = Checkpoint(arguments.model), Store(arguments.output)
-    model = abstract_model(
-        source.read_json("config.json"), source.manifest, engine_options(arguments), 1
-    )
+    options = engine_options(arguments)
+    source, output = open_checkpoint(arguments.model, options), Store(arguments.output)
+    model = abstract_model(source.read_json("config.json"), source.manifest, options, 1)
     tokenizer_of(source)  # without one, the output could not be served
     check_weights_fit(model, jax.devices()[:1])
     try:

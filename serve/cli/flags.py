@@ -23,7 +23,10 @@ _HELP = {
     "--image-tokens": "the token limit of an image; a larger image is scaled down",
     "--text-only": "do not load the vision tower",
     "--random-weights": "use random weights and load none, for benchmarks",
+    "--revision": "the branch, tag or commit of a model on the hub (default: main)",
+    "--mmproj": "the GGUF file with the vision tower (default: the one beside the model)",
 }
+_TEXT_METAVARS = {"revision": "REVISION", "mmproj": "FILE"}
 
 
 def flag_adder(parser: argparse._ActionsContainer, helps: Mapping[str, str]) -> Callable[..., None]:
@@ -46,6 +49,8 @@ def add_engine_flags(parser: argparse._ActionsContainer, only: Collection[str] =
             add(flag_name(name), action="store_true")
         elif choices := option_choices(name):
             add(flag_name(name), default=default, choices=choices)
+        elif name in _TEXT_METAVARS:
+            add(flag_name(name), metavar=_TEXT_METAVARS[name])
         else:
             add(flag_name(name), default=default, type=int, metavar="N")
 

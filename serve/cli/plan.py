@@ -30,15 +30,17 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_plan(arguments: argparse.Namespace) -> int:
     keep_off_the_hardware()
-    from callwright.model.checkpoint.files import Checkpoint, read_json
-    from callwright.serve.engine.runner.deployment import abstract_model
+    from callwright.model.checkpoint.files import is_gguf_file, read_json
+    from callwright.serve.engine.runner.deployment import abstract_model, open_checkpoint
     from callwright.serve.planning.plan import make_plan
 
     options, path = engine_options(arguments), Path(arguments.model).expanduser()
-    if path.suffix.lower() == ".json" or (path.is_file() and not path.suffix):
+    if path.suffix.lower() == ".json" or (
+        path.is_file() and not path.suffix and not is_gguf_file(path)
+    ):
         values, manifest = read_json(path), None
     else:
-        checkpoint = Checkpoint(arguments.model)
+        checkpoint = open_checkpoint(arguments.model, options)
         values, manifest = checkpoint.read_json("config.json"), checkpoint.manifest
     model = abstract_model(values, manifest, options, arguments.target.count)
     plan = make_plan(model, options, arguments.target)

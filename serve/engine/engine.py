@@ -12,7 +12,7 @@ from callwright.serve.engine.defaults import default_sampling, end_tokens
 from callwright.serve.engine.images import image_format
 from callwright.serve.engine.loop import StepLoop
 from callwright.serve.engine.request import Output, Request, fold
-from callwright.serve.engine.runner.deployment import deploy, describe
+from callwright.serve.engine.runner.deployment import deploy, describe, open_checkpoint
 from callwright.serve.engine.runner.hosts import Hosts
 from callwright.serve.engine.runner.model_runner import ModelRunner
 from callwright.serve.engine.sampler.batch_sampler import BatchSampler
@@ -45,7 +45,7 @@ class Engine:
         not code that is patched at run time.
         """
         self.options = options = options or EngineOptions()
-        self.checkpoint = checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+        self.checkpoint = checkpoint = open_checkpoint(model, options)
         hosts = hosts or Hosts()
         described = describe(checkpoint, options, hosts)
         self.config = config = described.config

@@ -28,17 +28,23 @@ PACKED = {
     "gptq": _GPTQ | {"sym": True},
     "gptq-asymmetric": _GPTQ | {"sym": False, "meta": {"quantizer": ["gptqmodel:7.7.0"]}},
     "gptq-v2": _GPTQ | {"sym": False, "checkpoint_format": "gptq_v2"},
+    "gptq-int8": _GPTQ | {"sym": False, "bits": 8, "meta": {"quantizer": ["gptqmodel:7.7.0"]}},
     "awq": {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm"},
 }
 
 
-def known_matrix(number, *, symmetric):
-    """A matrix that 4 bits hold exactly, with its scales and zero points [out, groups]."""
+SCATTERED_GROUPS = np.random.RandomState(0).permutation(SIDE) // GROUP
+
+
+def known_matrix(number, *, symmetric, bits=4, act_order=False):
+    """A matrix that so many bits hold exactly, with its scales and zero points [out, groups]."""
     generator, groups = np.random.RandomState(number), (SIDE, SIDE // GROUP)
-    levels = generator.randint(0, 16, (SIDE, SIDE))
+    levels = generator.randint(0, 2**bits, (SIDE, SIDE))
     scales = generator.uniform(0.005, 0.02, groups).astype(np.float16).astype(np.float32)
-    zeros = np.full(groups, 8) if symmetric else generator.randint(0, 16, groups)
-    matrix = (levels - zeros.repeat(GROUP, 1)) * scales.repeat(GROUP, 1)
+    zeros = np.full(groups, 8) if symmetric else generator.randint(0, 2**bits, groups)
+    scales /= 2 ** (bits - 4)
+    own = SCATTERED_GROUPS if act_order else np.arange(SIDE) // GROUP
+    matrix = (levels - zeros[:, own]) * scales[:, own]
     return matrix.astype(np.float32), scales, zeros.astype(np.float32)
 
 
@@ -61,14 +67,16 @@ def quantized_twins(original, folder, pack, config, chosen=is_projection):
 
 
 def prepacked(kind):
+    config = PACKED.get(kind, PACKED["gptq-asymmetric"] | {"desc_act": True})
+    how = {"bits": config["bits"], "act_order": config.get("desc_act")}
     tensors = safetensors.torch.load_file(FOLDER / f"{kind}.safetensors")
 
     def pack(name, _):
         number, module = sum(name.encode()) % MATRICES, name.removesuffix(".weight")
         own = {module + key[1:]: one for key, one in tensors.items() if key[0] == str(number)}
-        return own, torch.tensor(known_matrix(number, symmetric=kind == "gptq")[0])
+        return own, torch.tensor(known_matrix(number, symmetric=kind == "gptq", **how)[0])
 
-    return pack, PACKED[kind]
+    return pack, dict(config)
 
 
 def block_fp8():
@@ -127,12 +135,47 @@ def compressed(preset, scale_dtype=torch.bfloat16, **changes):
     return pack, config.model_dump(mode="json")
 
 
+def compressed_nvfp4():
+    _, config = compressed("NVFP4")
+    from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
+    from compressed_tensors.quantization import FP4_E2M1_DATA
+
+    def pack(name, tensor):
+        whole = 448 * 6 / tensor.abs().max()
+        blocks = tensor.reshape(len(tensor), -1, 16)
+        scales = (blocks.abs().amax(-1) / 6 * whole).to(torch.float8_e4m3fn)
+        steps = scales.float()[..., None] / whole
+        levels = FP4_E2M1_DATA.cast_to_fp4((blocks / steps).clamp(-6, 6))
+        parts = {
+            "weight_packed": pack_fp4_to_uint8(levels.reshape(tensor.shape)),
+            "weight_scale": scales,
+            "weight_global_scale": whole[None],
+            "input_global_scale": torch.ones(1),
+        }
+        exact = (levels * steps).reshape(tensor.shape)
+        return {name.removesuffix("weight") + key: one for key, one in parts.items()}, exact
+
+    return pack, config
+
+
+def modelopt_nvfp4():
+    tensors = safetensors.torch.load_file(FOLDER / "modelopt-nvfp4.safetensors")
+
+    def pack(name, _):
+        own = {name.removesuffix(".weight") + key[1:]: one for key, one in tensors.items()}
+        return own, own.pop(name.replace("weight", "dequantized"))
+
+    return pack, {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
+
+
+NVFP4 = {"compressed-tensors": compressed_nvfp4, "ModelOpt": modelopt_nvfp4}
 FORMATS = {
     **{kind: lambda kind=kind: prepacked(kind) for kind in PACKED},
     "block fp8": block_fp8,
     "W4A16": lambda: compressed("W4A16", group_size=GROUP),
     "W4A16 asymmetric": lambda: compressed("W4A16_ASYM", torch.float16, group_size=GROUP),
     "W4A16 by channel": lambda: compressed("W4A16", group_size=None, strategy="channel"),
+    "W8A16": lambda: compressed("W8A16", group_size=GROUP, strategy="group"),
     "W8A8": lambda: compressed("W8A8"),
     "W8A8 asymmetric": lambda: compressed("W8A8", symmetric=False),
     "FP8 by tensor": lambda: compressed("FP8"),

@@ -1,7 +1,7 @@
 """The interface between a checkpoint format and the weight loader."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 
 from callwright.kernels_pallas.common.weight import Weight, WeightFormat
 from callwright.model.checkpoint.quantize import compiled_quantize
+from callwright.model.errors import CheckpointError
 
 RowReader = Callable[[int, int], Weight]  # converts the rows from a start to a stop, and pads them
 
@@ -31,6 +32,9 @@ class SourceTensor(Protocol):
     def rows(self, expert: Any, transposed: bool, stored: WeightFormat, dtype: Any) -> RowReader:
         """Read one matrix. `expert` indexes the leading axes, and is () for a plain matrix."""
 
+    def with_rows(self, rows: np.ndarray) -> "SourceTensor":
+        """The matrix or vector that is made of these rows, in this order."""
+
 
 @dataclass(frozen=True)
 class FloatTensor:
@@ -46,3 +50,13 @@ class FloatTensor:
         matrix = self.read(expert).T if transposed else self.read(expert)
         quantize = compiled_quantize(jax.default_backend())
         return lambda start, stop: quantize(matrix[start:stop], stored, dtype)
+
+    def with_rows(self, rows: np.ndarray) -> "FloatTensor":
+        return replace(self, shape=(len(rows), *self.shape[1:]), read=lambda *_: self.read()[rows])
+
+
+def check_rows(name: str, tensor: SourceTensor, count: int) -> None:
+    if tensor.shape[:1] != (count,):
+        raise CheckpointError(
+            f"{name} has the shape {tensor.shape}, but the model's settings imply {count} rows"
+        )

@@ -1,10 +1,10 @@
 """The safetensors format. A tensor is read from its file only when it is needed."""
 
+import functools
 import json
-import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from callwright.model.checkpoint.files import Checkpoint
 
 FLOAT_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": "float16", "F32": "float32", "F64": "float64"}
-_INTEGER_TYPES = {"I8": "int8", "I32": "int32", "I64": "int64"}
+_INTEGER_TYPES = {"U8": "uint8", "I8": "int8", "I32": "int32", "I64": "int64"}
 _TYPES: dict[str, Any] = {**FLOAT_TYPES, "F8_E4M3": ml_dtypes.float8_e4m3fn, **_INTEGER_TYPES}
 _COPIED_AT_ONCE = 1 << 24
+_BLOCK_NOTE = "ggml_type:"  # with a tensor's name, this is a key in the file's metadata
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Tensor:
     path: Path
     offset: int
     byte_count: int
+    block_type: str = ""  # if the bytes of each row are GGML blocks, their type
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -50,13 +52,19 @@ class Tensor:
         self.require(*FLOAT_TYPES)
         return FloatTensor(self.shape, self.read, **options)
 
+    def sliced(self, start: int, stop: int) -> "Tensor":
+        size, shape = self.byte_count // self.shape[0], (stop - start, *self.shape[1:])
+        offset = self.offset + start * size
+        return replace(self, shape=shape, offset=offset, byte_count=shape[0] * size)
+
+    def at(self, index: int) -> "Tensor":
+        return replace(self.sliced(index, index + 1), shape=self.shape[1:])
+
     def read(self, index: tuple[int, ...] = ()) -> np.ndarray:
         """Read `tensor[index]`. Unlike mmap, this leaves no pages resident in the process."""
-        shape = self.shape[len(index) :]
-        place = int(np.ravel_multi_index(index, self.shape[: len(index)])) if index else 0
-        size = math.prod(shape) * self.dtype.itemsize
-        data = np.fromfile(self.path, np.uint8, size, offset=self.offset + place * size)
-        return data.view(self.dtype).reshape(shape)
+        own = functools.reduce(Tensor.at, index, self)
+        data = np.fromfile(self.path, np.uint8, own.byte_count, offset=own.offset)
+        return data.view(self.dtype).reshape(own.shape)
 
     def mapped(self) -> np.ndarray:
         """Memory-map the tensor. This suits a table of which only a few rows are read."""
@@ -84,15 +92,18 @@ def tensors_in(path: Path) -> Iterator[Tensor]:
             start = file.tell()
     except (OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"the weight file {path} is truncated or corrupt: {error}") from error
-    entries.pop("__metadata__", None)
+    notes = entries.pop("__metadata__", None) or {}
     for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
         first, end = entry["data_offsets"]
-        yield Tensor(name, entry["dtype"], tuple(entry["shape"]), path, start + first, end - first)
+        place, block_type = (path, start + first, end - first), notes.get(_BLOCK_NOTE + name, "")
+        yield Tensor(name, entry["dtype"], tuple(entry["shape"]), *place, block_type)
 
 
 def copy_tensors(tensors: Sequence[Tensor], path: Path) -> None:
     """Write a safetensors file, never holding a whole tensor in memory."""
-    entries, end = {}, 0
+    notes = {_BLOCK_NOTE + one.name: one.block_type for one in tensors if one.block_type}
+    entries: dict[str, Any] = {"__metadata__": notes} if notes else {}
+    end = 0
     for one in tensors:
         span = [end, end := end + one.byte_count]
         entries[one.name] = {"dtype": one.type_name, "shape": one.shape, "data_offsets": span}

@@ -78,6 +78,12 @@ def abstract_model(
     return describe_model(config, precision, partition, values=values, manifest=manifest)
 
 
+def open_checkpoint(model: str | Path | Checkpoint, options: EngineOptions) -> Checkpoint:
+    if isinstance(model, Checkpoint):
+        return model
+    return Checkpoint(model, revision=options.revision, mmproj=options.mmproj)
+
+
 def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Transformer:
     """Build the abstract model and check the options, before any weights are downloaded."""
     values = checkpoint.read_json("config.json")

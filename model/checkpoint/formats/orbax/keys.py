@@ -1,4 +1,4 @@
-"""The keys under which format 1 stores arrays. They never change, whatever the code is called.
+"""The keys under which converted checkpoints store arrays. They never change with the code.
 
 A key is an attribute path with each name looked up in this table. To rename an attribute, map its
 new name to its key in `_RENAMED`.
@@ -11,8 +11,9 @@ _KEYS = """
     query_norm rate router scale scales shared shared_gate shares stacks taps time_step
     time_step_bias up value values vision zero_points
 """
+_ADDED_IN_FORMAT_2 = "high_bits minima super_minima super_scales"
 _RENAMED = {"qkv": "mixed", "a_log": "log_forgetting", "beta": "rate"}
-_KEY_OF_ATTRIBUTE = {key: key for key in _KEYS.split()} | _RENAMED
+_KEY_OF_ATTRIBUTE = {key: key for key in (_KEYS + _ADDED_IN_FORMAT_2).split()} | _RENAMED
 
 
 def format_1_key(path: str) -> str:

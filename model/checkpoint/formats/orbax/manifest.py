@@ -11,8 +11,11 @@ from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.model.errors import CheckpointError
 
 MANIFEST = "callwright.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A checkpoint that needs nothing new is written as format 1, for older releases."""
 
+_FORMAT_1_ENCODINGS = "float", "int8", "int4", "fp8"
+_ADDED_IN_FORMAT_2 = "has_minima", "has_super_scales", "codebook"
 _FILE_NAME = re.compile(r"(?!\.\.?$)[^/\\]+")
 
 
@@ -23,15 +26,17 @@ class Manifest:
     files: list[str]  # the config, tokenizer and template
     tensor_files: list[str]  # safetensors files that hold the n-gram tables and the MTP head
 
-    def encode(self) -> bytes:
+    def encode(self, *, holds_gguf_tensors: bool = False) -> bytes:
         formats = {path: _encode_formats(kinds) for path, kinds in self.formats.items()}
-        return json.dumps({"format": FORMAT_VERSION, **vars(self), "formats": formats}).encode()
+        is_old = all(_is_format_1(one) for kinds in self.formats.values() for one in kinds)
+        version = 1 if is_old and not holds_gguf_tensors else FORMAT_VERSION
+        return json.dumps({"format": version, **vars(self), "formats": formats}).encode()
 
     @classmethod
     def decode(cls, content: bytes, place: str) -> "Manifest":
         try:
             fields = json.loads(content)
-            if (version := fields.pop("format")) == FORMAT_VERSION:
+            if (version := fields.pop("format")) in range(1, FORMAT_VERSION + 1):
                 formats = {path: _decode_formats(one) for path, one in fields["formats"].items()}
                 manifest = cls(**fields | {"formats": formats})
                 for name in (manifest.id, *manifest.files, *manifest.tensor_files):
@@ -41,21 +46,36 @@ class Manifest:
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CheckpointError(f"{MANIFEST} in {place} is damaged: {error!r}") from error
         raise CheckpointError(
-            f"{place} is a checkpoint of format {version!r}, and this Callwright reads format "
-            f"{FORMAT_VERSION}. Upgrade Callwright, or convert the model again"
+            f"{place} is a checkpoint of format {version!r}, and this Callwright reads up to "
+            f"format {FORMAT_VERSION}. Upgrade Callwright, or convert the model again"
         )
 
 
+def _is_format_1(kind: WeightFormat) -> bool:
+    is_new = any(getattr(kind, name) for name in _ADDED_IN_FORMAT_2)
+    return kind.encoding in _FORMAT_1_ENCODINGS and not is_new
+
+
 def _encode_formats(formats: Sequence[WeightFormat]) -> list[dict[str, Any]]:
-    return [
-        dataclasses.asdict(kind) | {"layers": [n for n, own in enumerate(formats) if own == kind]}
-        for kind in dict.fromkeys(formats)
-    ]
+    def entry(kind: WeightFormat) -> dict[str, Any]:
+        fields = dataclasses.asdict(kind).items()
+        own = {name: value for name, value in fields if value or name not in _ADDED_IN_FORMAT_2}
+        return own | {"layers": [n for n, one in enumerate(formats) if one == kind]}
+
+    return list(map(entry, dict.fromkeys(formats)))
 
 
 def _decode_formats(entries: list[dict[str, Any]]) -> list[WeightFormat]:
     by_layer: dict[int, WeightFormat] = {}
     for entry in entries:
-        rest = tuple(entry["block_shape"]), entry["has_zero_points"], entry["scale_dtype"]
-        by_layer |= dict.fromkeys(entry["layers"], WeightFormat(entry["encoding"], *rest))
+        kind = WeightFormat(
+            entry["encoding"],
+            tuple(entry["block_shape"]),
+            entry["has_zero_points"],
+            entry["scale_dtype"],
+            entry.get("has_minima", False),
+            entry.get("has_super_scales", False),
+            tuple(entry.get("codebook", ())),
+        )
+        by_layer |= dict.fromkeys(entry["layers"], kind)
     return [by_layer[layer] for layer in range(len(by_layer))]

@@ -14,6 +14,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from callwright.model.checkpoint.files import INDEX, SMALL_FILES, UNFINISHED, WEIGHTS, Checkpoint
+from callwright.model.checkpoint.formats import gguf
 from callwright.model.checkpoint.formats.orbax.keys import format_1_key
 from callwright.model.checkpoint.formats.orbax.manifest import MANIFEST, Manifest
 from callwright.model.checkpoint.formats.safetensors import Tensor, copy_tensors
@@ -50,7 +51,8 @@ def convert(source: Checkpoint, model: Transformer, store: Store) -> None:
             store.write(name, content)
         formats = {format_1_key(path): one.formats for path, one in linears_of(model).items()}
         manifest = Manifest(claim.id, formats, list(files), tensor_files)
-        store.write(MANIFEST, manifest.encode())
+        has_blocks = bool(groups) and gguf.recognizes(source)
+        store.write(MANIFEST, manifest.encode(holds_gguf_tensors=has_blocks))
 
 
 class _Claim:

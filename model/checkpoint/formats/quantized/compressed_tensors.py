@@ -1,18 +1,30 @@
-"""compressed-tensors, as llm-compressor writes it: W4A16, W8A8 and FP8."""
+"""compressed-tensors, as llm-compressor writes it: W4A16, W8A16, W8A8, FP8 and NVFP4."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from callwright.kernels_pallas.common.encodings import Encoding
 from callwright.model.checkpoint.formats.quantized import method
-from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse
+from callwright.model.checkpoint.formats.quantized.method import (
+    NVFP4,
+    Method,
+    Packing,
+    Scheme,
+    refuse,
+)
 from callwright.model.families.settings import Settings
 
-_ENCODINGS: dict[tuple[str, int], tuple[Encoding, str]] = {
-    ("int", 4): ("int4", "pack-quantized"),
-    ("int", 8): ("int8", "int-quantized"),
-    ("float", 8): ("fp8", "float-quantized"),
+_ENCODINGS: dict[tuple[str, int], tuple[Encoding, list[str]]] = {
+    ("int", 4): ("int4", ["pack-quantized"]),
+    ("int", 8): ("int8", ["int-quantized", "pack-quantized"]),
+    ("float", 8): ("fp8", ["float-quantized"]),
 }
-_LAYOUTS = [Packing(values="weight_packed", packed_along="in"), Packing()]
+_PACKED = Packing(values="weight_packed", packed_along="in")
+_LAYOUTS = [
+    replace(_PACKED, global_scale="weight_global_scale", divides_by_global_scale=True),
+    _PACKED,
+    Packing(),
+]
 
 
 def read_compressed_tensors(settings: Settings) -> Method:
@@ -36,7 +48,9 @@ def read_compressed_tensors(settings: Settings) -> Method:
         )
         return next(found, None)
 
-    return Method(_LAYOUTS, [scheme for _, scheme in schemes], scheme_of)
+    orders = (groups.section(key).section("weights").value("actorder") for key in groups.keys())  # noqa: SIM118
+    is_act_order = any(order in (True, "group", "dynamic") for order in orders)
+    return Method(_LAYOUTS, [scheme for _, scheme in schemes], scheme_of, is_act_order)
 
 
 def _scheme(group: Settings, usual_format: str) -> Scheme:
@@ -44,12 +58,10 @@ def _scheme(group: Settings, usual_format: str) -> Scheme:
     kind, bits = weights.text("type", "int"), weights.count("num_bits", 8)
     strategy = weights.text("strategy", "group" if "group_size" in weights else "tensor")
     if (kind, bits) == ("float", 4):
-        refuse(f"{'NVFP4' if strategy == 'tensor_group' else 'MXFP4'} (compressed-tensors)")
-    encoding, expected = _ENCODINGS.get((kind, bits), (None, ""))
-    if encoding is None or stored_as not in (expected, "naive-quantized", "mixed-precision", ""):
+        return NVFP4 if strategy == "tensor_group" else refuse("MXFP4 (compressed-tensors)")
+    encoding, expected = _ENCODINGS.get((kind, bits), (None, []))
+    if encoding is None or stored_as not in (*expected, "naive-quantized", "mixed-precision", ""):
         refuse(f"compressed-tensors {kind}{bits} in the {stored_as} format")
-    if weights.value("actorder") in (True, "group", "dynamic"):
-        refuse("act-order GPTQ (compressed-tensors, with actorder by group)")
     blocks = {
         "tensor": (None, None),
         "channel": (1, None),

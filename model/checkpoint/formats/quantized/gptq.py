@@ -1,6 +1,7 @@
-"""GPTQ at 4 bits, as GPTQModel and AutoGPTQ write it."""
+"""GPTQ at 4 or 8 bits, as GPTQModel and AutoGPTQ write it."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from callwright.model.checkpoint.formats.quantized import method
 from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse
@@ -29,6 +30,7 @@ def read_gptq(settings: Settings) -> Method:
 
     # GPTQModel subtracts from the packed word, so a zero point of 0 borrows from its neighbour.
     borrows = "gptqmodel" in str(settings.section("meta").value("quantizer"))
+    decrement: Literal["per_field", "per_word"] = "per_word" if borrows else "per_field"
     layout = Packing(
         values="qweight",
         scales="scales",
@@ -36,20 +38,15 @@ def read_gptq(settings: Settings) -> Method:
         groups="g_idx",
         is_transposed=True,
         packed_along="in",
-        zero_point_decrement=None
-        if kind == "gptq_v2"
-        else "per_int32"
-        if borrows
-        else "per_nibble",
+        zero_point_decrement=None if kind == "gptq_v2" else decrement,
         is_symmetric=not any(scheme.has_zero_points for scheme in schemes),
     )
-    return Method([layout], schemes, scheme_of)
+    is_act_order = settings.flag("desc_act") and not settings.flag("static_groups")
+    return Method([layout], schemes, scheme_of, is_act_order and settings.group_size() is not None)
 
 
 def _scheme(settings: Settings) -> Scheme:
-    if (bits := settings.count("bits", 4)) != 4:
+    if (bits := settings.count("bits", 4)) not in (4, 8):
         refuse(f"GPTQ int{bits}")
-    span = settings.group_size()
-    if settings.flag("desc_act") and span and not settings.flag("static_groups"):
-        refuse("act-order GPTQ (desc_act)")
-    return Scheme("int4", (1, span), not settings.flag("sym", True))
+    block = 1, settings.group_size()
+    return Scheme("int4" if bits == 4 else "int8", block, not settings.flag("sym", True))

@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NoReturn
 
-from callwright.kernels_pallas.common.encodings import ALIGNMENT, Encoding
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, FP4_LEVELS, Encoding
 from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.model.errors import LOADABLE, CheckpointError
 
@@ -19,6 +19,16 @@ class Scheme:
     block: tuple[int | None, int | None]
     has_zero_points: bool = False
     scale_dtype: str = "float32"
+    is_fp4: bool = False
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.encoding.endswith("4") else 8
+
+    @property
+    def middle(self) -> int:
+        """The packed code of the level zero."""
+        return 1 << self.bits - 1
 
     def stored_format(self, *, is_aligned: bool = True) -> WeightFormat:
         """A format that holds these numbers exactly. If its blocks are smaller, scales repeat."""
@@ -26,7 +36,11 @@ class Scheme:
         # With zero points, padding rows inside a tall block would not dequantize to zero.
         has_tall_blocks = rows == ALIGNMENT and is_aligned and not self.has_zero_points
         block = ALIGNMENT if has_tall_blocks else 1, span and math.gcd(span, ALIGNMENT)
-        return WeightFormat(self.encoding, block, self.has_zero_points, self.scale_dtype)
+        own = WeightFormat(self.encoding, block, self.has_zero_points, self.scale_dtype)
+        return replace(own, has_super_scales=True, codebook=FP4_LEVELS) if self.is_fp4 else own
+
+
+NVFP4 = Scheme("uint4", (1, 16), scale_dtype="bfloat16", is_fp4=True)  # bfloat16 holds any fp8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +51,14 @@ class Packing:
     scales: str = "weight_scale"
     zero_points: str = "weight_zero_point"
     groups: str = "weight_g_idx"
+    global_scale: str | None = None  # NVFP4's one scale for all of a matrix's scales
+    divides_by_global_scale: bool = False
     is_transposed: bool = False
-    packed_along: Literal["out", "in"] | None = None  # the axis with eight values to an int32
-    order: tuple[int, ...] = tuple(range(8))  # the value in each 4 bits, from the lowest bits up
-    zero_point_decrement: Literal["per_nibble", "per_int32"] | None = None
+    packed_along: Literal["out", "in"] | None = None  # the axis with several values to a word
+    order: tuple[int, ...] = ()  # the value in each field from the lowest bits up, if not in order
+    zero_point_decrement: Literal["per_field", "per_word"] | None = None
     """GPTQ v1 stores each zero point less 1. This says what the 1 was subtracted from."""
-    is_symmetric: bool = False  # zero points are stored, but they are all 8
+    is_symmetric: bool = False  # zero points are stored, but they are all the middle level
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,7 @@ class Method:
     layouts: Sequence[Packing]
     schemes: Sequence[Scheme]
     scheme_of: Callable[[Sequence[str]], Scheme | None]  # given the ways to spell a module
+    is_act_order: bool = False  # a group's columns are scattered, which no kernel can read
 
 
 def refuse(name: str) -> NoReturn:

@@ -1,5 +1,6 @@
 """Finds the tensors that together hold a quantized matrix, and checks that they agree."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -7,60 +8,87 @@ from typing import Any
 
 import numpy as np
 
-from callwright.kernels_pallas.common.encodings import ALIGNMENT
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, Encoding
 from callwright.kernels_pallas.common.weight import WeightFormat
-from callwright.model.checkpoint.formats.base import RowReader, SourceTensor
-from callwright.model.checkpoint.formats.quantized import unpack
-from callwright.model.checkpoint.formats.quantized.method import Method, Packing, Scheme, refuse
-from callwright.model.checkpoint.formats.quantized.unpack import PER_WORD, UnpackedMatrix
+from callwright.model.checkpoint.formats.base import FloatTensor, RowReader, SourceTensor
+from callwright.model.checkpoint.formats.quantized.method import NVFP4, Method, Packing, Scheme
+from callwright.model.checkpoint.formats.quantized.unpack import unpack
 from callwright.model.checkpoint.formats.safetensors import FLOAT_TYPES, Tensor
+from callwright.model.checkpoint.formats.unpacked import UnpackedMatrix, repack_rows
 from callwright.model.errors import CheckpointError
 
+logger = logging.getLogger(__name__)
+
 # A checkpoint's scales for activations and for the KV cache are not used.
-_OF_ACTIVATIONS = re.compile(r".*[._](input|output|activation|[qkv])_(scale|zero_point)")
-_SYMMETRIC_ZERO = 0x88888888
+_OF_ACTIVATIONS = re.compile(r".*[._](input|output|activation|[qkv])_(global_)?(scale|zero_point)")
+_ONES = {4: 0x11111111, 8: 0x01010101}  # a word with 1 in each field, by the bits in a field
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class QuantizedTensor:
-    shape: tuple[int, ...]  # of the unquantized tensor
+    whole_shape: tuple[int, ...]  # of the unquantized tensor
     layout: Packing
     scheme: Scheme
     values: Tensor
     scales: Tensor
     zero_points: Tensor | None
+    global_scale: Tensor | None
+    groups: np.ndarray | None  # each column's group, if they are out of order
+    chosen_rows: np.ndarray | None = None
     is_optional: bool = False
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows = self.chosen_rows
+        return self.whole_shape if rows is None else (len(rows), *self.whole_shape[1:])
+
     def stored_format(self, asked: WeightFormat, transposed: bool, sections: int) -> WeightFormat:
+        if transposed and self.scheme.is_fp4:
+            return WeightFormat()  # its scales would run along the wrong axis
         rows, span = self.scheme.block
         scheme = replace(self.scheme, block=(span, rows)) if transposed else self.scheme
         height = self.shape[-1 if transposed else -2] // sections
-        return scheme.stored_format(is_aligned=sections == 1 or height % ALIGNMENT == 0)
+        is_aligned = self.chosen_rows is None and (sections == 1 or height % ALIGNMENT == 0)
+        return scheme.stored_format(is_aligned=is_aligned)
 
     def rows(self, expert: Any, transposed: bool, stored: WeightFormat, dtype: Any) -> RowReader:
         matrix = self._unpacked(expert, transposed)
-        return lambda start, stop: unpack.repack_rows(matrix, start, stop - start, stored)
+        return lambda start, stop: repack_rows(matrix, start, stop - start, stored, dtype)
 
-    def read(self) -> np.ndarray:
-        return np.asarray(self._unpacked((), False).dequantized())
+    def read(self, expert: tuple[int, ...] = ()) -> np.ndarray:
+        return np.asarray(self._unpacked(expert, False).dequantized(self.groups))
+
+    def with_rows(self, rows: np.ndarray) -> "QuantizedTensor":
+        return replace(self, chosen_rows=rows)
 
     def _unpacked(self, expert: tuple[int, ...], transposed: bool) -> UnpackedMatrix:
-        values, scales = self.values.read(expert), self.scales.read(expert)
-        zero_points = self.zero_points.read(expert) if self.zero_points else None
-        if zero_points is not None and self.layout.zero_point_decrement:
-            zero_points = _raised(zero_points.view(np.uint32), self.layout)
-        if self.layout.is_symmetric and zero_points is not None:
-            if (zero_points.view(np.uint32) != _SYMMETRIC_ZERO).any():
+        parts = self.values.read(expert), self.scales.read(expert), self._zero_points(expert)
+        whole = self.global_scale
+        global_scale = whole and whole.read(expert if whole.shape[:1] == self.shape[:1] else ())
+        how = self.layout, self.whole_shape[-2:], self.scheme, transposed
+        matrix: UnpackedMatrix = unpack(*parts, global_scale, *how)
+        return matrix if self.chosen_rows is None else matrix.with_rows(self.chosen_rows)
+
+    def _zero_points(self, expert: tuple[int, ...]) -> np.ndarray | None:
+        if self.zero_points is None:
+            return None
+        words, ones = self.zero_points.read(expert), _ONES[self.scheme.bits]
+        if self.layout.is_symmetric:
+            # Either is right whatever the checkpoint_format, which Qwen's files leave out.
+            middle = self.scheme.middle
+            if not any((words.view(np.uint32) == n * ones).all() for n in (middle - 1, middle)):
                 raise CheckpointError(
                     f"config.json says sym, but the zero points of {self.values.name} are not all "
-                    "8. Its sym or its checkpoint_format is wrong"
+                    f"{middle}"
                 )
-            zero_points = None
-        sides = self.shape[-2:]
-        block = tuple(side or size for side, size in zip(self.scheme.block, sides, strict=True))
-        how = self.layout, sides, block, self.scheme.encoding, transposed
-        matrix: UnpackedMatrix = unpack.unpack(values, scales, zero_points, *how)
-        return matrix
+            return None
+        if self.layout.zero_point_decrement is None:
+            return words
+        words = words.view(np.uint32)
+        if self.layout.zero_point_decrement == "per_word":
+            return np.asarray(words + ones)
+        tops = np.uint32(ones * self.scheme.middle)  # masked, so that no field carries to the next
+        return np.asarray(((words & ~tops) + ones) ^ (words & tops))
 
 
 def gather_quantized(
@@ -68,12 +96,23 @@ def gather_quantized(
 ) -> Iterator[tuple[str, SourceTensor]]:
     """Yield each matrix under its unquantized name, and then the tensors that are plain floats."""
     rest = {name: one for name, one in tensors.items() if not _OF_ACTIVATIONS.fullmatch(name)}
-    biases = set()
+    biases, widened = set(), 0
     for layout in method.layouts:
         for name in list(rest):
-            if (own := _owner(name, layout.scales)) and _name(own, layout.values) in rest:
-                yield own, _take(rest, own, layout, method)
+            own = _owner(name, layout.global_scale or layout.scales)
+            if own and _name(own, layout.values) in rest:
+                matrix = _take(rest, own, layout, method)
+                is_widened = method.is_act_order or matrix.groups is not None
+                floats = FloatTensor(matrix.shape, matrix.read, may_quantize=method.is_act_order)
+                yield own, floats if is_widened else matrix
                 biases.add(_name(own, "bias"))
+                widened += is_widened
+    if widened:
+        logger.warning(
+            "%d matrices are act-order GPTQ, and load as floats, at up to 4 times their size in "
+            "the file. --quantize rounds them again, to save memory",
+            widened,
+        )
     for name, tensor in rest.items():
         is_zero_bias = name in biases and not tensor.read().any()  # AutoGPTQ always writes a bias
         yield name, tensor.as_floats(may_quantize=False, is_optional=is_zero_bias)
@@ -91,14 +130,18 @@ def _owner(name: str, part: str) -> str | None:
 
 
 def _take(rest: dict[str, Tensor], own: str, layout: Packing, method: Method) -> QuantizedTensor:
+    if _name(own, layout.scales) not in rest:
+        raise CheckpointError(f"the checkpoint lacks tensors: {_name(own, layout.scales)}")
     values, scales = (rest.pop(_name(own, part)) for part in (layout.values, layout.scales))
-    zero_points, groups, exact = (
-        rest.pop(_name(own, part), None)
-        for part in (layout.zero_points, layout.groups, "weight_shape")
+    zero_points, groups, exact, global_scale = (
+        rest.pop(_name(own, part), None) if part else None
+        for part in (layout.zero_points, layout.groups, "weight_shape", layout.global_scale)
     )
     is_packed = layout.packed_along is not None
-    values.require(*(["I32"] if is_packed else ["I8", "F8_E4M3"]))
-    scales.require(*FLOAT_TYPES)
+    values.require(*(["U8"] if global_scale else ["I32"] if is_packed else ["I8", "F8_E4M3"]))
+    scales.require(*(["F8_E4M3"] if global_scale else FLOAT_TYPES))
+    encoding = NVFP4.encoding if global_scale else _encoding_of(own, values, method)
+    per_word = 8 * values.dtype.itemsize // (8 if encoding.endswith("8") else 4)
     if len(values.shape) < 2:
         raise CheckpointError(f"{values.name} has the shape {values.shape}, and is no matrix")
 
@@ -107,9 +150,9 @@ def _take(rest: dict[str, Tensor], own: str, layout: Packing, method: Method) ->
         return (second, first) if layout.is_transposed else (first, second)
 
     stack, (rows, columns) = values.shape[:-2], oriented(values.shape[-2:])
-    rows *= PER_WORD if layout.packed_along == "out" else 1
-    columns *= PER_WORD if layout.packed_along == "in" else 1
-    if exact and 0 <= columns - (inputs := int(exact.read().ravel()[-1])) < PER_WORD:
+    rows *= per_word if layout.packed_along == "out" else 1
+    columns *= per_word if layout.packed_along == "in" else 1
+    if exact and 0 <= columns - (inputs := int(exact.read().ravel()[-1])) < per_word:
         columns = inputs
     grid = oriented(scales.shape[len(stack) :])
     block = _block_of((rows, columns), grid, method)
@@ -125,21 +168,37 @@ def _take(rest: dict[str, Tensor], own: str, layout: Packing, method: Method) ->
         zero_points = zero_points if zero_points.read().astype(np.float32).any() else None
     if zero_points:
         zero_points.require("I32" if is_packed else values.type_name)
-        wanted = -(-grid[0] // PER_WORD) if is_packed else grid[0], grid[1]
+        wanted = -(-grid[0] // per_word) if is_packed else grid[0], grid[1]
         if oriented(zero_points.shape[len(stack) :]) != wanted:
             raise CheckpointError(f"{zero_points.name} does not fit {scales.name}")
     elif layout.is_transposed or all(one.has_zero_points for one in method.schemes):
         raise CheckpointError(f"the checkpoint lacks tensors: {_name(own, layout.zero_points)}")
-    if groups and not np.array_equal(groups.read(), np.arange(columns) // (block[1] or columns)):
-        refuse(f"act-order GPTQ (see {groups.name})")
+    if global_scale and (block[1] or columns) != NVFP4.block[1]:
+        raise CheckpointError(f"{scales.name} does not have a scale for each 16 inputs")
 
-    scheme = Scheme(
-        "int4" if is_packed else "int8" if values.type_name == "I8" else "fp8",
-        block,
-        zero_points is not None and not layout.is_symmetric,
-        "bfloat16" if scales.type_name == "BF16" else "float32",
-    )
-    return QuantizedTensor((*stack, rows, columns), layout, scheme, values, scales, zero_points)
+    has_zero_points = zero_points is not None and not layout.is_symmetric
+    scale_dtype = "bfloat16" if scales.type_name == "BF16" else "float32"
+    scheme = NVFP4 if global_scale else Scheme(encoding, block, has_zero_points, scale_dtype)
+    order = _scattered(groups, columns, block[1] or columns) if groups else None
+    parts = values, scales, zero_points, global_scale, order
+    return QuantizedTensor((*stack, rows, columns), layout, scheme, *parts)
+
+
+def _encoding_of(own: str, values: Tensor, method: Method) -> Encoding:
+    if values.type_name != "I32":
+        return "int8" if values.type_name == "I8" else "fp8"
+    # Packed words do not show how wide their fields are.
+    schemes = method.scheme_of([own.removesuffix(".weight")]), *method.schemes
+    integers = (one.encoding for one in schemes if one and one.encoding.startswith("int"))
+    return next(integers, "int4")
+
+
+def _scattered(groups: Tensor, columns: int, span: int) -> np.ndarray | None:
+    """Each column's group, or None if the groups are in order."""
+    own, in_order = groups.read(), np.arange(columns) // span
+    if own.shape != in_order.shape or own.min() < 0 or own.max() > in_order[-1]:
+        raise CheckpointError(f"{groups.name} does not name a group for each of {columns} inputs")
+    return None if np.array_equal(own, in_order) else own
 
 
 def _block_of(
@@ -151,12 +210,3 @@ def _block_of(
         if grid == tuple(counts):
             return block[0], block[1] if grid[1] > 1 else None
     return None
-
-
-def _raised(words: np.ndarray, layout: Packing) -> np.ndarray:
-    """Add one to each of a word's eight zero points."""
-    if layout.zero_point_decrement == "per_int32":
-        return np.asarray(words + 0x11111111)
-    low, high = np.uint32(0x0F0F0F0F), np.uint32(0xF0F0F0F0)
-    raised: np.ndarray = ((words & low) + 0x01010101) & low | ((words & high) + 0x10101010) & high
-    return raised

@@ -26,6 +26,7 @@ from tests.checkpoints import (
 )
 from tests.model.quantized_checkpoints import (
     FORMATS,
+    NVFP4,
     SQUARE,
     block_fp8,
     is_projection,
@@ -50,7 +51,7 @@ def encodings(model):
     return {path: [one.encoding for one in own.formats] for path, own in linears_of(model).items()}
 
 
-def assert_same_matrices(quantized, exact):
+def assert_same_matrices(quantized, exact, rtol=0):
     """To the bit. The columns that are only padding meet zeros, and may hold anything."""
 
     def matrices(linear):
@@ -60,7 +61,7 @@ def assert_same_matrices(quantized, exact):
     for ours, theirs in zip(*(linears_of(one).values() for one in (quantized, exact)), strict=True):
         ours, theirs = matrices(ours), matrices(theirs)
         is_real = theirs.reshape(-1, theirs.shape[-1]).any(0)
-        np.testing.assert_array_equal(ours[..., is_real], theirs[..., is_real])
+        np.testing.assert_allclose(ours[..., is_real], theirs[..., is_real], rtol=rtol)
 
 
 def assert_matches_transformers(model, exact):
@@ -74,7 +75,8 @@ def test_a_format_loads_with_no_second_rounding(original, tmp_path, name):
     quantized, exact = quantized_twins(original, tmp_path, *FORMATS[name]())
     model = load(quantized)
     assert_same_matrices(model, load(exact))
-    assert quantization_of(model) == {"W8": "int8", "FP": "fp8", "bl": "fp8"}.get(name[:2], "int4")
+    kind = "fp8" if "fp8" in name.lower() else "int8" if "8" in name else "int4"
+    assert quantization_of(model) == kind
     # `plan` has only the config.
     expected = described(Checkpoint(quantized).read_json("config.json"))
     assert encodings(model) == encodings(expected)
@@ -146,6 +148,23 @@ def test_an_ngram_table_in_fp8(tmp_path):
     np.testing.assert_array_equal(*(table.embed(random_tokens(9), 0, 9) for table in tables))
 
 
+@pytest.mark.parametrize("name", NVFP4)
+def test_nvfp4_stays_packed(original, tmp_path, name):
+    quantized, exact = quantized_twins(original, tmp_path, *NVFP4[name]())
+    model = load(quantized)
+    assert_same_matrices(model, load(exact), rtol=3e-7)  # three factors, in another order
+    assert encodings(model)["experts.down"] == ["uint4"] * 2
+    assert encodings(model) == encodings(described(Checkpoint(quantized).read_json("config.json")))
+    assert_matches_transformers(model, exact)
+
+
+def test_modelopts_settings_in_a_file_of_their_own(original, tmp_path):
+    quantized, exact = quantized_twins(original, tmp_path, NVFP4["ModelOpt"]()[0], None)
+    settings = {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}}
+    (quantized / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert_same_matrices(load(quantized), load(exact), rtol=3e-7)
+
+
 def test_autogptqs_habits(original, tmp_path):
     """It writes a bias of zeros for every matrix, and reads each zero point plus one, in 4 bits."""
     pack, config = prepacked("gptq-v2")
@@ -175,7 +194,7 @@ def test_zero_points_that_a_symmetric_scheme_need_not_have_saved(original, tmp_p
         }, exact
 
     model, exact = map(load, quantized_twins(original, tmp_path, with_zeros, config))
-    assert model.experts.down.stacks[0].zero_points is None
+    assert not model.experts.down.formats[0].has_zero_points
     assert_same_matrices(model, exact)
 
 
@@ -186,17 +205,13 @@ def _group(**weights):
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        ({"quant_method": "gptq", "desc_act": True}, "act-order GPTQ"),
         ({"quant_method": "gptq", "bits": 3}, "GPTQ int3"),
-        ({"quant_method": "gptq", "dynamic": {".*attn": {"bits": 8}}}, "GPTQ int8"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
-        (_group(num_bits=4, type="float", strategy="tensor_group"), "NVFP4"),
-        (_group(num_bits=4, group_size=128, actorder="group"), "act-order"),
-        (_group(num_bits=8) | {"format": "pack-quantized"}, "int8 in the pack-quantized"),
+        (_group(num_bits=4, type="float", strategy="group"), "MXFP4"),
         (_group() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (_group() | {"transform_config": {"config_groups": {}}}, "transform"),
     ],
@@ -206,11 +221,7 @@ def test_another_format_is_refused_by_name(config, name):
         method_of({"quantization_config": config})
 
 
-def test_gguf_and_mlx_are_refused_by_name(tmp_path):
-    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
-    for place in (tmp_path, tmp_path / "model-Q4_K_M.gguf", "Qwen/Qwen3-30B-A3B-GGUF"):
-        with pytest.raises(CheckpointError, match=r"GGUF, which.*--quantize"):
-            Checkpoint(place)
+def test_mlx_is_refused_by_name():
     with pytest.raises(CheckpointError, match="MLX"):
         method_of({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}})
 
@@ -218,7 +229,7 @@ def test_gguf_and_mlx_are_refused_by_name(tmp_path):
 @pytest.mark.parametrize(
     ("part", "change", "cause"),
     [
-        ("g_idx", lambda tensor: tensor.flip(0), "act-order GPTQ"),
+        ("g_idx", lambda tensor: tensor + 1, "does not name a group"),
         ("qzeros", lambda tensor: tensor + 1, "says sym"),
         ("qzeros", lambda tensor: tensor[1:], "does not fit"),
         ("qzeros", None, "lacks"),
@@ -239,12 +250,27 @@ def test_a_faulty_tensor_is_named(original, tmp_path, part, change, cause):
     assert QUERY in str(raised.value)
 
 
-def test_experts_of_one_layer_must_be_alike(original, tmp_path):
-    folder, _ = quantized_twins(
-        original, tmp_path, *FORMATS["awq"](), lambda name: "experts.1" in name
-    )
-    with pytest.raises(CheckpointError, match="must be quantized alike"):
-        load(folder)
+def test_experts_that_differ_share_a_format_that_holds_them_all(original, tmp_path):
+    twins = quantized_twins(original, tmp_path, *FORMATS["awq"](), lambda name: "experts.1" in name)
+    assert_same_matrices(*map(load, twins))
+
+
+@pytest.mark.parametrize("stated", [{}, {"checkpoint_format": "gptq"}])
+def test_symmetric_zero_points_that_are_stored_as_8(original, tmp_path, stated):
+    pack, config = prepacked("gptq")
+
+    def as_qwen(name, tensor):
+        parts, exact = pack(name, tensor)
+        return parts | {(key := name.replace("weight", "qzeros")): parts[key] + 0x11111111}, exact
+
+    assert_same_matrices(*map(load, quantized_twins(original, tmp_path, as_qwen, config | stated)))
+
+
+def test_act_order_loads_exactly_as_floats_and_says_so(original, tmp_path, caplog):
+    folder, exact = quantized_twins(original, tmp_path, *prepacked("gptq-act-order"))
+    assert_same_matrices(load(folder), load(exact))
+    assert len([one for one in caplog.messages if "act-order" in one]) == 1
+    assert encodings(load(folder, quantize="int8"))["experts.down"] == ["int8"] * 2
 
 
 def test_quantized_tensors_need_a_config_that_says_so(original, tmp_path):
@@ -265,6 +291,7 @@ def test_the_real_configs(shared):
         assert round(bytes_per_device(model) / 1e9) == gigabytes
         with pytest.raises(CheckpointError, match=r"quantized already \(fp8\)"):
             described(read(name), "int4")
-    for name in ("Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4"):
-        with pytest.raises(CheckpointError, match="NVFP4"):
-            described(read(name))
+    for name, path in (("27B", "dense.down"), ("35B-A3B", "experts.down")):
+        found = encodings(described(read(f"Qwen3.6-{name}-NVFP4")))
+        assert {*found[path], *found["head"]} == {"uint4"}
+        assert {*found["delta.qkv"], *found["attention.query"]} == {"fp8"}

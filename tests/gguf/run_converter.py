@@ -1,0 +1,22 @@
+"""Runs llama.cpp's converter several times in one process, which has llama.cpp's own `gguf`.
+
+Usage: run_converter.py SOURCE_FOLDER JSON, where the JSON is a list of command lines.
+"""
+
+import json
+import sys
+
+source, commands = sys.argv[1], json.loads(sys.argv[2])
+sys.path[:1] = [source, f"{source}/gguf-py"]
+
+import conversion.base  # noqa: E402
+import convert_hf_to_gguf  # noqa: E402
+
+recognize = conversion.base.TextModel.get_vocab_base_pre
+# It knows a pre-tokenizer by a hash of its output, so it cannot know that of a tiny vocabulary.
+conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: (
+    "gpt-2" if len(tokenizer) < 1000 else recognize(self, tokenizer)
+)
+for command in commands:
+    sys.argv[1:] = command
+    convert_hf_to_gguf.main()
