@@ -20,6 +20,7 @@ class ImageInputs(NamedTuple):
     is_image: jax.Array  # [tokens]
     features: jax.Array  # [1 + deep layers, tokens, hidden]; zero for text
     coordinates: jax.Array  # [3, tokens] the time, row and column that M-RoPE uses as positions
+    group_coordinates: jax.Array | None = None  # of the first token in each one's indexer group
 
 
 class Batch(NamedTuple):

@@ -85,6 +85,7 @@ class NgramConfig:
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig:
     image_token: int
+    video_token: int | None = None
     layer_count: int
     hidden_size: int
     heads: int

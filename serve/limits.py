@@ -20,6 +20,9 @@ class RequestLimits:
     images: int = 2048
     image_bytes: int = 32 << 20
     image_pixels: int = 64_000_000
+    video_frames: int = 108_000
+    video_pixels: int = 9_000_000
+    video_decoding_seconds: int = 60
     tools: int = 2048
     schema_characters: int = 500_000
     grammar_characters: int = 500_000

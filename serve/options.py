@@ -34,6 +34,7 @@ class EngineOptions:
     random_weights: bool = False
     revision: str | None = None
     mmproj: str | None = None
+    video_tokens: int = 8192
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -9,9 +9,9 @@ from callwright.model.families.settings import Settings
 
 
 def multimodal_family(
-    read_text: Callable[[Settings], ModelConfig], *, sections: tuple[int, int, int] | None
+    read_text: Callable[[Settings], ModelConfig], *, sections: tuple[int, int, int]
 ) -> Family:
-    """A text-only config also loads. `sections` is the M-RoPE default, or None for no images."""
+    """A text-only config also loads. `sections` is the M-RoPE default."""
 
     def read(settings: Settings) -> ModelConfig:
         if "text_config" not in settings:
@@ -20,7 +20,7 @@ def multimodal_family(
         config = read_text(text)
         is_tied = settings.flag("tie_word_embeddings", config.tied_embeddings)
         config = dataclasses.replace(config, tied_embeddings=is_tied)
-        if sections is None or "vision_config" not in settings:
+        if "vision_config" not in settings:
             return config
         given = rope_settings(text).counts("mrope_section") or sections
         if len(given) != len(sections):
@@ -38,6 +38,7 @@ def _read_vision(settings: Settings, config: ModelConfig) -> VisionConfig:
     vision.choice("out_hidden_size", config.hidden_size)
     return VisionConfig(
         image_token=settings.token("image_token_id"),
+        video_token=settings.token("video_token_id") if "video_token_id" in settings else None,
         layer_count=vision.count("depth"),
         hidden_size=vision.count("hidden_size"),
         heads=vision.count("num_heads"),

@@ -64,4 +64,4 @@ def _read_ngrams(settings: Settings, config: ModelConfig) -> NgramConfig | None:
     )
 
 
-QWEN4_EXP = multimodal_family(_read_text, sections=None)
+QWEN4_EXP = multimodal_family(_read_text, sections=(11, 11, 10))

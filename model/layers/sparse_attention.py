@@ -10,6 +10,7 @@ from jax import lax
 
 from callwright.kernels_pallas.common.tile_loop import map_tiles
 from callwright.kernels_pallas.common.tiling import tile_by_group
+from callwright.kernels_pallas.common.weight import pad_axis
 from callwright.kernels_pallas.gated_attention.reference import rotate
 from callwright.kernels_pallas.paged_attention import KVPages, from_cache
 from callwright.kernels_pallas.paged_attention.writing import page_of, write_tokens
@@ -79,7 +80,9 @@ class Indexer(nnx.Module):
         page = page_of(layout, firsts, tokens)
         members = tokens[layer, page[:, None], firsts[:, None] % page_size + jnp.arange(group_size)]
         pooled = self.key_norm(members.astype(jnp.float32).mean(1, keepdims=True), layer)
-        pooled = rotate(pooled, rotation(self.model.rotary, firsts))[:, 0].astype(tokens.dtype)
+        places = step.batch.images and step.batch.images.group_coordinates
+        places = firsts if places is None else pad_axis(places, 1, len(firsts))
+        pooled = rotate(pooled, rotation(self.model.rotary, places))[:, 0].astype(tokens.dtype)
         page = jnp.where(layout.positions == firsts + group_size - 1, page, tokens.shape[1])
         place = layer, page, firsts % page_size // group_size
         return IndexPages(tokens, index.groups.at[place].set(pooled, mode="drop"))

@@ -23,24 +23,26 @@ _QUERIES_AT_ONCE = 256
 class Patches(NamedTuple):
     """The patches of one token are adjacent, and padding comes after the image's patches."""
 
-    pixels: jax.Array | np.ndarray  # [patches, colours, patch size ** 2], normalized
+    pixels: jax.Array | np.ndarray  # [patches, colours * frames * patch size ** 2], normalized
     places: jax.Array | np.ndarray  # [patches, 2] row and column
     grid: jax.Array | np.ndarray  # [2] how many rows and columns there are
 
 
 def cut_patches(pixels: np.ndarray, config: VisionConfig, token_count: int) -> Patches:
-    """Cut [height, width, colours] into patches, and pad them to `token_count` tokens."""
+    """Cut [(frames,) height, width, colours] into patches, padded to `token_count` tokens."""
+    # A still image is a video whose frames are all the same.
+    pixels = np.broadcast_to(pixels, (config.frames_per_patch, *pixels.shape[-3:]))
     size, merge = config.patch_size, config.merge_size
-    rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
+    rows, columns = pixels.shape[1] // size, pixels.shape[2] // size
 
     def in_token_order(per_patch: np.ndarray) -> np.ndarray:
         blocks = per_patch.reshape(rows // merge, merge, columns // merge, merge, -1).swapaxes(1, 2)
         flat = blocks.reshape(rows * columns, -1)
         return np.pad(flat, [(0, token_count * merge**2 - len(flat)), (0, 0)])
 
-    patches = pixels.reshape(rows, size, columns, size, _COLOURS).transpose(0, 2, 4, 1, 3)
+    patches = pixels.reshape(-1, rows, size, columns, size, _COLOURS).transpose(1, 3, 5, 0, 2, 4)
     return Patches(
-        in_token_order(patches).reshape(-1, _COLOURS, size**2),
+        in_token_order(patches),
         in_token_order(np.indices((rows, columns), np.int32).transpose(1, 2, 0)),
         np.array([rows, columns], np.int32),
     )
@@ -98,9 +100,7 @@ class VisionTower(nnx.Module):
     @jax.named_scope("vision_tower")
     def __call__(self, patches: Patches) -> jax.Array:  # [1 + deep layers, tokens, outputs]
         config, (pixels, places, grid) = self.config, map(jnp.asarray, patches)
-        # A still image is a video whose frames are all the same.
-        frames = jnp.repeat(pixels[:, :, None], config.frames_per_patch, axis=2)
-        x = self.embedding(frames.reshape(len(frames), -1), 0) + self._positions(places, grid)
+        x = self.embedding(pixels, 0) + self._positions(places, grid)
         half = RotaryConfig(10_000.0, config.hidden_size // config.heads // 2)
         turns = jnp.concatenate([rotation(half, axis) for axis in places.T], axis=-1)
         is_real = jnp.arange(len(x)) < grid.prod()

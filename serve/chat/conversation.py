@@ -22,6 +22,8 @@ class Picture:
     """A PNG, JPEG or WebP file, or a data: or http URL of one."""
     offset: int = 0
     """How many characters of the message's text come before it."""
+    is_video: bool = False
+    """If true, `source` is a video, in MP4, QuickTime, WebM, Matroska, AVI or GIF."""
 
 
 @dataclass(frozen=True)

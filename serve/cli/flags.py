@@ -21,6 +21,7 @@ _HELP = {
     "--cache-tokens": "the size of the KV cache (default: all free device memory; CPU 1 GiB)",
     "--snapshot-mib": "memory for caching recurrent states (default: a fifth of what is free)",
     "--image-tokens": "the token limit of an image; a larger image is scaled down",
+    "--video-tokens": "the token limit of a video's frames; a longer video gets smaller frames",
     "--text-only": "do not load the vision tower",
     "--random-weights": "use random weights and load none, for benchmarks",
     "--revision": "the branch, tag or commit of a model on the hub (default: main)",

@@ -20,7 +20,13 @@ from callwright.serve.options import EngineOptions
 @dataclass(frozen=True, eq=False)
 class Image:
     pixels: np.ndarray
-    """uint8 [height, width, 3], of a size that `ImageFormat.fitted` gives."""
+    """uint8 [height, width, 3], of a size that `ImageFormat.fitted` gives. A video is a
+    series of images [frames, height, width, 3], each with the frames of one patch."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        height, width = self.pixels.shape[-3:-1]
+        return height, width
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -47,6 +53,7 @@ class ImageFormat:
     most_pixels: int
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
+    video_tokens: int = EngineOptions.video_tokens
 
     @property
     def token_side(self) -> int:
@@ -63,7 +70,10 @@ class ImageFormat:
         return sorted({min(size, most) for size in (256, 1024, max(most // 2, 1024), most)})
 
     def tokens_in(self, image: Image) -> int:
-        return int(image.pixels[..., 0].size) // self.token_side**2
+        return math.prod(image.size) // self.token_side**2
+
+    def token_for(self, image: Image) -> int | None:
+        return self.vision.video_token if image.pixels.ndim == 4 else self.vision.image_token
 
     def fitted(self, height: int, width: int) -> tuple[int, int]:
         """The nearest size in whole tokens that is within the limits, as the model was trained."""
@@ -84,16 +94,21 @@ class ImageFormat:
         is_image = np.equal(tokens, self.vision.image_token)
         if is_image.sum() != len(images):
             raise RequestError("the chat template does not show every image", param="messages")
-        repeats = np.ones(len(tokens), int)
+        own, repeats = np.array(tokens), np.ones(len(tokens), int)
+        own[is_image] = list(map(self.token_for, images))
         repeats[is_image] = list(map(self.tokens_in, images))
-        return list(np.repeat(tokens, repeats).tolist())
+        return list(np.repeat(own, repeats).tolist())
 
     def place(self, images: Sequence[Image], prompt: Sequence[int]) -> list[PlacedImage]:
         """Each image takes the next run of image tokens, with one for each merged patch."""
         placed: list[PlacedImage] = []
-        marks, side = np.flatnonzero(np.equal(prompt, self.vision.image_token)), self.token_side
+        side, tokens, end = self.token_side, np.array(prompt), 0
+        marks_of = functools.cache(lambda token: np.flatnonzero(tokens == token))
         for image in images:
-            height, width, colours = image.pixels.shape if image.pixels.ndim == 3 else (0, 0, 0)
+            shape, marks = image.pixels.shape, marks_of(self.token_for(image))
+            is_shaped = len(shape) > 2 and shape[:-3] in ((), (self.vision.frames_per_patch,))
+            height, width, colours = shape[-3:] if is_shaped else (0, 0, 0)
+            marks = marks[np.searchsorted(marks, end) :]
             count = (height // side) * (width // side)
             is_sized = not height % side and not width % side and 0 < count <= self.most_tokens
             if not is_sized or colours != 3 or image.pixels.dtype != np.uint8:
@@ -102,7 +117,7 @@ class ImageFormat:
             if len(marks) < count or marks[count - 1] - marks[0] != count - 1:
                 raise RequestError("the prompt lacks an image's run of tokens", param="images")
             placed.append(PlacedImage(image, int(marks[0]), height // side, width // side))
-            marks = marks[count:]
+            end = placed[-1].end
         return placed
 
 
@@ -128,6 +143,7 @@ def image_format(checkpoint: Checkpoint, options: EngineOptions) -> ImageFormat 
             vision=vision,
             fewest_pixels=int(fewest),
             most_pixels=max(side**2, min(int(most), options.image_tokens * side**2)),
+            video_tokens=options.video_tokens,
             mean=tuple(np.broadcast_to(np.float32(given.get("image_mean", 0.5)), 3)),
             deviation=tuple(np.broadcast_to(np.float32(given.get("image_std", 0.5)), 3)),
         )
@@ -135,9 +151,8 @@ def image_format(checkpoint: Checkpoint, options: EngineOptions) -> ImageFormat 
         raise CheckpointError(f"preprocessor_config.json cannot be read: {error}") from error
 
 
-def coordinates(images: Sequence[PlacedImage], start: int, end: int) -> np.ndarray:
-    """[3, end - start]. M-RoPE positions (time, row, column), as Qwen-VL defines them."""
-    positions = np.arange(start, end)
+def coordinates(images: Sequence[PlacedImage], positions: np.ndarray) -> np.ndarray:
+    """[3, positions]. M-RoPE positions (time, row, column), as Qwen-VL defines them."""
     result, shift = np.tile(positions, (3, 1)), 0
     for image in images:
         is_inside = (image.start <= positions) & (positions < image.end)

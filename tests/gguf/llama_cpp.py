@@ -16,7 +16,12 @@ def convert(*commands):
         [str(folder), "--outfile", str(file), "--outtype", "f32", *flags]
         for folder, file, *flags in commands
     ]
-    _run(sys.executable, Path(__file__).with_name("run_converter.py"), FOLDER / "source", json.dumps(lines))
+    _run(
+        sys.executable,
+        Path(__file__).with_name("run_converter.py"),
+        FOLDER / "source",
+        json.dumps(lines),
+    )
 
 
 def tool(name, *arguments):
@@ -27,5 +32,5 @@ def _run(*command):
     if not (FOLDER / "source").is_dir():
         unavailable("needs llama.cpp, which scripts/llama-cpp installs")
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == 0, done.stderr[-1200:]
     return done.stdout + done.stderr

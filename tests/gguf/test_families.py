@@ -1,8 +1,5 @@
 """Each family, as llama.cpp's converter writes it in F32, is the model that transformers runs."""
 
-import dataclasses
-
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -17,21 +14,28 @@ from callwright.serve.engine import EngineOptions
 from callwright.serve.engine.runner.deployment import abstract_model
 from tests.checkpoints import (
     edit_json,
+    edit_tensors,
     random_tokens,
     reference_logprobs,
+    reference_model,
     write_checkpoint,
 )
 from tests.gguf.llama_cpp import convert
 from tests.model.stepping import load, stepped_logprobs
-from tests.serve.families.mtp import add_mtp_head
+from tests.serve.families.mtp import ReferenceHead
 
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
 CASES = {
     "granitemoe": ("granitemoe", {}, []),
     "qwen3": ("qwen3", {}, []),
     "qwen3 with YaRN, fused": ("qwen3", {"rope_parameters": YARN}, ["--fuse-qkv"]),
     "qwen3_moe": ("qwen3_moe", {}, []),
-    "qwen3_moe, fused": ("qwen3_moe", {"mlp_only_layers": [0]}, ["--fuse-gate-up-exps"]),
+    "qwen3_moe, fused": ("qwen3_moe", {}, ["--fuse-gate-up-exps"]),
     "qwen3_next": ("qwen3_next", {}, ["--no-mtp"]),
     "qwen3_vl": ("qwen3_vl", {}, []),
     "qwen3_vl_moe": ("qwen3_vl_moe", {}, []),
@@ -64,7 +68,8 @@ def _as_published(folder, family):
     """The converter knows the published checkpoints, which transformers does not quite write."""
     text = Checkpoint(folder).read_json("config.json").get("text_config")
     if family == "qwen3_5_moe":
-        add_mtp_head(folder)
+        head = ReferenceHead(reference_model(folder))
+        edit_tensors(folder, lambda tensors: tensors.update(head.tensors()))
         edit_json(folder / "config.json", text_config=text | {"mtp_num_hidden_layers": 1})
     if family == "qwen4_exp":
         kinds = [kind.replace("indexed", "full") for kind in text["layer_types"]]
@@ -110,7 +115,10 @@ def test_convert_keeps_the_mtp_head_and_the_ngram_table(converted, case, tmp_pat
     for one in models:
         assert_same_arrays(one, expected)
     embeddings = [
-        [table.embed(range(3, 30), 0, 27) for table in ngram_tables(Checkpoint(p), model.config.ngrams)]
+        [
+            table.embed(range(3, 30), 0, 27)
+            for table in ngram_tables(Checkpoint(p), model.config.ngrams)
+        ]
         for p in places
     ]
     np.testing.assert_array_equal(embeddings[:2], embeddings[2:] * 2)

@@ -133,7 +133,7 @@ def _is_part(item: Any) -> bool:
             return kind in item
         case {"type": "image" | "audio", "data": str(), "mimeType": str()}:
             return True
-        case {"type": "image" | "document", "source": {"type": "base64"}}:
+        case {"type": "image" | "video" | "document", "source": {"type": "base64"}}:
             return True
         case {"type": "file" | "input_audio" as kind}:
             return isinstance(item.get(kind), dict)

@@ -33,7 +33,7 @@ class ContentReader:
         self.diagnostics: list[Diagnostic] = []
         self._separator = separator
         self._marker = random_marker()
-        self._media: list[str | _Unreadable] = []  # a string is the URL of an image
+        self._media: list[Picture | _Unreadable] = []  # a string is the URL of an image
         self._image_count = 0
 
     def with_media(self, messages: Sequence[Message]) -> list[Message]:
@@ -71,6 +71,12 @@ class ContentReader:
                 return self._image(f"data:;base64,{data}")
             case {"type": "image", "data": str(data), "mimeType": str()}:  # as MCP writes it
                 return self._image(f"data:;base64,{data}")
+            case {"type": "video_url" | "input_video", "video_url": str(url) | {"url": str(url)}}:
+                return self._image(url, is_video=True)
+            case {"type": "video", "source": {"type": "url", "url": str(url)}}:
+                return self._image(url, is_video=True)
+            case {"type": "video", "source": {"type": "base64", "data": str(data)}}:
+                return self._image(f"data:;base64,{data}", is_video=True)
             case {"type": str(kind)} if refusal := _refusal(kind):
                 return self._placeholder(_Unreadable(path, kind, refusal))
             case {"type": str(kind)} if not kind.endswith("text"):
@@ -82,12 +88,12 @@ class ContentReader:
         message = f"the model cannot read {path}, of type {kind[:100]!r}, and was not shown it"
         self.diagnostics.append(Diagnostic(Code.CONTENT_LEFT_OUT, message, ""))
 
-    def _image(self, url: str) -> str:
+    def _image(self, url: str, *, is_video: bool = False) -> str:
         self._image_count += 1
         check_limit("images", self._image_count, "the number of images", "messages")
-        return self._placeholder(url)
+        return self._placeholder(Picture(url, is_video=is_video))
 
-    def _placeholder(self, media: str | _Unreadable) -> str:
+    def _placeholder(self, media: Picture | _Unreadable) -> str:
         self._media.append(media)
         return f"{self._marker}{len(self._media) - 1}{self._marker}"
 
@@ -99,8 +105,8 @@ class ContentReader:
         pictures = []
         for index, following in zip(rest[::2], rest[1::2], strict=True):
             media = self._media[int(index)]
-            if isinstance(media, str):
-                pictures.append(Picture(media, len(text)))
+            if isinstance(media, Picture):
+                pictures.append(dataclasses.replace(media, offset=len(text)))
             elif is_newest:
                 raise RequestError(f"{media.path} {media.refusal}", param=media.path)
             else:
@@ -147,9 +153,9 @@ def _refusal(kind: str) -> str | None:
     if "image" in kind:
         return "must hold its image as a URL or in base64"
     if "video" in kind:
-        return "is a video, which this server cannot read"
+        return "must hold its video as a URL or in base64"
     if kind in _FILES_AND_AUDIO:
-        return f"is of type {kind!r}, and this server reads only text and images"
+        return f"is of type {kind!r}, and this server reads only text, images and video"
     return None
 
 

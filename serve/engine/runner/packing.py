@@ -60,6 +60,7 @@ class UnpackedBatch(NamedTuple):
 class BatchPacker:
     limits: EngineLimits
     reads_images: bool
+    group_size: int | None = None  # of a sparse attention indexer
 
     def bucket_for(self, chunks: Sequence[Chunk]) -> int:
         count = sum(chunk.size for chunk in chunks)
@@ -87,7 +88,7 @@ class BatchPacker:
         for section, values in zip(sections, (table, logit_rows, tokens), strict=False):
             packed[section.start : section.start + len(values)] = values
         if self.reads_images:
-            _pack_mrope(chunks, packed[sections[3]].reshape(4, bucket))
+            _pack_mrope(chunks, packed[sections[3]].reshape(-1, bucket), self.group_size)
         return packed
 
     def size(self, bucket: int) -> int:
@@ -131,8 +132,10 @@ class BatchPacker:
         logit_row, logit_depth = logit_rows.reshape(count, 2).T
         images = None
         if self.reads_images:
-            own = places.reshape(4, bucket)[:, source]
+            own = places.reshape(-1, bucket)[:, source]
             images = ImageInputs(is_real & (own[3] > 0), packed.features, positions + own[:3])
+            if size := self.group_size:
+                images = images._replace(group_coordinates=positions // size * size + own[4:])
         batch = Batch(
             tokens,
             TokenLayout(sequences, positions, page_tables[rows.slot]),
@@ -149,17 +152,24 @@ class BatchPacker:
         second = len(_Row._fields) * rows
         third = second + 2 * rows
         fourth = third + bucket
-        end = fourth + 4 * bucket * self.reads_images
+        end = fourth + (7 if self.group_size else 4) * bucket * self.reads_images
         return [slice(0, second), slice(second, third), slice(third, fourth), slice(fourth, end)]
 
 
-def _pack_mrope(chunks: Sequence[Chunk], places: np.ndarray) -> None:
-    """[4, tokens]: each M-RoPE coordinate less the position, and whether it is of an image."""
+def _pack_mrope(chunks: Sequence[Chunk], places: np.ndarray, group_size: int | None) -> None:
+    """[4, tokens]: each M-RoPE coordinate less the position, and whether it is of an image.
+
+    For an indexer, three more rows hold the same differences for the first token of each group.
+    """
     first = 0
     for chunk in chunks:
         if images := chunk.seq.images:
             own, end = places[:, first : first + chunk.size], chunk.start + chunk.size
-            own[:3] = coordinates(images, chunk.start, end) - np.arange(chunk.start, end)
+            positions = np.arange(chunk.start, end)
+            own[:3] = coordinates(images, positions) - positions
+            if group_size:
+                firsts = positions // group_size * group_size
+                own[4:] = coordinates(images, firsts) - firsts
             for one in images:
                 own[3, max(one.start - chunk.start, 0) : max(one.end - chunk.start, 0)] = 1
         first += chunk.size

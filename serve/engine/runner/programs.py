@@ -30,7 +30,8 @@ class ModelPrograms:
         self, model: Transformer, kernels: Kernels, limits: EngineLimits, mesh: Mesh
     ) -> None:
         self.mesh, self._model, self._limits = mesh, model, limits
-        self.packer = packer = BatchPacker(limits, reads_images=model.config.vision is not None)
+        group_size = model.config.indexer.group_size if model.config.indexer else None
+        self.packer = packer = BatchPacker(limits, model.config.vision is not None, group_size)
         structure, cache = jax.tree.structure(model), cache_specs(model)
         weights = [partition_spec(one) for one in parameters_of(model).values()]
         vocabulary = model.output_head.outputs

@@ -8,8 +8,9 @@ from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.ngram_table import ngram_tables
 from callwright.model.errors import CheckpointError
 from callwright.model.families import read_config
+from callwright.serve.prompts import PromptBuilder
 from tests.checkpoints import write_checkpoint
-from tests.serve.families.checks import check_text, start
+from tests.serve.families.checks import check_images, check_text, start
 
 TABLE = "model.language_model.layers.2.ple.ple_embedding."
 
@@ -25,8 +26,10 @@ def tables_of(folder):
 
 
 @pytest.mark.slow
-def test_the_engine_matches_transformers_far_past_the_indexers_budget(folder):
-    check_text(start(folder, cache_tokens=1024))
+def test_the_engine_matches_transformers_far_past_the_indexers_budget(folder, templates):
+    check_text(engine := start(folder, cache_tokens=1024))
+    template = templates("Qwen3-VL-Thinking")
+    check_images(engine, PromptBuilder(engine.checkpoint, engine.options, chat_template=template))
 
 
 def test_the_table_is_read_from_its_files_in_shards_or_whole(folder, tmp_path):

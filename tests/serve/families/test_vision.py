@@ -1,9 +1,11 @@
 """Qwen3-VL, and images as clients send them."""
 
 import base64
+import dataclasses
 import functools
 import http.server
 import io
+import sys
 import threading
 
 import numpy as np
@@ -11,7 +13,10 @@ import PIL.Image
 import PIL.ImageOps
 import pytest
 import safetensors.numpy
+import torch
+import transformers
 
+from callwright.serve import limits
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
 from callwright.serve.engine import EngineOptions, Request
@@ -20,9 +25,11 @@ from callwright.serve.engine.images import image_format
 from callwright.serve.errors import RequestError
 from callwright.serve.prompts import Conversation, Message, Picture, PromptBuilder
 from callwright.serve.prompts.pictures import PictureReader
-from tests.checkpoints import write_checkpoint
+from callwright.serve.prompts.videos import read_video
+from tests.checkpoints import IMAGE_TOKEN, reference_model, write_checkpoint
 from tests.fixtures.templates import MINIMAL
-from tests.serve.families.checks import check_images, check_text, noise, saved, start
+from tests.serve.families.checks import check_images, check_text, largest_gap, noise, saved, start
+from tests.serve.families.videos import encoded, noise_frames
 from tests.servers import HTTP, serving
 
 RED, BLUE, WHITE = [255, 0, 0], [0, 0, 255], [255] * 3
@@ -121,7 +128,7 @@ def bodies(in_result):
 def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatch, in_result):
     seen, submit = [], engine.submit
     monkeypatch.setattr(engine, "submit", lambda one: seen.append(one) or submit(one))
-    app, async_engine, limits = (
+    app, async_engine, short = (
         create_app(),
         AsyncEngine(engine),
         {"max_tokens": 1, "max_output_tokens": 1},
@@ -129,13 +136,14 @@ def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatc
     app.state.service = Service(async_engine, prompts, 0)
     with serving(app) as url:
         for route, body in bodies(in_result).items():
-            assert HTTP.post(f"{url}/v1/{route}", json=body | limits).status_code == 200
+            assert HTTP.post(f"{url}/v1/{route}", json=body | short).status_code == 200
             assert f"A{SHOWN}B" in engine.tokenizer.decode(seen[-1].prompt)
             np.testing.assert_array_equal(seen[-1].images[0].pixels, noise(256, 256))
-        video = {"role": "user", "content": [{"type": "video_url", "video_url": {"url": URL}}]}
-        assert (
-            "is a video" in HTTP.post(f"{url}/v1/chat/completions", json={"messages": [video]}).text
-        )
+        clip = f"data:video/x-matroska;base64,{base64.b64encode(encoded(noise_frames(4))).decode()}"
+        video = [{"type": "video_url", "video_url": {"url": clip}}]
+        body = {"messages": [{"role": "tool" if in_result else "user", "content": video}]}
+        assert HTTP.post(f"{url}/v1/chat/completions", json=body | short).status_code == 200
+        np.testing.assert_array_equal(seen[-1].images[1].pixels, noise_frames(4)[2:])
     async_engine.stop()
 
 
@@ -147,11 +155,11 @@ def test_text_only_refuses_an_image_only_in_the_newest_user_message(engine, temp
         engine.checkpoint, options, chat_template=templates("Qwen3-VL-Thinking")
     )
     app, async_engine = create_app(), AsyncEngine(engine)
-    limits = {"max_tokens": 1, "max_output_tokens": 1}
+    short = {"max_tokens": 1, "max_output_tokens": 1}
     app.state.service = Service(async_engine, prompts, 0)
     with serving(app) as url:
         for route, body in bodies(in_result).items():
-            response = HTTP.post(f"{url}/v1/{route}", json=body | limits)
+            response = HTTP.post(f"{url}/v1/{route}", json=body | short)
             assert response.status_code == (200 if in_result else 400)
             assert "reads only text" in response.text
     async_engine.stop()
@@ -290,3 +298,83 @@ def test_a_link_is_fetched_only_if_the_operator_allows_it(read, tmp_path):
         with pytest.raises(RequestError, match="404"):
             read(f"{url}/b.png", may_fetch=True)
         server.shutdown()
+
+
+def test_a_video_matches_transformers(engine, prompts):
+    frames = noise_frames(37)  # of which 7 are shown, so the last one is shown twice
+    pictures = [Picture(encoded(frames), 2, is_video=True), Picture(saved(noise(256, 256)), 3)]
+    prompt = prompts.build(Conversation([Message("user", "Is a?", pictures=pictures)]))
+    asked = prompt.request(max_tokens=6, ignore_eos=True, top_logprobs=5)
+    (output,) = engine.generate([asked])
+
+    sizes = {"shortest_edge": 4096, "longest_edge": 1 << 24}
+    halves = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "patch_size": 16}
+    images = transformers.Qwen2VLImageProcessorPil(size=sizes, **halves)
+    chosen = np.linspace(0, 36, 7).round().astype(int)[[*range(7), 6]]
+    # transformers' video processor needs torchvision. Its patches are those of single frames.
+    each = images(images=list(frames[chosen]), return_tensors="pt")["pixel_values"]
+    pairs = each.reshape(4, 2, -1, 3, 2, 256)[:, :, :, :, 0].permute(0, 2, 3, 1, 4)
+    times = transformers.Qwen3VLProcessor._calculate_timestamps(None, chosen, 10)
+    group = "<|vision_start|>" + "<|video_pad|>" * 6 + "<|vision_end|>"
+    shown = "".join(f"<{time:.1f} seconds>{group}" for time in times)
+    assert f"Is{shown} {SHOWN}a?" in engine.tokenizer.decode(prompt.tokens)
+    tokens = torch.tensor([[*asked.prompt, *(score.token for score in output.tokens)]])
+    gap = largest_gap(
+        *(reference_model(engine.checkpoint.folder), asked, output),
+        **images(images=[noise(256, 256)], return_tensors="pt"),
+        pixel_values_videos=pairs.reshape(-1, 3 * 2 * 256),
+        video_grid_thw=torch.tensor([[4, 4, 6]]),
+        mm_token_type_ids=(tokens == IMAGE_TOKEN) + 2 * (tokens == IMAGE_TOKEN + 2).int(),
+    )
+    assert gap < 1e-3
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"container": "mp4", "codec": "libx264", "pixels": "yuv420p"},
+        {"container": "mp4", "codec": "libx264", "pixels": "yuv420p", "turn": -90},
+        {"container": "webm", "codec": "libvpx-vp9", "pixels": "yuv420p"},
+        {"container": "avi", "codec": "mpeg4", "pixels": "yuv420p"},
+        {"container": "gif", "codec": "gif", "pixels": "rgb8"},
+    ],
+    ids=str,
+)
+def test_a_video_looks_as_a_player_shows_it_within_its_tokens(engine, how):
+    frame = np.asarray(halves().rotate(-how.get("turn", 0)))
+    form = dataclasses.replace(engine.image_format, video_tokens=48)
+    shown = read_video(encoded([frame] * 31, **how), form)
+    assert [text for text, _ in shown] == ["<0.3 seconds>", "<1.5 seconds>", "<2.7 seconds>"]
+    assert [image.pixels.shape for _, image in shown] == [(2, 128, 128, 3)] * 3
+    np.testing.assert_allclose(shown[-1][1].pixels[0, 20, [20, 100]], [RED, BLUE], atol=6)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: b"not a video", "is not MP4"),
+        (lambda: b"ffconcat version 1.0\nfile 'a.mkv'\n", "is not MP4"),
+        (
+            lambda: encoded(noise_frames(9), container="mp4", codec="mpeg4", pixels="yuv420p")[
+                :900
+            ],
+            "corrupt",
+        ),
+        (lambda: encoded(noise_frames(21)), "video_frames"),
+        (lambda: encoded(noise_frames(2, 128, 128)), "video_pixels"),
+    ],
+)
+def test_a_bad_video_is_explained(prompts, monkeypatch, make, cause):
+    low = dataclasses.replace(limits.LIMITS, video_frames=20, video_pixels=10_000)
+    monkeypatch.setattr(limits, "LIMITS", low)
+    sent = Message("user", pictures=[Picture(make(), is_video=True)])
+    with pytest.raises(RequestError, match=f"video 1 .*{cause}"):
+        prompts.build(Conversation([sent]))
+    later = prompts.build(Conversation([sent, Message("user", "Never mind.")]))
+    assert cause in later.diagnostics[0].message
+
+
+def test_without_pyav_a_video_names_the_extra(prompts, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(RequestError, match=r"callwright\[video\]"):
+        prompts.build(Conversation([Message("user", pictures=[Picture(b"x", is_video=True)])]))
