@@ -12,6 +12,19 @@ from callwright.serve.engine.runner.programs import ModelPrograms
 PLAIN, HYBRID, FLASH_NEXT = "Qwen3-30B-A3B", "Qwen3.5-35B-A3B", "Qwen3.8-Flash-Next.DERIVED"
 
 
+def as_q4_k_m(config):
+    """The config of a Qwen3 MoE's GGUF file, with the types that llama-quantize gives it."""
+    count, types = config["num_hidden_layers"], {"model.embed_tokens": "Q4_K", "lm_head": "Q6_K"}
+    for layer in range(count):
+        is_finer = not count // 8 <= layer < 7 * count // 8 or (layer - count // 8) % 3 == 2
+        modules = [f"self_attn.{one}_proj" for one in "qkvo"]
+        modules += [f"mlp.experts.0.{one}_proj" for one in ("gate", "up", "down")]
+        for module in modules:
+            is_wide = is_finer and module.endswith(("v_proj", "down_proj"))
+            types[f"model.layers.{layer}.{module}"] = "Q6_K" if is_wide else "Q4_K"
+    return config | {"gguf_types": types}
+
+
 def described(config, target, **options):
     """The model, its kernels and its limits."""
     options, platform = EngineOptions(**options), target.chip.platform

@@ -15,18 +15,20 @@ from benchmarks.kernels.shapes import QWEN3_30B, QWEN36_35B, model_of
 from benchmarks.kernels.spills import usages_of
 from callwright.kernels_pallas.checks import compare
 from callwright.kernels_pallas.registry import Operations
+from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.workload import workload_of
 from callwright.serve.planning import plan
 from callwright.serve.planning.compilers import compile_jitted, devices_of
 from callwright.serve.planning.launches import counted
 from tests.compile.conftest import compilable
-from tests.compile.deployments import HYBRID, PLAIN, described
+from tests.compile.deployments import HYBRID, PLAIN, as_q4_k_m, described
 from tests.compile.test_steps import assert_copies_nothing
 
 
 def counts_of(config, streams, compile_one, tokens):
     target = compilable("h100")
-    model, kernels, limits = described(config, target, quantize="fp8", max_batch=streams)
+    quantize = "none" if "gguf_types" in config else "fp8"
+    model, kernels, limits = described(config, target, quantize=quantize, max_batch=streams)
     deployment = model, kernels, limits, model.partition.mesh(devices_of(target))
     compiled, counts = counted(functools.partial(compile_one, *deployment, tokens))
     print(counts)
@@ -55,6 +57,14 @@ def test_a_prefill_step(config, name, streams, written):
     _, counts, _ = counts_of(config(name), streams, plan.compile_step, 2048)
     assert counts.launches <= 1500
     assert counts.intermediate_bytes <= written
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 500), (2048, 1500)])
+def test_a_q4_k_m_file_whose_types_differ_by_layer(config, tokens, launches):
+    _, counts, (model, *_) = counts_of(as_q4_k_m(config(PLAIN)), 1, plan.compile_step, tokens)
+    assert counts.launches <= launches
+    assert bytes_per_device(model) < 1.3 * 18.56e9  # the size of Qwen's own file
 
 
 @pytest.mark.slow

@@ -35,12 +35,11 @@ CASES = {
     "qwen3": ("qwen3", {}, []),
     "qwen3 with YaRN, fused": ("qwen3", {"rope_parameters": YARN}, ["--fuse-qkv"]),
     "qwen3_moe": ("qwen3_moe", {}, []),
-    "qwen3_moe, fused": ("qwen3_moe", {}, ["--fuse-gate-up-exps"]),
     "qwen3_next": ("qwen3_next", {}, ["--no-mtp"]),
     "qwen3_vl": ("qwen3_vl", {}, []),
     "qwen3_vl_moe": ("qwen3_vl_moe", {}, []),
     "qwen3_5": ("qwen3_5", {}, ["--no-mtp"]),
-    "qwen3_5_moe": ("qwen3_5_moe", {}, []),
+    "qwen3_5_moe": ("qwen3_5_moe", {}, ["--fuse-gate-up-exps"]),
     "qwen4_exp": ("qwen4_exp", {}, ["--no-mtp"]),
     "smollm3": ("smollm3", {}, []),
 }
@@ -71,9 +70,6 @@ def _as_published(folder, family):
         head = ReferenceHead(reference_model(folder))
         edit_tensors(folder, lambda tensors: tensors.update(head.tensors()))
         edit_json(folder / "config.json", text_config=text | {"mtp_num_hidden_layers": 1})
-    if family == "qwen4_exp":
-        kinds = [kind.replace("indexed", "full") for kind in text["layer_types"]]
-        edit_json(folder / "config.json", text_config=text | {"layer_types": kinds})
     if family == "qwen3_vl_moe":
         tensors = safetensors.numpy.load_file(folder / "model.safetensors")
         for name, tensor in tensors.items():

@@ -102,6 +102,35 @@ def test_an_index_left_over_from_shards_is_ignored(folder, original):
     assert Checkpoint(folder).tensors.keys() == Checkpoint(original).tensors.keys()
 
 
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", "_orig_mod."),
+        ("", "module.base_model.model."),
+        ("model.", "model._orig_mod."),
+        ("model.language_model.", "model.language_model.language_model.language_model."),
+        ("model.language_model.", "language_model.model."),
+        ("model.visual.", "model.language_model.visual."),
+        ("lm_head.", "language_model.lm_head."),
+        ("q_proj.", "q_proj.base_layer."),
+    ],
+)
+def test_the_prefixes_that_training_tools_leave(tmp_path, multimodal, old, new):
+    tensors = safetensors.numpy.load_file(multimodal / "model.safetensors")
+    renamed = {name.replace(old, new, 1): tensor for name, tensor in tensors.items()}
+    assert renamed.keys() != tensors.keys()
+    safetensors.numpy.save_file(renamed, tmp_path / "model.safetensors")
+    assert Checkpoint(tmp_path).tensors.keys() == tensors.keys()
+    safetensors.numpy.save_file(renamed | tensors, tmp_path / "model.safetensors")
+    with pytest.raises(CheckpointError, match="has both"):
+        assert Checkpoint(tmp_path).tensors
+
+
+@pytest.fixture(scope="module")
+def multimodal(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("multimodal"), "qwen3_vl")
+
+
 def test_a_path_that_is_not_a_folder_is_named(folder):
     with pytest.raises(CheckpointError, match="nowhere is not a folder"):
         Checkpoint(folder / "nowhere")

@@ -152,12 +152,10 @@ def _rope(header: Header, head_size: Any) -> dict[str, Any]:
 
 
 def _flash_next(header: Header, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    config = {
-        "output_gate_type": "sigmoid",  # no key says so, and llama.cpp knows no other
-        "indexer_compress_ratio": max(
-            header.value("{}.attention.compress_ratios", list), default=0
-        ),
-    }
+    # With a recent transformers the converter writes only zeros. The published models have 4.
+    group_size = max(header.value("{}.attention.compress_ratios", list), default=0) or 4
+    # No key names the gate, since llama.cpp knows no other.
+    config = {"output_gate_type": "sigmoid", "indexer_compress_ratio": group_size}
     if not (layers := header.value("{}.ple.layers", list, [])):
         return config
     sizes, table = (
