@@ -133,11 +133,13 @@ class Linear(nnx.Module):
     def pad_input(self, x: jax.Array) -> jax.Array:  # [rows, in] -> [rows, padded in]
         return self.inputs.into_bands(x.astype(self.dtype))
 
-    def matrices(self, stack: int, place: jax.Array | int) -> Matrices:
+    def first_matrix(self, place: jax.Array | int) -> jax.Array:
+        """Where a layer's matrices start in its flattened stack, given its place there."""
+        return jnp.array([place * (self.experts.local if self.experts else 1)])
+
+    def matrices(self, stack: int, first: jax.Array) -> Matrices:
         count = self.experts.local if self.experts else 1
-        return Matrices(
-            self.stacks[stack].weight.flatten_stack(), jnp.array([place * count]), count
-        )
+        return Matrices(self.stacks[stack].weight.flatten_stack(), first, count)
 
     def rows(self, indices: jax.Array) -> jax.Array:  # [tokens] -> float32 [tokens, in]
         """An embedding lookup. Rows that are on another device come back as zeros."""
@@ -164,14 +166,24 @@ def with_matrices(
     table = np.array([[one.place_of(n) for one in linears] for n in range(linears[0].layer_count)])
     mixes, mix_of_layer = np.unique(table[..., 0], axis=0, return_inverse=True)
 
+    def at_layer(column: np.ndarray) -> jax.Array:
+        own = jnp.asarray(column)
+        return lax.dynamic_index_in_dim(own, layer, keepdims=False, allow_negative_indices=False)
+
+    # On a GPU each lookup is a kernel launch, so only a linear that has several stacks makes one.
+    places = [
+        at_layer(column) if len(one.stacks) > 1 else layer
+        for one, column in zip(linears, table[..., 1].T, strict=True)
+    ]
+    firsts = list(map(Linear.first_matrix, linears, places))
+
     def branch(mix: np.ndarray) -> _Value:
-        places = [layer] * len(linears) if len(mixes) == 1 else jnp.asarray(table[..., 1])[layer]
-        return run(*map(Linear.matrices, linears, mix.tolist(), places))
+        return run(*map(Linear.matrices, linears, mix.tolist(), firsts))
 
     if len(mixes) == 1:
         return branch(mixes[0])
     branches = [functools.partial(branch, mix) for mix in mixes]
-    result: _Value = lax.switch(jnp.asarray(mix_of_layer.ravel())[layer], branches)
+    result: _Value = lax.switch(at_layer(mix_of_layer.ravel()), branches)
     return result
 
 
