@@ -1,4 +1,4 @@
-"""Granite's speed at int8, as ratios to a peer that does the same work in the same run.
+"""Granite's speed, as ratios to a peer that does the same work in the same run.
 
 Both get the same token ids and decode greedily. They take turns, since a machine's speed drifts.
 """
@@ -67,9 +67,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--agent-rounds", type=int, default=1)
     parser.add_argument("--save", type=Path, help="write every timing here, for benchmarks.plot")
+    parser.add_argument("--gguf", help="serve this file, in place of the hub's weights at int8")
     arguments = parser.parse_args()
 
-    engine = Engine(DEFAULT_MODEL, EngineOptions(quantize="int8", speculate="off"))
+    options = EngineOptions(quantize="none" if arguments.gguf else "int8", speculate="off")
+    engine = Engine(arguments.gguf or DEFAULT_MODEL, options)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     timings: dict[str, list[tuple[float, float]]] = {}
     with subprocess.Popen(arguments.peer, text=True, **pipes) as peer:

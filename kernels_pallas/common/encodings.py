@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 Encoding = Literal["float", "int8", "fp8", "int4", "uint4", "int5", "uint5", "int6"]
 Codebook = tuple[int, ...]
@@ -92,17 +93,18 @@ def decode_plane(
     encoding: Encoding,
     high_bits: jax.Array | None = None,
     codebook: Codebook = (),
+    dtype: DTypeLike = jnp.float32,
 ) -> jax.Array:
-    """Stored values as float32. Packed values have two "planes": the low and the high nibbles."""
+    """Stored values, widened. Packed values have two "planes": the low and the high nibbles."""
     if encoding == "fp8":
         values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
     if not is_packed(encoding):
-        return values.astype(jnp.float32)
+        return values.astype(dtype)
     wide, is_signed = values.astype(jnp.int32), LEVELS[encoding].start < 0
     levels = _bit_field(wide, 4 * plane, 4, is_signed and high_bits is None)
     if high_bits is not None:
         levels |= _high_levels(high_bits.astype(jnp.int32), plane, encoding) << 4
-    return (_look_up(codebook, levels) if codebook else levels).astype(jnp.float32)
+    return (_look_up(codebook, levels) if codebook else levels).astype(dtype)
 
 
 def _bit_field(words: jax.Array, first: int | np.ndarray, count: int, is_signed: bool) -> jax.Array:

@@ -186,8 +186,8 @@ class Weight:
         """The same matrices along one leading axis."""
         return self.map(lambda part: part.reshape(-1, *part.shape[-2:]))
 
-    def planes(self) -> list[jax.Array]:
-        how = self.encoding, self.high_bits, self.codebook
+    def planes(self, dtype: DTypeLike = jnp.float32) -> list[jax.Array]:
+        how = self.encoding, self.high_bits, self.codebook, dtype
         return [encodings.decode_plane(self.values, n, *how) for n in range(self.rows_per_byte)]
 
     def factors(self) -> Factors:

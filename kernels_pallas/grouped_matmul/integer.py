@@ -1,4 +1,4 @@
-"""int8 weights on a CPU, multiplied as integers and in place.
+"""Integer weights on a CPU, multiplied as integers and in place.
 
 A float matmul must first convert the matrix, which for a few rows is most of its time. So in
 decoding, activations are quantized to 16 bits, and one vectorized pass over the matrix accumulates
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, LEVELS, join_planes
 from callwright.kernels_pallas.common.tile_loop import map_tiles
 from callwright.kernels_pallas.common.weight import Weight, WeightFormat
 from callwright.kernels_pallas.grouped_matmul import activations
@@ -29,6 +30,12 @@ def suits(weight: Weight, dtype: DTypeLike) -> bool:
     """Rows are rounded to 16 bits, which loses less than bfloat16 did but more than float32."""
     per_channel = WeightFormat("int8", (1, weight.in_features))
     return weight.format == per_channel and dtype == jnp.bfloat16
+
+
+def suits_blocks(weight: Weight, dtype: DTypeLike) -> bool:
+    """Whether `multiply_blocks` takes this weight. A longer block's sum could overflow."""
+    has_short_blocks = weight.block_shape[0] == 1 and weight.block_shape[1] <= ALIGNMENT
+    return weight.encoding in LEVELS and has_short_blocks and dtype == jnp.bfloat16
 
 
 def to_levels(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -56,6 +63,17 @@ def multiply(weight: Weight, levels: jax.Array, groups: jax.Array) -> jax.Array:
     )
     sums = lax.reduce(products, (0,) * len(products), _add_each, (2,))
     return jnp.stack(sums, axis=1).reshape(*levels.shape[:2], -1)
+
+
+def multiply_blocks(weight: Weight, x: jax.Array, groups: jax.Array) -> jax.Array:
+    """Tiles of one row, by weights that have a scale for each short block of inputs."""
+    chosen = weight.map(lambda part: part.at[groups].get(mode="promise_in_bounds"))
+    (levels, steps), span = to_levels(x), weight.block_shape[1]
+    blocks = levels.astype(jnp.int32).reshape(len(x), 1, -1, span)
+    products = tuple(p.reshape(*p.shape[:2], -1, span) * blocks for p in chosen.planes(jnp.int32))
+    sums = join_planes(lax.reduce(products, (0,) * len(products), _add_each, (3,)))
+    x_sums = lax.optimization_barrier(blocks.sum(-1).astype(jnp.float32))
+    return chosen.factors().apply(sums.astype(jnp.float32), x_sums).sum(-1)[:, None] * steps
 
 
 def prefill_matmul(

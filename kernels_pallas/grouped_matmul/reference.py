@@ -51,7 +51,9 @@ def grouped_matmul(
         sums = _in_slices(multiply, levels, groups, count, min(height, integer.ROWS_AT_ONCE))
         return (sums * steps * weight.scales[groups]).astype(out_dtype)
     if not is_batched and height <= _FEW_ROWS:
-        multiply = functools.partial(_multiply_vectors, weight)
+        in_integers = platform == "cpu" and integer.suits_blocks(weight, x.dtype)
+        vectors = integer.multiply_blocks if in_integers else _multiply_vectors
+        multiply = functools.partial(vectors, weight)
         return _in_slices(multiply, x, groups, count, 1).astype(out_dtype)
     if height == 1:
         multiply = functools.partial(_multiply_vectors, weight)
