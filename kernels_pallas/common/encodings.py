@@ -95,7 +95,10 @@ def decode_plane(
     codebook: Codebook = (),
     dtype: DTypeLike = jnp.float32,
 ) -> jax.Array:
-    """Stored values, widened. Packed values have two "planes": the low and the high nibbles."""
+    """Stored values, widened. Packed values have two "planes": the low and the high nibbles.
+
+    Values that have high bits must be one band, as in a kernel, or come from `in_blocks`.
+    """
     if encoding == "fp8":
         values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
     if not is_packed(encoding):
@@ -103,7 +106,7 @@ def decode_plane(
     wide, is_signed = values.astype(jnp.int32), LEVELS[encoding].start < 0
     levels = _bit_field(wide, 4 * plane, 4, is_signed and high_bits is None)
     if high_bits is not None:
-        levels |= _high_levels(high_bits.astype(jnp.int32), plane, encoding) << 4
+        levels |= _high_levels(high_bits.astype(jnp.int32), values.shape[-1], plane, encoding) << 4
     return (_look_up(codebook, levels) if codebook else levels).astype(dtype)
 
 
@@ -113,15 +116,27 @@ def _bit_field(words: jax.Array, first: int | np.ndarray, count: int, is_signed:
     return (words >> first) & ((1 << count) - 1)
 
 
-def _high_levels(high_bits: jax.Array, plane: int, encoding: Encoding) -> jax.Array:
+def _high_levels(high_bits: jax.Array, width: int, plane: int, encoding: Encoding) -> jax.Array:
     extra, is_signed = _extra_bits(encoding), LEVELS[encoding].start < 0
     firsts = range(4 * plane, 4 * plane + 4, extra)
-    *rows, columns = high_bits.shape
-    if columns == high_columns(encoding):  # a kernel takes one band, and cannot reshape it
+    if width == ALIGNMENT:
         return jnp.concatenate([_bit_field(high_bits, at, extra, is_signed) for at in firsts], -1)
-    bands = high_bits.reshape(*rows, -1, 1, high_columns(encoding))
-    runs = _bit_field(bands, np.array(firsts, np.int32)[:, None], extra, is_signed)
-    return runs.reshape(*rows, -1)
+    return _bit_field(high_bits, np.array(firsts, np.int32)[:, None, None], extra, is_signed)
+
+
+def in_blocks(
+    values: jax.Array, high_bits: jax.Array | None, span: int
+) -> tuple[jax.Array, jax.Array | None]:
+    """Cut the columns into [*blocks, span], in such a way that the high bits broadcast.
+
+    If they were spread over whole rows instead, a CPU would fetch them a byte at a time.
+    """
+    *rows, columns = values.shape
+    if high_bits is None:
+        return values.reshape(*rows, -1, span), None
+    bands = columns // ALIGNMENT
+    shape = *rows, bands, -1, high_bits.shape[-1] // bands // span, span
+    return values.reshape(shape), high_bits.reshape(shape)
 
 
 def _look_up(codebook: Codebook, indices: jax.Array) -> jax.Array:

@@ -1,11 +1,13 @@
 """The one weight type, quantized or not: its arrays, and the matrix that they stand for."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common import encodings
@@ -186,9 +188,12 @@ class Weight:
         """The same matrices along one leading axis."""
         return self.map(lambda part: part.reshape(-1, *part.shape[-2:]))
 
-    def planes(self, dtype: DTypeLike = jnp.float32) -> list[jax.Array]:
-        how = self.encoding, self.high_bits, self.codebook, dtype
-        return [encodings.decode_plane(self.values, n, *how) for n in range(self.rows_per_byte)]
+    def planes(self, dtype: DTypeLike = jnp.float32, span: int | None = None) -> list[jax.Array]:
+        """Each is [..., stored rows, *blocks, span]. By default the blocks are the scales'."""
+        span = span or (self.in_features if self.scales is None else self.block_shape[1])
+        values, high_bits = encodings.in_blocks(self.values, self.high_bits, span)
+        how = self.encoding, high_bits, self.codebook, dtype
+        return [encodings.decode_plane(values, n, *how) for n in range(self.rows_per_byte)]
 
     def factors(self) -> Factors:
         """Each is float32 [..., out blocks, in blocks]."""
@@ -218,16 +223,36 @@ def check_span(weight: Weight) -> None:
 
 def dequantize(weight: Weight) -> jax.Array:
     """float32 [..., out, in]."""
-    return _scaled(encodings.join_planes(weight.planes()), weight, weight.block_shape[0])
+    return encodings.join_planes(dequantize_planes(weight))
 
 
-def _scaled(levels: jax.Array, weight: Weight, block_rows: int) -> jax.Array:
+def dequantize_planes(weight: Weight, *, in_stages: bool = False) -> list[jax.Array]:
+    """float32 [..., stored rows, in] for each plane.
+
+    `in_stages` keeps XLA from fusing it all into one loop, which a CPU would not vectorize.
+    """
     if weight.scales is None:
-        return levels
-    *stack, rows, _ = levels.shape
-    blocks = levels.reshape(*stack, rows // block_rows, block_rows, -1, weight.block_shape[1])
-    factors = weight.factors().map(lambda one: one[..., None, :, None])
-    return factors.apply(blocks).reshape(levels.shape)
+        return [weight.values.astype(jnp.float32)]
+    block_rows, span = weight.block_shape
+    factors, planes = (
+        weight.factors().map(lambda one: jnp.repeat(one, block_rows, -2)),
+        weight.planes(),
+    )
+    if in_stages:
+        factors = lax.optimization_barrier(factors)
+    if in_stages and (run := encodings.high_columns(weight.encoding)):
+        planes = lax.optimization_barrier(weight.planes(jnp.int8, run))
+
+    def scaled(index: int, plane: jax.Array) -> jax.Array:
+        blocks = plane.reshape(*weight.values.shape[:-1], -1, span).astype(jnp.float32)
+
+        def own(factor: jax.Array) -> jax.Array:
+            halves = factor.reshape(-1, weight.rows_per_byte, HALF_BAND, factor.shape[-1])
+            return halves[:, index].reshape(*blocks.shape[:-1], 1)
+
+        return factors.map(own).apply(blocks).reshape(weight.values.shape)
+
+    return list(itertools.starmap(scaled, enumerate(planes)))
 
 
 def dequantize_rows(weight: Weight, rows: jax.Array) -> jax.Array:
@@ -244,4 +269,10 @@ def dequantize_rows(weight: Weight, rows: jax.Array) -> jax.Array:
     }
     chosen = dataclasses.replace(weight, **parts)
     planes = chosen.planes()
-    return _scaled(jnp.where(offset[:, None] < HALF_BAND, planes[0], planes[-1]), chosen, 1)
+    first, last = (
+        plane.reshape(len(rows), -1, plane.shape[-1]) for plane in (planes[0], planes[-1])
+    )
+    levels = jnp.where(offset[:, None, None] < HALF_BAND, first, last)
+    if weight.scales is not None:
+        levels = chosen.factors().map(lambda one: one[..., None]).apply(levels)
+    return levels.reshape(len(rows), -1)

@@ -70,10 +70,15 @@ def multiply_blocks(weight: Weight, x: jax.Array, groups: jax.Array) -> jax.Arra
     chosen = weight.map(lambda part: part.at[groups].get(mode="promise_in_bounds"))
     (levels, steps), span = to_levels(x), weight.block_shape[1]
     blocks = levels.astype(jnp.int32).reshape(len(x), 1, -1, span)
-    products = tuple(p.reshape(*p.shape[:2], -1, span) * blocks for p in chosen.planes(jnp.int32))
-    sums = join_planes(lax.reduce(products, (0,) * len(products), _add_each, (3,)))
+    planes = chosen.planes(jnp.int32)
+    products = tuple(plane * blocks.reshape(len(x), 1, *plane.shape[2:]) for plane in planes)
+    by_plane = lax.reduce(products, (0,) * len(planes), _add_each, (planes[0].ndim - 1,))
+    sums = join_planes([one.reshape(*one.shape[:2], -1) for one in by_plane])
     x_sums = lax.optimization_barrier(blocks.sum(-1).astype(jnp.float32))
-    return chosen.factors().apply(sums.astype(jnp.float32), x_sums).sum(-1)[:, None] * steps
+    # With the outputs last, as the scales have them, the rest is vectorized too.
+    by_block = lax.optimization_barrier(sums.mT.astype(jnp.float32))
+    factors = chosen.factors().map(jnp.matrix_transpose)
+    return factors.apply(by_block, x_sums.mT).sum(1, keepdims=True) * steps
 
 
 def prefill_matmul(

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from callwright.kernels_pallas.common.encodings import ALIGNMENT, join_planes
+from callwright.kernels_pallas.common.encodings import ALIGNMENT, in_blocks, join_planes
 from callwright.kernels_pallas.common.precision import precision_for
 from callwright.kernels_pallas.common.tile_loop import map_tiles
-from callwright.kernels_pallas.common.weight import PartLayout, Weight, dequantize
+from callwright.kernels_pallas.common.weight import PartLayout, Weight, dequantize_planes
 from callwright.kernels_pallas.grouped_matmul import activations, integer
 
 TILE_ROWS = {
@@ -59,8 +59,10 @@ def grouped_matmul(
         multiply = functools.partial(_multiply_vectors, weight)
         at_once = len(x)
     else:
-        limit, dtype = _WEIGHTS_AT_ONCE[platform], jnp.float32 if platform == "cpu" else x.dtype
-        multiply = functools.partial(_multiply_tiles, weight, limit, dtype)
+        limit, multiply = (
+            _WEIGHTS_AT_ONCE[platform],
+            functools.partial(_multiply_tiles, weight, platform),
+        )
         at_once = max(1, limit // (weight.out_features * weight.in_features)) if is_batched else 1
     return map_tiles(multiply, (x, groups), count, at_once).astype(out_dtype)
 
@@ -82,10 +84,11 @@ def _multiply_vectors(weight: Weight, x: jax.Array, groups: jax.Array) -> jax.Ar
         span = weight.in_features
     x_blocks = x.astype(jnp.float32).reshape(len(x), 1, -1, span)
     if weight.encoding == "fp8":
-        planes, inputs = [_fp8_over_256(chosen.values)], x_blocks * 256
+        planes, inputs = [_fp8_over_256(in_blocks(chosen.values, None, span)[0])], x_blocks * 256
     else:
         planes, inputs = chosen.planes(), x_blocks
-    sums = join_planes([(p.reshape(*p.shape[:2], -1, span) * inputs).sum(-1) for p in planes])
+    by_plane = ((one * inputs.reshape(len(x), 1, *one.shape[2:])).sum(-1) for one in planes)
+    sums = join_planes([one.reshape(*one.shape[:2], -1) for one in by_plane])
     if chosen.scales is not None:
         factors = chosen.factors().map(lambda one: jnp.repeat(one, block_rows, axis=1))
         sums = factors.apply(sums, x_blocks.sum(-1))
@@ -98,26 +101,29 @@ def _fp8_over_256(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(moved, jnp.float16).astype(jnp.float32)
 
 
-def _multiply_tiles(
-    weight: Weight, limit: int, dtype: DTypeLike, x: jax.Array, groups: jax.Array
-) -> jax.Array:
+def _multiply_tiles(weight: Weight, platform: str, x: jax.Array, groups: jax.Array) -> jax.Array:
     """Dequantize and multiply a band of outputs at a time; an output head is too big to widen."""
-    outputs = weight.out_features
+    outputs, limit = weight.out_features, _WEIGHTS_AT_ONCE[platform]
+    dtype = jnp.float32 if platform == "cpu" else x.dtype
+    in_stages = platform == "cpu" and weight.block_shape[1] < weight.in_features
     band = min(outputs, max(1, limit // weight.in_features // ALIGNMENT) * ALIGNMENT)
 
-    def add_band(index: jax.Array | int, result: jax.Array) -> jax.Array:
-        start = jnp.minimum(index * band, outputs - band)
-        if len(groups) == 1:
-            matrices = dequantize(_band(weight, groups[0], start, band))[None]
-        else:
-            matrices = dequantize(jax.vmap(lambda group: _band(weight, group, start, band))(groups))
-        product = jnp.einsum(
+    def multiply(matrices: jax.Array) -> jax.Array:
+        return jnp.einsum(
             "tok,trk->tor",
             matrices.astype(dtype),
             x.astype(dtype),
             precision=precision_for(dtype),
             preferred_element_type=jnp.float32,
         )
+
+    def add_band(index: jax.Array | int, result: jax.Array) -> jax.Array:
+        start = jnp.minimum(index * band, outputs - band)
+        if len(groups) == 1:
+            own = _band(weight, groups[0], start, band).map(lambda part: part[None])
+        else:
+            own = jax.vmap(lambda group: _band(weight, group, start, band))(groups)
+        product = join_planes(list(map(multiply, dequantize_planes(own, in_stages=in_stages))))
         return lax.dynamic_update_slice_in_dim(result, product, start, 1)
 
     result = jnp.zeros((len(x), outputs, x.shape[1]), jnp.float32)
