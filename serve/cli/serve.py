@@ -21,7 +21,7 @@ from callwright.toolcalls.dialects import DIALECTS
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 _HELP = {
-    "model": "a Hugging Face name, a folder, or the bucket path of a converted model",
+    "model": "a hub name (for GGUF, OWNER/REPO:Q4_K_M), a folder, a GGUF file or a bucket path",
     "--host": "the address to listen on; 0.0.0.0 means every interface",
     "--port": "the port to listen on; 0 picks a free one",
     "--max-queue": "how many requests may wait for the batch before new ones get a 429",
