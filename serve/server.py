@@ -21,6 +21,7 @@ from callwright.serve.api.connections import allow_open_files, limited_protocol
 from callwright.serve.api.service import READER_SECONDS, SHUT_DOWN, Service
 from callwright.serve.cli.banner import banner
 from callwright.serve.cli.plugins import load_plugin
+from callwright.serve.devices import start_devices
 from callwright.serve.engine.async_engine import AsyncEngine, ShutdownError
 from callwright.serve.engine.engine import Engine
 from callwright.serve.engine.runner.deployment import follow, open_checkpoint
@@ -51,6 +52,7 @@ def run_server(
     take_gpu_memory()
     step_cache = keep_compiled_steps()
     with joined(host_options) as hosts:
+        start_devices()
         if not hosts.is_first:
             follow(open_checkpoint(model, options), options, hosts)
             return

@@ -4,6 +4,7 @@ import json
 import shlex
 
 from callwright.serve.api.service import Service
+from callwright.serve.devices import name_of_devices
 
 _QUESTION = "What is the weather in Porto?"
 _TOOL = {
@@ -21,6 +22,7 @@ Serving {service.model_name}
   API          {url}/v1
   Playground   {url}/
   Tool format  {dialect.name if dialect else "none"}
+  Device       {name_of_devices(service.engine.deployment.model.partition.device_count)}
   Kernels      {", ".join(chosen)}
 
 {_sample_request(service, url, has_key)}

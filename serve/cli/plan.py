@@ -2,20 +2,21 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from callwright.serve.cli.flags import add_engine_flags, argument_type, engine_options, flag_adder
-from callwright.serve.planning.targets import keep_off_the_hardware, target_named
+from callwright.serve.planning.targets import CHIPS, keep_off_the_hardware, target_named
 
 if TYPE_CHECKING:
     from callwright.serve.planning.plan import DeploymentPlan
 
 _HELP = {
     "model": "a model as for serve, or just its config.json",
-    "--target": "v5e, v6e, h100 or h200, and the number of chips, as in v6e-4",
+    "--target": f"one of {', '.join(CHIPS)}, and the number of chips, as in v6e-4",
     "--json": "print JSON, with sizes in bytes",
 }
 
@@ -32,6 +33,7 @@ def run_plan(arguments: argparse.Namespace) -> int:
     keep_off_the_hardware()
     from callwright.model.checkpoint.files import is_gguf_file, read_json
     from callwright.serve.engine.runner.deployment import abstract_model, open_checkpoint
+    from callwright.serve.engine.runner.fit import quantization_fits
     from callwright.serve.planning.plan import make_plan
 
     options, path = engine_options(arguments), Path(arguments.model).expanduser()
@@ -42,8 +44,12 @@ def run_plan(arguments: argparse.Namespace) -> int:
     else:
         checkpoint = open_checkpoint(arguments.model, options)
         values, manifest = checkpoint.read_json("config.json"), checkpoint.manifest
-    model = abstract_model(values, manifest, options, arguments.target.count)
-    plan = make_plan(model, options, arguments.target)
+    target = arguments.target
+    build = functools.partial(abstract_model, values, manifest, device_count=target.count)
+    plan = make_plan(build(options), options, target)
+    if options.quantize == "none":
+        fits = quantization_fits(build, options, target.chip.memory, target.chip.platform)
+        plan = dataclasses.replace(plan, quantizations=fits)
     print(json.dumps(dataclasses.asdict(plan), indent=2) if arguments.json else as_text(plan))
     return 0
 
@@ -68,9 +74,15 @@ def as_text(plan: "DeploymentPlan") -> str:
         f"{plan.bytes_read_per_token / 1e9:.2f} GB a chip at the published bandwidth. It is not a "
         "measurement, and real steps take longer."
     )
-    target = plan.target
+    choices = [
+        f"  {one.quantize:20}{one.weights / 2**30:7.2f} GiB, "
+        + (f"leaving a context of {one.max_context:,}" if one.max_context else "does not fit")
+        for one in plan.quantizations
+    ]
+    target, cause = plan.target, plan.not_compiled
     lines = [
         f"Fits on {target}." if plan.fits else f"Does not fit on {target}: {plan.reason}.",
+        *([f"This is from arithmetic, with nothing compiled: {cause}."] if cause else []),
         f"Weights: {plan.quantize.replace('none', 'unquantized')}, with "
         f"--tensor-parallel {plan.tensor_parallel} --expert-parallel {plan.expert_parallel}",
         "Memory per chip:",
@@ -80,6 +92,7 @@ def as_text(plan: "DeploymentPlan") -> str:
         "Kernels:",
         *kernels,
         *(["Programs, as compiled:", *programs] if programs else []),
+        *(["With each --quantize:", *choices] if choices else []),
         textwrap.fill(bound, 100),
     ]
     return "\n".join(lines)

@@ -12,7 +12,12 @@ from callwright.serve.engine.defaults import default_sampling, end_tokens
 from callwright.serve.engine.images import image_format
 from callwright.serve.engine.loop import StepLoop
 from callwright.serve.engine.request import Output, Request, fold
-from callwright.serve.engine.runner.deployment import deploy, describe, open_checkpoint
+from callwright.serve.engine.runner.deployment import (
+    deploy,
+    describe,
+    explaining_first_steps,
+    open_checkpoint,
+)
 from callwright.serve.engine.runner.hosts import Hosts
 from callwright.serve.engine.runner.model_runner import ModelRunner
 from callwright.serve.engine.sampler.batch_sampler import BatchSampler
@@ -70,8 +75,9 @@ class Engine:
         slots = SlotSampler(programs, known_tokens)
         # Every shape is dispatched before any is sampled, so that running overlaps with tracing.
         dummy = self._new_sequence(0, Request([0]))
-        for logits in {len(one): one for one in runner.warm_up(dummy)}.values():
-            slots.warm_up(logits)
+        with explaining_first_steps():
+            for logits in {len(one): one for one in runner.warm_up(dummy)}.values():
+                slots.warm_up(logits)
         sampler = BatchSampler(slots)
 
         self.scheduler = Scheduler(

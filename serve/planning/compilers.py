@@ -11,24 +11,24 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from callwright.serve.planning.targets import Target
 from callwright.serve.startup_errors import StartupError
 
-_HOPPER = """
+_GPU = """
 platform_name: "CUDA"
 device_description_str: "NVIDIA {name}"
 dnn_version_info {{ major: 9 minor: 12 }}
 gpu_device_info {{
-  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
   clock_rate_ghz: 1.98
-  core_count: 132
+  core_count: {gpu.multiprocessors}
   fpus_per_core: 128
   threads_per_warp: 32
   threads_per_block_limit: 1024
-  threads_per_core_limit: 2048
+  threads_per_core_limit: {gpu.threads_per_multiprocessor}
   registers_per_block_limit: 65536
   registers_per_core_limit: 65536
   shared_memory_per_block: 49152
-  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472
-  l2_cache_size: 52428800
+  shared_memory_per_block_optin: {shared}
+  shared_memory_per_core: {shared_per_core}
+  l2_cache_size: {l2}
   device_memory_size: {memory}
   memory_bandwidth: {bandwidth}
   block_dim_limit_x: 2147483647
@@ -39,20 +39,34 @@ gpu_device_info {{
 _SLICE_SHAPES = {1: "2x2", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8"}
 
 
+def missing_compiler(target: Target) -> str | None:
+    """Why steps cannot be compiled for the target here, if they cannot."""
+    if target.chip.platform == "tpu" and target.chip.name not in ("v5e", "v6e"):
+        return f"Callwright cannot yet describe a {target.chip.name} to the compiler"
+    if importlib.util.find_spec("libtpu" if target.chip.platform == "tpu" else "jax_cuda13_plugin"):
+        return None
+    return f"its compiler needs the [{target.extra}] extra, on Linux and Python 3.12 or later"
+
+
 def devices_of(target: Target) -> list[Any]:
     """Compile-only devices: programs can be compiled for them, but not run."""
     chip = target.chip
-    if not importlib.util.find_spec("libtpu" if chip.platform == "tpu" else "jax_cuda13_plugin"):
-        raise StartupError(
-            f"planning for {target} needs its compiler. Install Callwright with the "
-            f"[{target.extra}] extra, on Linux and Python 3.12 or later"
-        )
-    if chip.platform == "tpu":
+    if cause := missing_compiler(target):
+        raise StartupError(f"nothing can be compiled for {target}: {cause}")
+    if (gpu := chip.gpu) is None:
         topology = topologies.get_topology_desc(f"{chip.name}:{_SLICE_SHAPES[target.count]}", "tpu")
     else:
-        memory = chip.memory * 5 // 4  # the compiler plans for 80% of what it is told
-        description = _HOPPER.format(
-            name=chip.name.upper(), memory=memory, bandwidth=chip.bandwidth
+        description = _GPU.format(
+            name=chip.name.upper(),
+            gpu=gpu,
+            major=gpu.capability[0],
+            minor=gpu.capability[1],
+            extension="feature_extension: ACCELERATED_FEATURES" * (gpu.capability >= (9, 0)),
+            shared=gpu.shared_kib << 10,
+            shared_per_core=gpu.shared_kib + 1 << 10,
+            l2=gpu.l2_mib << 20,
+            memory=chip.memory * 5 // 4,  # the compiler plans for 80% of what it is told
+            bandwidth=chip.bandwidth,
         )
         topology = topologies.get_topology_desc(
             chip.name, "cuda", target_config=description, topology=f"1x1x{target.count}"

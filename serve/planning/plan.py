@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -17,6 +19,7 @@ from callwright.model.checkpoint.describe import quantization_of
 from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
+from callwright.serve.engine.runner.fit import QuantizationFit
 from callwright.serve.engine.runner.limits import (
     EngineLimits,
     check_cache_dtype,
@@ -26,7 +29,12 @@ from callwright.serve.engine.runner.limits import (
 from callwright.serve.engine.runner.programs import ModelPrograms
 from callwright.serve.engine.sampler.programs import SamplerPrograms
 from callwright.serve.options import EngineOptions
-from callwright.serve.planning.compilers import compile_for_one, compile_jitted, devices_of
+from callwright.serve.planning.compilers import (
+    compile_for_one,
+    compile_jitted,
+    devices_of,
+    missing_compiler,
+)
 from callwright.serve.planning.launches import LaunchCounts, counted
 from callwright.serve.planning.targets import Target
 from callwright.serve.startup_errors import StartupError
@@ -66,22 +74,17 @@ class DeploymentPlan:
     """On a GPU, for each program that was compiled: `prefill`, `decode` and `sampler`."""
     bytes_read_per_token: int
     ms_per_token_lower_bound: float
+    not_compiled: str | None = None
+    """If the answer comes from arithmetic alone, why."""
+    quantizations: Sequence[QuantizationFit] = ()
+    """If none was asked for, what each `--quantize` would give, by arithmetic."""
 
 
 def make_plan(model: Transformer, options: EngineOptions, target: Target) -> DeploymentPlan:
-    devices = devices_of(target)
     check_cache_dtype(options, target.chip.platform)
-    logger.info("Compiling the kernels for %s", target)
-    checker = Checker(
-        "compiles for", lambda run, _, given: compile_for_one(devices[0], run, *given)
-    )
-    kernels = select_kernels(
-        options.kernels,
-        workload_of(model),
-        devices[0],
-        checker,
-        quantize_activations=options.quantize_activations,
-    )
+    not_compiled = missing_compiler(target)
+    devices = [] if not_compiled else devices_of(target)
+    kernels = _kernels(model, options, target, devices)
     memory = MemoryPlan(
         available=target.chip.memory,
         weights=bytes_per_device(model),
@@ -96,7 +99,7 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Dep
             recurrent_state=limits.state_slots * slot_bytes,
         )
     counts: dict[str, LaunchCounts] = {}
-    if limits and not reason:
+    if limits and devices and not reason:
         mesh = model.partition.mesh(devices)
         memory, counts, reason = _with_steps(model, kernels, limits, mesh, memory)
     read = bytes_read_per_step(model, kernels)
@@ -115,7 +118,27 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Dep
         programs=counts,
         bytes_read_per_token=read,
         ms_per_token_lower_bound=round(1000 * read / target.chip.bandwidth, 4),
+        not_compiled=not_compiled,
     )
+
+
+def _kernels(
+    model: Transformer, options: EngineOptions, target: Target, devices: Sequence[Any]
+) -> Kernels:
+    if devices:
+        logger.info("Compiling the kernels for %s", target)
+        device = devices[0]
+        checker = Checker(
+            "compiles for", lambda run, _, given: compile_for_one(device, run, *given)
+        )
+    else:
+        chip, checker = target.chip, Checker("not compiled for", lambda *_: None)
+        capability = ".".join(map(str, chip.gpu.capability)) if chip.gpu else ""
+        device = SimpleNamespace(
+            platform=chip.platform, device_kind=chip.name, compute_capability=capability
+        )
+    choices = options.kernels, workload_of(model), device, checker
+    return select_kernels(*choices, quantize_activations=options.quantize_activations)
 
 
 def compile_step(

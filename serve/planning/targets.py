@@ -11,6 +11,17 @@ GPU_MEMORY_SHARE = 0.92
 
 
 @dataclass(frozen=True)
+class GpuFigures:
+    """What a compiler needs to know of a GPU that is not there."""
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_kib: int  # the most for one thread block
+    l2_mib: int
+    threads_per_multiprocessor: int = 2048
+
+
+@dataclass(frozen=True)
 class Chip:
     name: str
     platform: Literal["tpu", "gpu"]
@@ -20,6 +31,9 @@ class Chip:
     """Bytes a second, as its maker publishes."""
     counts: tuple[int, ...]
     """The numbers of chips that a machine or slice can have."""
+    gpu: GpuFigures | None = None
+    cores_in_name: int = 1
+    """How much a device counts in a target's name. A v5p-8 has four."""
 
 
 @dataclass(frozen=True)
@@ -28,30 +42,48 @@ class Target:
     count: int
 
     def __str__(self) -> str:
-        return f"{self.chip.name}-{self.count}"
+        return f"{self.chip.name}-{self.count * self.chip.cores_in_name}"
 
     @property
     def extra(self) -> str:
         return "tpu" if self.chip.platform == "tpu" else "plan-gpu"
 
 
-_SLICES, _SERVERS = (1, 4, 8, 16, 32, 64), (1, 2, 4, 8)
+def _gpu(name: str, gib: float, gigabytes_per_second: int, figures: GpuFigures) -> Chip:
+    memory = int(gib * _GIB * GPU_MEMORY_SHARE)
+    return Chip(name, "gpu", memory, gigabytes_per_second * 10**9, (1, 2, 4, 8), figures)
+
+
+_SLICES, _HOPPER = (1, 4, 8, 16, 32, 64), GpuFigures((9, 0), 132, 227, 50)
 CHIPS = {
     chip.name: chip
     for chip in (
         Chip("v5e", "tpu", int(15.75 * _GIB), 819 * 10**9, _SLICES),
+        Chip("v5p", "tpu", 95 * _GIB, 2765 * 10**9, _SLICES[1:], cores_in_name=2),
         Chip("v6e", "tpu", int(31.24 * _GIB), 1640 * 10**9, _SLICES),
-        Chip("h100", "gpu", int(79.1 * _GIB * GPU_MEMORY_SHARE), 3350 * 10**9, _SERVERS),
-        Chip("h200", "gpu", int(139.8 * _GIB * GPU_MEMORY_SHARE), 4800 * 10**9, _SERVERS),
+        Chip("v7x", "tpu", 94 * _GIB, 3690 * 10**9, (2, *_SLICES[2:])),  # half a chip is a device
+        _gpu("a100", 79.1, 1935, GpuFigures((8, 0), 108, 163, 40)),
+        _gpu("l40s", 44.3, 864, GpuFigures((8, 9), 142, 99, 96, 1536)),
+        _gpu("rtx4090", 23.5, 1008, GpuFigures((8, 9), 128, 99, 72, 1536)),
+        _gpu("h100", 79.1, 3350, _HOPPER),
+        _gpu("h200", 139.8, 4800, _HOPPER),
+        _gpu("b200", 178.3, 8000, GpuFigures((10, 0), 148, 227, 126)),
+        _gpu("rtx5090", 31.3, 1792, GpuFigures((12, 0), 170, 99, 96, 1536)),
     )
 }
 
 
 def target_named(name: str) -> Target:
-    found = re.fullmatch(r"(\w+)(?:-(\d+))?", name.lower().replace("v5litepod", "v5e"))
-    if found and (chip := CHIPS.get(found[1])) and int(found[2] or 1) in chip.counts:
-        return Target(chip, int(found[2] or 1))
-    known = (f"{chip.name}-{{{','.join(map(str, chip.counts))}}}" for chip in CHIPS.values())
+    """With no count, it is the smallest machine."""
+    plain = name.lower().replace("v5litepod", "v5e").replace("tpu7x", "v7x")
+    if (found := re.fullmatch(r"(\w+)(?:-(\d+))?", plain)) and (chip := CHIPS.get(found[1])):
+        count = int(found[2]) / chip.cores_in_name if found[2] else chip.counts[0]
+        if count in chip.counts:
+            return Target(chip, int(count))
+    known = (
+        f"{chip.name}-{{{','.join(str(count * chip.cores_in_name) for count in chip.counts)}}}"
+        for chip in CHIPS.values()
+    )
     raise ValueError(f"unknown target {name!r}; use {', '.join(known)}")
 
 

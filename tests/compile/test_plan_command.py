@@ -77,3 +77,12 @@ def test_the_report_for_people(plan, small):
         "0 host round trips",
     ):
         assert words in text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["a100", "rtx5090"])
+def test_another_gpu_is_planned_with_its_own_compiler(plan, small, target):
+    result = plan(small, target, "--max-context=64", "--step-tokens=4", "--json")
+    made = json.loads(result.stdout or pytest.fail(result.stderr))
+    assert (made["fits"], made["not_compiled"]) == (True, None)
+    assert made["programs"]["decode"]["launches"] > 0

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 
+from callwright.kernels_pallas.registry import kernels_for
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.formats.orbax.save import convert
 from callwright.model.checkpoint.storage import Store
@@ -15,8 +16,9 @@ from callwright.serve.engine.runner.deployment import abstract_model
 from callwright.serve.prompts import PromptBuilder
 from tests.checkpoints import random_tokens, reference_model, write_checkpoint
 from tests.engines import start_engine
+from tests.model.gguf_files import TINY
 from tests.model.quantized_checkpoints import FORMATS, SQUARE, is_projection, quantized_twins
-from tests.model.stepping import load
+from tests.model.stepping import load, stepped_logprobs
 from tests.serve.families import checks
 from tests.serve.families.mtp import add_head, check_drafts
 from tests.serve.speculation import check_async_scheduling
@@ -70,6 +72,19 @@ def test_pallas_kernels_run_on_each_devices_part(checkpoints):
     asked = checks.request(random_tokens(7), max_tokens=2)
     reference = reference_model(checkpoints["hybrid"])
     assert checks.largest_gap(reference, asked, engine.generate([asked])[0]) < 1e-3
+
+
+def test_a_gguf_file_on_a_mesh():
+    engine = start(TINY, [80])
+    assert engine.deployment.model.partition.device_count == 4
+    asked = checks.request(PROMPTS[2], prompt_logprobs=True, max_tokens=0)
+    (output,) = engine.generate([asked])
+    (expected,) = stepped_logprobs(load(TINY), kernels_for("xla", "cpu"), PROMPTS[2:], 37)
+    gaps = (
+        one.logprob - row[one.token]
+        for one, row in zip(output.prompt_scores, expected, strict=False)
+    )
+    assert max(map(abs, gaps)) < 1e-3
 
 
 def test_the_drafter_on_a_mesh(tmp_path):

@@ -1,7 +1,9 @@
 """Loads a model onto its devices. Every host does this, and all must make the same choices."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,7 @@ from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
 from callwright.serve.engine.images import ImageFormat
 from callwright.serve.engine.runner.executables import ExecutableCache
+from callwright.serve.engine.runner.fit import check_fit
 from callwright.serve.engine.runner.hosts import Hosts
 from callwright.serve.engine.runner.image_encoder import ImageEncoder
 from callwright.serve.engine.runner.limits import (
@@ -31,6 +34,7 @@ from callwright.serve.engine.runner.limits import (
     check_weights_fit,
     free_bytes,
     plan_limits,
+    report_cut_context,
 )
 from callwright.serve.engine.runner.worker import Worker, own_copy
 from callwright.serve.options import EngineOptions
@@ -89,14 +93,20 @@ def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Tr
     values = checkpoint.read_json("config.json")
     converted = checkpoint.manifest.id if checkpoint.manifest else None
     hosts.agree(options=options, config=values, conversion=converted)
-    model = abstract_model(
-        values, checkpoint.manifest, options, jax.device_count(), use_all=hosts.count > 1
-    )
+
+    def build(own: EngineOptions) -> Transformer:
+        count = jax.device_count()
+        return abstract_model(values, checkpoint.manifest, own, count, use_all=hosts.count > 1)
+
+    model, device = build(options), jax.local_devices()[0]
     if options.random_weights and model.config.ngrams:
         raise StartupError("--random-weights cannot make this model's n-gram table")
     check_cache_dtype(options, jax.default_backend())
-    check_choice(options.kernels, jax.local_devices()[0])
-    check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
+    check_choice(options.kernels, device)
+    if device.platform == "cpu":
+        check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
+    else:
+        check_fit(model, build, options, device.memory_stats()["bytes_limit"], device.platform)
     return model
 
 
@@ -131,6 +141,7 @@ def deploy(
     tower_bytes = max(hosts.gather(encoder.working_bytes if encoder else 0))
     free = free_bytes(mesh.local_devices)
     limits = plan_limits(model, kernels, options, free and min(hosts.gather(free)), tower_bytes)
+    report_cut_context(limits, model.config, options)
     executables = None
     # An interpreted kernel calls back into this process, and several hosts compile together.
     if step_cache and hosts.count == 1 and not options.kernels.startswith("interpret"):
@@ -138,6 +149,19 @@ def deploy(
         executables = ExecutableCache(step_cache, list(mesh.devices.flat), *settings)
     worker = Worker(model, kernels, limits, mesh, executables)
     return Deployment(hosts, model, kernels, limits, worker, encoder)
+
+
+@contextlib.contextmanager
+def explaining_first_steps() -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        is_full = "RESOURCE_EXHAUSTED" in str(error)
+        advice = "less for --step-tokens or --cache-tokens" if is_full else "--kernels xla"
+        raise StartupError(
+            f"a step failed to compile or run on {jax.local_devices()[0].device_kind}: "
+            f"{' '.join(str(error).split())[:1000]}. Try {advice}"
+        ) from error
 
 
 def follow(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> None:

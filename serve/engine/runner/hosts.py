@@ -12,6 +12,7 @@ import logging
 import os
 import pickle
 import queue
+import re
 import socket
 import struct
 import threading
@@ -120,6 +121,15 @@ class Hosts:
             self.abort(f"host {number} was lost: {cause}")
 
 
+def _is_alone_on_host() -> bool:
+    """Whether Slurm or Open MPI says that it has started one process on each host."""
+    if (count := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")) is not None:
+        return count == "1"
+    return (
+        re.fullmatch(r"1(\(x\d+\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")) is not None
+    )
+
+
 @contextlib.contextmanager
 def joined(options: HostOptions) -> Iterator[Hosts]:
     """Wait for every host. Call it before JAX first looks at its devices."""
@@ -144,6 +154,10 @@ def joined(options: HostOptions) -> Iterator[Hosts]:
         )
     except (RuntimeError, ValueError) as error:
         raise StartupError(f"cannot join the other hosts: {error}") from error
+    if _is_alone_on_host() and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+        # Under Slurm or MPI, JAX expects a process for each GPU, and has hidden the others.
+        for kind in ("cuda", "rocm"):
+            jax.config.update(f"jax_{kind}_visible_devices", "all")
     hosts, state = Hosts(), distributed.global_state
     try:
         host, port = _split(str(state.coordinator_address))

@@ -71,12 +71,9 @@ def step_reserve(config: ModelConfig) -> int:
 
 
 def check_weights_fit(model: Transformer, devices: Sequence[Any]) -> None:
-    """Refuse a model before its weights are downloaded. `devices` are this host's."""
+    """Refuse a model that this host's memory cannot hold. `devices` are CPUs, which share it."""
     needed, device = bytes_per_device(model), devices[0]
-    if device.platform == "cpu":
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
-    else:
-        available = device.memory_stats()["bytes_limit"]
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
     if needed > available:
         raise StartupError(
             f"the weights need {needed / 2**30:.1f} GiB on each device ({device.device_kind}), "
@@ -144,13 +141,6 @@ def plan_limits(
     page_count = pages_for(cache_tokens) if cache_tokens else min(page_count, usable)
 
     capacity = page_count * attention.page_size
-    if capacity < context:
-        logger.log(
-            logging.WARNING if max_context else logging.INFO,
-            "The cache holds %d tokens, so the context is cut to that from %d. See --cache-tokens",
-            capacity,
-            context,
-        )
     return EngineLimits(
         max_context=min(context, capacity),
         max_batch=max_batch,
@@ -161,3 +151,13 @@ def plan_limits(
         page_count=page_count,
         snapshot_count=snapshot_count,
     )
+
+
+def report_cut_context(limits: EngineLimits, config: ModelConfig, options: EngineOptions) -> None:
+    if limits.max_context < (context := options.max_context or config.max_context):
+        logger.log(
+            logging.WARNING if options.max_context else logging.INFO,
+            "The cache holds %d tokens, so the context is cut to that from %d. See --cache-tokens",
+            limits.cache_tokens,
+            context,
+        )

@@ -1,3 +1,5 @@
+import functools
+import json
 from types import SimpleNamespace
 
 import jax
@@ -7,8 +9,16 @@ from callwright.kernels_pallas.registry import kernels_for
 from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer
-from callwright.serve.engine.runner.limits import check_cache_dtype, check_weights_fit, plan_limits
+from callwright.serve.engine.runner.deployment import abstract_model
+from callwright.serve.engine.runner.fit import check_fit
+from callwright.serve.engine.runner.limits import (
+    check_cache_dtype,
+    check_weights_fit,
+    plan_limits,
+    report_cut_context,
+)
 from callwright.serve.options import EngineOptions
+from callwright.serve.planning.targets import CHIPS
 from callwright.serve.startup_errors import StartupError
 
 GIB = 2**30
@@ -26,7 +36,9 @@ CONFIG = {
 
 def plan(free=None, config=CONFIG, **options):
     model = Transformer(read_config(config), Precision.named("bfloat16", "none"))
-    return plan_limits(model, kernels_for("xla", "gpu"), EngineOptions(**options), free)
+    limits = plan_limits(model, kernels_for("xla", "gpu"), EngineOptions(**options), free)
+    report_cut_context(limits, model.config, EngineOptions(**options))
+    return limits
 
 
 def test_an_accelerator_gives_most_of_its_free_memory_to_the_cache():
@@ -81,3 +93,20 @@ def test_a_context_beyond_the_cache_is_cut_with_a_warning(caplog):
 def test_too_little_memory_is_explained(options):
     with pytest.raises(StartupError, match="--quantize"):
         plan(**options)
+
+
+def test_a_model_that_does_not_fit_is_told_what_would(shared):
+    values = json.loads((shared / "qwen" / "configs" / "Qwen3-30B-A3B.json").read_text())
+    build = functools.partial(abstract_model, values, None, device_count=1)
+
+    def check(chip, **options):
+        own = EngineOptions(**options)
+        check_fit(build(own), build, own, CHIPS[chip].memory, "gpu")
+
+    check("rtx4090", quantize="int4")
+    with pytest.raises(StartupError, match=r"56\.9 GiB.*fit with --quantize int4 \([^)]*\)$"):
+        check("rtx4090")
+    with pytest.raises(StartupError, match=r"int8 \(for a context of 40,960\) or .*int4.*fp8"):
+        check("l40s")
+    with pytest.raises(StartupError, match="more devices"):
+        check("v5e", quantize="int4")

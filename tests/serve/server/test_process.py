@@ -64,7 +64,10 @@ def shell(script):
 def test_start_up_shows_progress_and_then_a_request_that_works(server):
     progress, banner = server.log().split(f"\nServing {server.model}\n")
     assert re.search("Listening at .*Loading weights: 100%.*Compiling: 100%", progress, re.S)
-    assert all(fact in banner for fact in (f"{server.url}/v1", "qwen_xml", "gated_delta: xla"))
+    assert all(
+        fact in banner
+        for fact in (f"{server.url}/v1", "qwen_xml", "gated_delta: xla", "Device       CPU")
+    )
     request = re.search(r"^curl .*?}'$", banner, re.S | re.M)[0]
     assert json.loads(shell(request))["choices"][0]["message"]["role"] == "assistant"
 
