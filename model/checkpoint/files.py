@@ -43,7 +43,12 @@ class Checkpoint:
     """
 
     def __init__(
-        self, name_or_folder: str | Path, *, revision: str | None = None, mmproj: str | None = None
+        self,
+        name_or_folder: str | Path,
+        *,
+        revision: str | None = None,
+        mmproj: str | None = None,
+        text_only: bool = False,
     ) -> None:
         self.name = str(name_or_folder)
         self._bucket = Store(self.name) if is_url(self.name) else None
@@ -53,7 +58,7 @@ class Checkpoint:
         if revision is not None and not self._hub:
             raise CheckpointError(f"--revision is for a model on the hub, and {self.name} is not")
         self.folder = self._root = self._hub.folder if self._hub else path
-        self._gguf = None if self._bucket else self._open_gguf(place, wanted, mmproj)
+        self._gguf = None if self._bucket else self._open_gguf(place, wanted, mmproj, text_only)
         if self._gguf:
             self.folder = self._gguf.folder
         elif mmproj is not None:
@@ -110,9 +115,11 @@ class Checkpoint:
                 raise CheckpointError(f"the file {place}/{name} is missing")
         return [self._root / name for name in names]
 
-    def _open_gguf(self, place: str, wanted: str | None, mmproj: str | None) -> "GgufModel | None":
+    def _open_gguf(
+        self, place: str, wanted: str | None, mmproj: str | None, text_only: bool
+    ) -> "GgufModel | None":
         names = self._hub.names if self._hub else files_in(self._root)
-        has_other = any(one.endswith(".safetensors") or one == MANIFEST for one in names)
+        has_other = MANIFEST in names or any(re.fullmatch(r"[^/]*\.safetensors", n) for n in names)
         if wanted is None and (has_other or not any(map(choice.is_gguf_name, names))):
             return None
         from callwright.model.checkpoint.formats.gguf.model import GgufModel  # it needs `gguf`
@@ -120,7 +127,8 @@ class Checkpoint:
         name = wanted if wanted in names else choice.choose_model(names, wanted, place)
         if mmproj is not None and (own := Path(mmproj).expanduser()).is_file():
             mmproj = str(own.absolute())
-        return GgufModel(name, mmproj or choice.choose_tower(names, name), self._gguf_header)
+        tower = None if text_only else mmproj or choice.choose_tower(names, name)
+        return GgufModel(name, tower, self._gguf_header, is_guess=mmproj is None)
 
     def _gguf_header(self, name: str) -> "Header":
         from callwright.model.checkpoint.formats.gguf import header
@@ -178,7 +186,9 @@ def _place_and_choice(name: str) -> tuple[str, str | None]:
     path = Path(name).expanduser()
     if path.is_file():
         if is_gguf_file(path):
-            return str(path.parent), path.name
+            # The parts of a large model are in a folder of their own, with the mmproj file above.
+            folder = (path := path.absolute()).parents[choice.is_quantization(path.parent.name)]
+            return str(folder), path.relative_to(folder).as_posix()
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
     place, colon, wanted = name.rpartition(":")
     if path.is_dir():

@@ -1,5 +1,7 @@
 """Each family, as llama.cpp's converter writes it in F32, is the model that transformers runs."""
 
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -9,6 +11,7 @@ from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.formats.orbax.save import convert as convert_checkpoint
 from callwright.model.checkpoint.ngram_table import ngram_tables
 from callwright.model.checkpoint.storage import Store
+from callwright.model.errors import CheckpointError
 from callwright.model.sharding.parameters import parameters_of
 from callwright.serve.engine import EngineOptions
 from callwright.serve.engine.runner.deployment import abstract_model
@@ -21,6 +24,7 @@ from tests.checkpoints import (
     write_checkpoint,
 )
 from tests.gguf.llama_cpp import convert
+from tests.model.gguf_files import TINY
 from tests.model.stepping import load, stepped_logprobs
 from tests.serve.families.mtp import ReferenceHead
 
@@ -118,3 +122,23 @@ def test_convert_keeps_the_mtp_head_and_the_ngram_table(converted, case, tmp_pat
         for p in places
     ]
     np.testing.assert_array_equal(embeddings[:2], embeddings[2:] * 2)
+
+
+def test_an_mmproj_file_is_used_only_if_it_fits(converted, tmp_path, caplog):
+    model, tower = (
+        converted["qwen3_vl"][1].with_name(f"{n}tiny-F32.gguf") for n in ("", "mmproj-")
+    )
+    (tmp_path / "Q8_0").mkdir()
+    shutil.copy(tower, tmp_path / "mmproj-F32.gguf")
+
+    def sees(*place, **options):
+        return "vision_config" in Checkpoint(*place, **options).read_json("config.json")
+
+    assert sees(nested := shutil.copy(model, tmp_path / "Q8_0"))
+    assert not sees(nested, text_only=True)
+    assert not sees(shutil.copy(TINY, tmp_path))
+    assert "another model's" in caplog.text
+    with pytest.raises(CheckpointError, match="not an mmproj file for tiny"):
+        sees(TINY, mmproj=str(tower))
+    with pytest.raises(CheckpointError, match="is an mmproj file"):
+        sees(tower)

@@ -85,7 +85,9 @@ def abstract_model(
 def open_checkpoint(model: str | Path | Checkpoint, options: EngineOptions) -> Checkpoint:
     if isinstance(model, Checkpoint):
         return model
-    return Checkpoint(model, revision=options.revision, mmproj=options.mmproj)
+    return Checkpoint(
+        model, revision=options.revision, mmproj=options.mmproj, text_only=options.text_only
+    )
 
 
 def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Transformer:

@@ -19,6 +19,10 @@ def is_gguf_name(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
+def is_quantization(name: str) -> bool:
+    return _QUANTIZATION.fullmatch(name) is not None
+
+
 def parts_of(name: str) -> list[str]:
     """All the files of a split model, given any one of them."""
     if (part := _PART.search(name)) is None:
@@ -56,7 +60,9 @@ def choose_model(names: Collection[str], wanted: str | None, place: str) -> str:
 def choose_tower(names: Collection[str], model: str) -> str | None:
     """The model's mmproj file. A folder of downloads may also hold those of other models."""
     towers = [one for one in sorted(names) if is_gguf_name(one) and "mmproj" in one.lower()]
-    towers = [one for one in towers if not PurePosixPath(one).name.startswith("._")]
+    folders = PurePosixPath(model).parents
+    paths = map(PurePosixPath, towers)
+    towers = [str(one) for one in paths if one.parent in folders and not one.name.startswith("._")]
     own, is_alone = _stem(model), len(set(map(_stem, _models_in(names)))) <= 1
     named = [one for one in towers if _stem(one) == own]
     unnamed = [one for one in towers if is_alone or _stem(one) in ("", "model")]

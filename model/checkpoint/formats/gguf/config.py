@@ -116,7 +116,9 @@ def text_config(header: Header, tensors: Mapping[str, Tensor]) -> dict[str, Any]
     for name, tensor in tensors.items():
         if name.endswith("_exps.weight") and tensor.shape[0] != config.get("num_experts"):
             raise CheckpointError(f"{name} in {header.name} disagrees with the key expert_count")
-    config["rope_parameters"] = _rope(header, config["head_dim"])
+    config["rope_parameters"] = _rope(
+        header, header.value("{}.attention.key_length", int, config["head_dim"])
+    )
     if "linear_num_value_heads" in config:
         values = header.value("{}.ssm.inner_size", int)
         config["linear_value_head_dim"] = values // (
@@ -136,14 +138,14 @@ def _copied(header: Header, names: Mapping[str, str]) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _rope(header: Header, head_size: Any) -> dict[str, Any]:
+def _rope(header: Header, head_size: int) -> dict[str, Any]:
     rope = _copied(header, _ROPE_SETTINGS)
     if rope.get("rope_type") == "none":
         del rope["rope_type"]
     if sections := header.value("{}.rope.dimension_sections", list, []):
         rope["mrope_section"] = sections[:3]
     size = header.value("{}.rope.dimension_count", int, 0)
-    if size and head_size and size != header.value("{}.attention.key_length", int, head_size):
+    if size and head_size and size != head_size:
         # A little more, so that no rounding takes the product below the whole number.
         rope["partial_rotary_factor"] = size / head_size + 1e-12
     elif size:
@@ -162,7 +164,9 @@ def _flash_next(header: Header, tensors: Mapping[str, Tensor]) -> dict[str, Any]
         header.value("{}.ple.head_vocab_sizes", list),
         tensors.get(f"{NGRAM_TABLE}.weight"),
     )
-    if table is None or len(layers) > 1 or not sizes or sum(sizes) > table.shape[0]:
+    lengths = header.value("{}.ple.ngram_size", int) - 1
+    has_heads = 0 < len(sizes) == lengths * header.value("{}.ple.heads_per_ngram", int)
+    if table is None or len(layers) > 1 or not has_heads or sum(sizes) > table.shape[0]:
         raise CheckpointError(f"{header.name} lacks the n-gram table that its header describes")
     return config | {
         "ple_layer_ids": [layers[0] + 1],
@@ -172,16 +176,19 @@ def _flash_next(header: Header, tensors: Mapping[str, Tensor]) -> dict[str, Any]
     }
 
 
+def is_tower_of(tower: Header, text: dict[str, Any]) -> bool:
+    keys = "clip.projector_type", "clip.vision.projection_dim"
+    return [*map(tower.metadata.get, keys)] == ["qwen3vl_merger", text["hidden_size"]]
+
+
 def with_tower(text: dict[str, Any], tower: Header, tokens: Sequence[str]) -> dict[str, Any]:
     """Add what an mmproj file says."""
 
     def count(key: str) -> int:
         return int(tower.value(f"clip.vision.{key}", int))
 
-    if tower.metadata.get("clip.projector_type") != "qwen3vl_merger" or (
-        count("projection_dim") != text["hidden_size"] or count("block_count") > len(tower.tensors)
-    ):
-        raise CheckpointError(f"{tower.name} is not an mmproj file for this model")
+    if count("block_count") > len(tower.tensors):
+        raise CheckpointError(f"{tower.name} claims more layers than it has tensors")
     is_deep = tower.value("clip.vision.is_deepstack_layers", list, [])
     vision = {
         "depth": count("block_count"),

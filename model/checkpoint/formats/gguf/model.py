@@ -37,16 +37,25 @@ _NGRAM_CONSTANTS = {
 class GgufModel:
     """Only headers are read here, so the files need not have been downloaded."""
 
-    def __init__(self, name: str, tower: str | None, header_of: Callable[[str], Header]) -> None:
+    def __init__(
+        self, name: str, tower: str | None, header_of: Callable[[str], Header], *, is_guess: bool
+    ) -> None:
+        """`tower` is an mmproj file. If it `is_guess`, it may turn out to be another model's."""
         self.files = parts_of(name)
         first, *_ = headers = list(map(header_of, self.files))
         stored = _tensors_of(headers)
         values = config.text_config(first, stored)
         contents = tokenizer_files(first)
-        if tower is not None and FAMILIES[values["model_type"]].may_have_tower:
+        may_see = FAMILIES[values["model_type"]].may_have_tower
+        images = header_of(tower) if tower and may_see else None
+        if tower and not (images and config.is_tower_of(images, values)):
+            if not is_guess:
+                raise CheckpointError(f"{tower} is not an mmproj file for {first.name}")
+            if may_see:
+                logger.warning("%s is another model's, so this one reads only text", tower)
+        elif tower and images:
             logger.info("Reading the vision tower from %s", tower)
             self.files.append(tower)
-            images = header_of(tower)
             values = config.with_tower(values, images, first.value("tokenizer.ggml.tokens", list))
             contents["preprocessor_config.json"] = json.dumps(config.preprocessor_config(images))
             stored |= _tensors_of([images])

@@ -167,4 +167,6 @@ def test_a_model_gets_its_own_mmproj_file():
         "mmproj-A-F16.gguf",
         "B.mmproj-f16.gguf",
     ]
+    assert choose_tower(REPOSITORY, REPOSITORY[7]) == "mmproj-BF16.gguf"
+    assert choose_tower(["A-Q8_0.gguf", "other/mmproj-F16.gguf"], "A-Q8_0.gguf") is None
     assert [choose_tower(downloads, name) for name in downloads[:3]] == [*downloads[3:], None]
