@@ -9,8 +9,8 @@ from collections import Counter
 import jsonschema
 
 from callwright.sampling import SamplingParams
-from callwright.serve.engine import Engine, EngineOptions
-from callwright.serve.prompts import Conversation, Message, PromptBuilder
+from callwright.serve.engine import Engine, EngineOptions, Output
+from callwright.serve.prompts import Conversation, Message, Prompt, PromptBuilder
 from callwright.toolcalls.events import Parsed
 
 PROPERTIES = {
@@ -37,6 +37,11 @@ QUESTIONS = [
     "Time 90 seconds for me.",
 ]
 CALL_TOKENS = 64
+
+
+def parsed(prompt: Prompt, output: Output) -> Parsed:
+    parser, ending = prompt.new_parser(), "eos" if output.finish_reason == "stop" else "length"
+    return Parsed.of(parser.feed(output.text) + parser.finish(ending))
 
 
 def is_valid(reply: Parsed) -> bool:
@@ -77,7 +82,7 @@ def main() -> None:
             for seed, one in enumerate(built)
         ]
         outputs = engine.generate(requests)
-        replies = [Parsed.of(output.events) for output in outputs]
+        replies = list(map(parsed, built, outputs))
         lengths = [len(engine.tokenizer.encode(one.reasoning)) for one in replies]
         codes = Counter(str(found.code) for one in replies for found in one.diagnostics)
         print(

@@ -2,7 +2,6 @@
 
 import glob
 import logging
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -110,7 +109,7 @@ def _commit_of(name: str, revision: str | None) -> str:
 def files_in(folder: Path) -> list[str]:
     """Each quantization of a large model is usually in a folder of its own."""
     paths = (*folder.glob("*"), *folder.glob("*/*"))
-    return sorted(path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path))
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
 def _in_bytes(size: int) -> str:
