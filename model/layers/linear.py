@@ -167,8 +167,7 @@ def with_matrices(
     mixes, mix_of_layer = np.unique(table[..., 0], axis=0, return_inverse=True)
 
     def at_layer(column: np.ndarray) -> jax.Array:
-        own = jnp.asarray(column)
-        return lax.dynamic_index_in_dim(own, layer, keepdims=False, allow_negative_indices=False)
+        return jnp.squeeze(lax.dynamic_index_in_dim(column, layer, allow_negative_indices=False))
 
     # On a GPU each lookup is a kernel launch, so only a linear that has several stacks makes one.
     places = [
