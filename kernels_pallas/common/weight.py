@@ -20,7 +20,7 @@ class PartLayout(NamedTuple):
     """How one of a weight's arrays grows with the matrix."""
 
     per_row_band: int
-    per_column_band: int | None  # None if one entry spans all the columns
+    per_column_band: int | None  # None or 0 if an entry spans more than a band
     dtype: DTypeLike | None  # None for unquantized values
     is_transposed: bool = False
 
@@ -80,7 +80,8 @@ class WeightFormat:
         *stack, rows, columns = shape
 
         def part(layout: PartLayout) -> jax.ShapeDtypeStruct:
-            width = columns // ALIGNMENT * layout.per_column_band if layout.per_column_band else 1
+            long_blocks = columns // (self.block_shape[1] or columns)
+            width = columns // ALIGNMENT * (layout.per_column_band or 0) or long_blocks
             sides = layout.oriented(layout.entries(rows), width)
             return jax.ShapeDtypeStruct((*stack, *sides), layout.dtype or dtype)
 

@@ -87,6 +87,15 @@ def test_without_a_call_all_but_whitespace_and_think_tags_is_returned(dialect, o
     assert all(e.text.strip() in text for e in events if isinstance(e, Diagnostic))
 
 
+def test_a_call_that_is_abandoned_for_a_malformed_one_is_returned_as_text():
+    text = "<tool_call>\n<function=run<tool_call>\n<parameter=line>\na\n</parameter>\n</tool_call>"
+    tools = [
+        {"type": "function", "function": {"name": "run", "parameters": {"required": ["line"]}}}
+    ]
+    events = events_of([text], tools, QWEN_XML)
+    assert "".join(one.text for one in events if isinstance(one, Content)).split() == text.split()
+
+
 def test_a_value_longer_than_the_cursors_window_survives_looking_ahead():
     body = (
         f"{'x' * 5000}\n</parameter>{' ' * 5000}\n{QWEN_XML.write([Call('list_jobs', {})])}\n" * 3

@@ -1,6 +1,6 @@
 """Calls that wait for what follows them, since that decides whether the model meant them."""
 
-from callwright.toolcalls.events import Code, Diagnostic
+from callwright.toolcalls.events import Code, Content, Diagnostic
 from callwright.toolcalls.parser.event_buffer import EventBuffer
 from callwright.toolcalls.parser.raw_call import RawCall
 from callwright.toolcalls.toolbox import Toolbox
@@ -16,6 +16,8 @@ class HeldCalls:
         """A call in the answer. Unless it is closed, it is held in case the model starts again."""
         if (last := self.unclosed) and last.is_abandoned_for(call, self._tools):
             message = "the model abandoned this call and began another"
+            if call.rejection(self._tools) and not call.is_cut_short:  # no call takes its place
+                self._events.add(Content(last.text))
             self._events.add(Diagnostic(Code.ABANDONED_CALL, message, last.text))
         else:
             self.release_unclosed()

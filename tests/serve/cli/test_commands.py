@@ -85,7 +85,8 @@ def test_a_bad_checkpoint_or_port_is_explained(serve_here, folder):
 
 def test_plan_names_its_targets_and_the_extra_that_it_lacks(folder):
     assert_refused(run("plan", folder, "--target=v6e-3"), "v6e-{1,4,8")
-    assert_refused(run("plan", folder, "--target=h100"), "[plan-gpu]")
+    answer = run("plan", folder, "--target=h100").stdout
+    assert "from arithmetic, with nothing compiled: its compiler needs the [plan-gpu]" in answer
 
 
 def test_parse_passes_the_shared_check(shared):

@@ -163,7 +163,7 @@ def _largest_file(folder):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda out: edit_json(out / "callwright.json", format=2), "format 2.*Upgrade"),
+        (lambda out: edit_json(out / "callwright.json", format=3), "format 3.*Upgrade"),
         (lambda out: edit_json(out / "callwright.json", files=["../x"]), "damaged"),
         (lambda out: (out / "callwright.json").write_text("{"), "damaged"),
         (lambda out: (out / "callwright.json").unlink(), "callwright.json"),

@@ -25,12 +25,14 @@ class Manifest:
     formats: Mapping[str, Sequence[WeightFormat]]  # each layer's format, by its `Linear`'s key
     files: list[str]  # the config, tokenizer and template
     tensor_files: list[str]  # safetensors files that hold the n-gram tables and the MTP head
+    lowest_version: int = 1  # that the tensor files need; it is not stored
 
-    def encode(self, *, holds_gguf_tensors: bool = False) -> bytes:
+    def encode(self) -> bytes:
         formats = {path: _encode_formats(kinds) for path, kinds in self.formats.items()}
         is_old = all(_is_format_1(one) for kinds in self.formats.values() for one in kinds)
-        version = 1 if is_old and not holds_gguf_tensors else FORMAT_VERSION
-        return json.dumps({"format": version, **vars(self), "formats": formats}).encode()
+        version = self.lowest_version if is_old else 2
+        files = {"files": self.files, "tensor_files": self.tensor_files}
+        return json.dumps({"format": version, "id": self.id, "formats": formats, **files}).encode()
 
     @classmethod
     def decode(cls, content: bytes, place: str) -> "Manifest":

@@ -50,9 +50,9 @@ def convert(source: Checkpoint, model: Transformer, store: Store) -> None:
         for name, content in files.items():
             store.write(name, content)
         formats = {format_1_key(path): one.formats for path, one in linears_of(model).items()}
-        manifest = Manifest(claim.id, formats, list(files), tensor_files)
-        has_blocks = bool(groups) and gguf.recognizes(source)
-        store.write(MANIFEST, manifest.encode(holds_gguf_tensors=has_blocks))
+        version = 2 if groups and gguf.recognizes(source) else 1
+        manifest = Manifest(claim.id, formats, list(files), tensor_files, version)
+        store.write(MANIFEST, manifest.encode())
 
 
 class _Claim:
