@@ -10,6 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from benchmarks.kernels import programs
 from benchmarks.kernels.shapes import FORMATS, QWEN36_35B
 from callwright.kernels_pallas.registry import kernels_for
+from callwright.model.checkpoint.formats.gguf.block_types import BLOCK_TYPES
 from callwright.serve.planning.targets import target_named
 from tests.compile.deployments import HYBRID, described, draft_step, forward_step
 
@@ -44,3 +45,10 @@ def test_a_whole_step(config, step, tokens, kernels):
     text = lowered(*step(*deployment, mesh, tokens))
     for name in kernels:
         assert f'kernel_name = "{name}"' in text
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "NVFP4"])
+def test_the_matmul_on_each_kind_of_gguf_block(name):
+    for matrix in QWEN36_35B.matrices:
+        function, operands = programs.matmul(KERNELS, 1, matrix, BLOCK_TYPES[name].format)
+        assert "tpu_custom_call" in lowered(jax.jit(function), operands)
