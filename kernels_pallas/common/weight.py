@@ -235,10 +235,8 @@ def dequantize_planes(weight: Weight, *, in_stages: bool = False) -> list[jax.Ar
     if weight.scales is None:
         return [weight.values.astype(jnp.float32)]
     block_rows, span = weight.block_shape
-    factors, planes = (
-        weight.factors().map(lambda one: jnp.repeat(one, block_rows, -2)),
-        weight.planes(),
-    )
+    factors = weight.factors().map(lambda one: jnp.repeat(one, block_rows, -2))
+    planes = weight.planes()
     if in_stages:
         factors = lax.optimization_barrier(factors)
     if in_stages and (run := encodings.high_columns(weight.encoding)):

@@ -59,10 +59,8 @@ def grouped_matmul(
         multiply = functools.partial(_multiply_vectors, weight)
         at_once = len(x)
     else:
-        limit, multiply = (
-            _WEIGHTS_AT_ONCE[platform],
-            functools.partial(_multiply_tiles, weight, platform),
-        )
+        multiply = functools.partial(_multiply_tiles, weight, platform)
+        limit = _WEIGHTS_AT_ONCE[platform]
         at_once = max(1, limit // (weight.out_features * weight.in_features)) if is_batched else 1
     return map_tiles(multiply, (x, groups), count, at_once).astype(out_dtype)
 
