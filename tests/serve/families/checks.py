@@ -28,6 +28,12 @@ def request(prompt, seed=0, **fields):
     return Request(prompt, sampling=SamplingParams(seed=seed), **fields)
 
 
+def reply_to(prompt):
+    """A short, repeatable request. transformers would take a drawn placeholder for a picture's."""
+    sampling = SamplingParams(seed=0, logit_bias={IMAGE_TOKEN: -100, IMAGE_TOKEN + 2: -100})
+    return prompt.request(max_tokens=6, ignore_eos=True, top_logprobs=5, sampling=sampling)
+
+
 def largest_gap(model, asked, output, **inputs):
     """Over every score that the engine gave: of the chosen tokens and of their alternatives."""
     tokens = [*asked.prompt, *(score.token for score in output.tokens)]
@@ -92,10 +98,7 @@ def check_images(engine, prompts):
             "Is this  like this?",
             pictures=[Picture(first, 8), *(Picture(one, 18) for one in others)],
         )
-        prompt = prompts.build(Conversation([user]))
-        return prompt.request(
-            max_tokens=6, ignore_eos=True, top_logprobs=5, sampling=SamplingParams(seed=0)
-        )
+        return reply_to(prompts.build(Conversation([user])))
 
     def gap(asked, output, pictures):
         tokens = torch.tensor([[*asked.prompt, *(score.token for score in output.tokens)]])

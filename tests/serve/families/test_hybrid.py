@@ -7,7 +7,14 @@ from callwright.serve.prompts import Conversation, Message, PastCall, PromptBuil
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import QWEN_XML
 from tests.checkpoints import random_tokens, reference_model, write_checkpoint
-from tests.serve.families.checks import check_images, check_text, largest_gap, request, start
+from tests.serve.families.checks import (
+    check_images,
+    check_text,
+    largest_gap,
+    reply_to,
+    request,
+    start,
+)
 from tests.servers import WEATHER
 
 PAGE = 16
@@ -86,7 +93,7 @@ def test_each_of_ten_turns_prefills_only_what_the_template_changed_or_added(engi
         messages.append(Message("assistant", content, reasoning=thought, calls=past))
         messages += [Message("tool", "Fog.", call_id=one.id) for one in past]
 
-    asked = prompt.request(max_tokens=3, ignore_eos=True, top_logprobs=5)
+    asked = reply_to(prompt)
     (output,) = engine.generate([asked])
     assert output.cached_tokens > len(prompt.tokens) - PAGE - 10
     assert largest_gap(reference_model(engine.checkpoint.folder), asked, output) < 1e-3

@@ -28,7 +28,15 @@ from callwright.serve.prompts.pictures import PictureReader
 from callwright.serve.prompts.videos import read_video
 from tests.checkpoints import IMAGE_TOKEN, reference_model, write_checkpoint
 from tests.fixtures.templates import MINIMAL
-from tests.serve.families.checks import check_images, check_text, largest_gap, noise, saved, start
+from tests.serve.families.checks import (
+    check_images,
+    check_text,
+    largest_gap,
+    noise,
+    reply_to,
+    saved,
+    start,
+)
 from tests.serve.families.videos import encoded, noise_frames
 from tests.servers import HTTP, serving
 
@@ -304,7 +312,7 @@ def test_a_video_matches_transformers(engine, prompts):
     frames = noise_frames(37)  # of which 7 are shown, so the last one is shown twice
     pictures = [Picture(encoded(frames), 2, is_video=True), Picture(saved(noise(256, 256)), 3)]
     prompt = prompts.build(Conversation([Message("user", "Is a?", pictures=pictures)]))
-    asked = prompt.request(max_tokens=6, ignore_eos=True, top_logprobs=5)
+    asked = reply_to(prompt)
     (output,) = engine.generate([asked])
 
     sizes = {"shortest_edge": 4096, "longest_edge": 1 << 24}
