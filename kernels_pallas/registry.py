@@ -16,6 +16,7 @@ import jax
 from callwright.kernels_pallas.add_norm import Normalized
 from callwright.kernels_pallas.add_norm.reference import add_norm
 from callwright.kernels_pallas.checks.workload import Workload
+from callwright.kernels_pallas.common.gpu import AMPERE, H100, HOPPER, Gpu, capability_of
 from callwright.kernels_pallas.common.interpreter import run_on_used_weights
 from callwright.kernels_pallas.common.kernel import Kernel
 from callwright.kernels_pallas.common.kernel import with_options as with_options
@@ -31,7 +32,7 @@ from callwright.kernels_pallas.paged_attention import AttentionKernel, KVPages
 from callwright.kernels_pallas.projection.reference import projection
 
 MIN_8BIT_PREFILL_TOKENS = 256
-_FUSED_ROW_MULTIPLE = 8  # wgmma's narrowest operand
+_FUSED_ROW_MULTIPLE = 8  # the tensor cores' narrowest operand
 
 
 class Backend(NamedTuple):
@@ -39,13 +40,11 @@ class Backend(NamedTuple):
     hardware: str | None = None
     """The devices that `runs_on` accepts, in words. None for a back end that needs none."""
     runs_on: Callable[[Any], bool] = lambda device: False
-    interprets: str | None = None
-    """For an interpreter, the back end whose kernels it runs."""
-    interpret_option: Callable[[], Any] = lambda: True
-
-
-def _is_hopper(device: Any) -> bool:
-    return str(getattr(device, "compute_capability", "")) == "9.0"
+    shares: str | None = None
+    """Another back end, whose rows in `KERNELS` this one runs."""
+    interpret_option: Callable[[], Any] | None = None
+    """For an interpreter, what to pass its kernels as `interpret`."""
+    may_use_wgmma: bool = True
 
 
 def _gpu_interpreter() -> Any:
@@ -55,11 +54,16 @@ def _gpu_interpreter() -> Any:
 BACKENDS = {  # a device gets the first that runs on it
     "xla": Backend(),
     "pallas-tpu": Backend((0, 11, 2), "a TPU", lambda device: device.platform == "tpu"),
-    "pallas-gpu": Backend((0, 11, 2), "a Hopper GPU", _is_hopper),
-    "interpret": Backend((0, 11, 2), interprets="pallas-tpu"),
-    "interpret-gpu": Backend(
-        (0, 12, 1), interprets="pallas-gpu", interpret_option=_gpu_interpreter
+    "pallas-gpu": Backend((0, 11, 2), "a Hopper GPU", lambda one: capability_of(one) == HOPPER),
+    "pallas-mma": Backend(
+        (0, 11, 2),
+        "an NVIDIA GPU of compute capability 8.0 or later",
+        lambda device: capability_of(device) >= AMPERE,
+        shares="pallas-gpu",
+        may_use_wgmma=False,
     ),
+    "interpret": Backend((0, 11, 2), shares="pallas-tpu", interpret_option=lambda: True),
+    "interpret-gpu": Backend((0, 12, 1), shares="pallas-gpu", interpret_option=_gpu_interpreter),
 }
 
 
@@ -98,24 +102,25 @@ class KernelEntry(NamedTuple):
     function: str
     """Its path within this package. It is imported on demand, since Pallas needs a recent JAX."""
     options: Mapping[str, Any] = {}
-    supports: Callable[[Workload, str], bool] | None = None
-    """Given a workload and a platform, for a kernel that serves only some."""
+    supports: Callable[[Workload, str, Gpu], bool] | None = None
+    """Given a workload, a platform and a GPU's figures, for a kernel that serves only some."""
     constants: Mapping[str, Any] = {}
     """The extra fields of the operation's `kernel_type`. By default they come from the function's
-    module: `page_size` is its PAGE_SIZE, which may be a dict by platform."""
+    module: `page_size` is its PAGE_SIZE, which may be a dict by platform, or else the result of its
+    `page_size_for(gpu)`."""
 
 
-def _has_8bit_weights(platform: str) -> Callable[[Workload, str], bool]:
-    return lambda model, _: any(activations.suits(w, model.dtype, platform) for w in model.weights)
+def _has_8bit_weights(model: Workload, has_fp8: bool) -> bool:
+    return any(activations.suits(one, model.dtype, has_fp8) for one in model.weights)
 
 
-def _is_int8_on_a_cpu(model: Workload, platform: str) -> bool:
+def _is_int8_on_a_cpu(model: Workload, platform: str, _: Gpu) -> bool:
     return platform == "cpu" and all(integer.suits(one, model.dtype) for one in model.weights)
 
 
-def _is_8bit_forced(model: Workload, platform: str) -> bool:
+def _is_8bit_forced(model: Workload, platform: str, _: Gpu) -> bool:
     """Plain JAX only emulates the rounding, which is slower, so it has to be asked for."""
-    return model.quantize_activations == "on" and _has_8bit_weights(platform)(model, platform)
+    return model.quantize_activations == "on" and _has_8bit_weights(model, platform != "tpu")
 
 
 _PDL, _8BIT = {"dependent_launch": True}, {"quantize_x": True}
@@ -134,13 +139,13 @@ KERNELS = (  # the first row that fits is taken
     KernelEntry("paged_attention", "pallas-tpu", "paged_attention.tpu.paged_attention"),
     KernelEntry("gated_delta", "pallas-tpu", "gated_delta.tpu.gated_delta"),
     KernelEntry("prefill_matmul", "pallas-tpu", "grouped_matmul.tpu.grouped_matmul",
-                _8BIT, _has_8bit_weights("tpu")),
+                _8BIT, lambda model, *_: _has_8bit_weights(model, has_fp8=False)),
 
     KernelEntry("grouped_matmul", "pallas-gpu", "grouped_matmul.gpu.grouped_matmul"),
     KernelEntry("paged_attention", "pallas-gpu", "paged_attention.gpu.paged_attention"),
     KernelEntry("gated_delta", "pallas-gpu", "gated_delta.gpu.gated_delta"),
     KernelEntry("prefill_matmul", "pallas-gpu", "grouped_matmul.gpu.grouped_matmul",
-                _8BIT, _has_8bit_weights("gpu")),
+                _8BIT, lambda model, _, gpu: _has_8bit_weights(model, gpu.has_fp8)),
     KernelEntry("add_norm", "pallas-gpu", "add_norm.gpu.add_norm", _PDL),
     KernelEntry("projection", "pallas-gpu", "projection.gpu.projection", _PDL),
     KernelEntry("moe", "pallas-gpu", "moe.gpu.moe", _PDL),
@@ -215,13 +220,14 @@ class Kernels:
 
 
 def load_kernel(
-    operation: str, backend: str, platform: str, workload: Workload | None = None
+    operation: str, backend: str, platform: str, workload: Workload | None = None, gpu: Gpu = H100
 ) -> Kernel | None:
     """A back end's kernel, unchecked. None if it has none for this operation and workload."""
-    interprets = BACKENDS[backend].interprets
+    own = BACKENDS[backend]
+    gpu = dataclasses.replace(gpu, may_use_wgmma=own.may_use_wgmma)
     for entry in KERNELS:
-        if (entry.operation, entry.backend) == (operation, interprets or backend) and (
-            entry.supports is None or (workload and entry.supports(workload, platform))
+        if (entry.operation, entry.backend) == (operation, own.shares or backend) and (
+            entry.supports is None or (workload and entry.supports(workload, platform, gpu))
         ):
             break
     else:
@@ -231,25 +237,47 @@ def load_kernel(
     run, options = getattr(module, name), dict(entry.options)
     if "platform" in inspect.signature(run).parameters:
         options["platform"] = platform
-    if interprets:
-        options["interpret"] = BACKENDS[backend].interpret_option()
+    if entry.backend == "pallas-gpu":
+        options["gpu"] = gpu
+    if own.interpret_option:
+        options["interpret"] = own.interpret_option()
         run = functools.partial(run_on_used_weights, run)
 
-    kernel_type, constants = OPERATIONS[operation].kernel_type, {}
-    for field in dataclasses.fields(kernel_type)[len(dataclasses.fields(Kernel)) :]:
-        declared = getattr(module, field.name.upper(), getattr(module, field.name, None))
-        value = entry.constants.get(field.name, declared)
-        constants[field.name] = value[platform] if isinstance(value, dict) else value
+    def constant(name: str) -> Any:
+        if derive := getattr(module, f"{name}_for", None):
+            return derive(gpu)
+        declared = getattr(module, name.upper(), getattr(module, name, None))
+        value = entry.constants.get(name, declared)
+        return value[platform] if isinstance(value, dict) else value
+
+    kernel_type = OPERATIONS[operation].kernel_type
+    extra_fields = dataclasses.fields(kernel_type)[len(dataclasses.fields(Kernel)) :]
+    constants = {field.name: constant(field.name) for field in extra_fields}
     return with_options(kernel_type(backend, "", run, **constants), **options)
 
 
-def kernels_for(backend: str, platform: str) -> Kernels:
+def kernels_for(backend: str, platform: str, gpu: Gpu = H100) -> Kernels:
     """A back end's kernels, unchecked and with no 8-bit prefill. Serving uses `select_kernels`."""
     loaded = {
-        name: load_kernel(name, backend, platform) or load_kernel(name, "xla", platform)
+        name: load_kernel(name, backend, platform, gpu=gpu) or load_kernel(name, "xla", platform)
         for name in OPERATIONS
     }
     return Kernels.of({name: kernel for name, kernel in loaded.items() if kernel})
+
+
+def native_kernels(device: Any) -> Kernels:
+    """`kernels_for` a device's best back end."""
+    return kernels_for(backend_of(device) or "xla", device.platform, gpu_of(device))
+
+
+def backend_of(device: Any) -> str | None:
+    """The best back end for a device, if any has kernels for it."""
+    return next((name for name, backend in BACKENDS.items() if backend.runs_on(device)), None)
+
+
+def gpu_of(device: Any) -> Gpu:
+    """On any other device, only an interpreter runs the GPU kernels."""
+    return Gpu.of(device) if capability_of(device) >= AMPERE else H100
 
 
 def compiler_options(platform: str) -> dict[str, Any]:

@@ -15,11 +15,13 @@ from callwright.kernels_pallas.registry import (
     OPERATIONS,
     REFERENCES,
     Kernels,
+    backend_of,
+    gpu_of,
     kernels_for,
     load_kernel,
 )
 
-KernelChoice = Literal["auto", "xla", "pallas", "interpret", "interpret-gpu"]
+KernelChoice = Literal["auto", "xla", "pallas", "pallas-mma", "interpret", "interpret-gpu"]
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ def select_kernels(
     check_choice(choice, device)
     workload = dataclasses.replace(workload, quantize_activations=quantize_activations)
     platform, (backend, why) = device.platform, _backend_for(choice, device)
-    plain = kernels_for("xla", platform)
+    plain, gpu = kernels_for("xla", platform), gpu_of(device)
     chosen: dict[str, Kernel] = {}
 
     def reference(name: str) -> Kernel | None:
@@ -46,7 +48,7 @@ def select_kernels(
         return load_kernel(name, "xla", platform, workload)
 
     def choose(name: str) -> tuple[Kernel | None, str]:
-        operation, kernel = OPERATIONS[name], load_kernel(name, backend, platform, workload)
+        operation, kernel = OPERATIONS[name], load_kernel(name, backend, platform, workload, gpu)
         if kernel is None:
             return load_kernel(name, "xla", platform), f"{backend} has no kernel for it"
         if not BACKENDS[backend].hardware:
@@ -86,11 +88,12 @@ def _backend_for(choice: KernelChoice, device: Any) -> tuple[str, str]:
     """The back end that the choice means on this device, or else "xla"; and why."""
     if choice == "xla":
         return "xla", "asked for"
-    native = (name for name, backend in BACKENDS.items() if backend.runs_on(device))
-    if not (name := choice if choice in BACKENDS else next(native, None)):
-        hardware = " or ".join(one.hardware for one in BACKENDS.values() if one.hardware)
+    name = choice if choice in BACKENDS else backend_of(device)
+    if not name or (BACKENDS[name].hardware and not BACKENDS[name].runs_on(device)):
+        names = [name] if name else ["pallas-tpu", "pallas-mma"]
+        hardware = " or ".join(str(BACKENDS[one].hardware) for one in names)
         return "xla", f"the Pallas kernels need {hardware}, and this device is {device.device_kind}"
     if jax.__version_info__ < BACKENDS[name].min_jax:
         version = ".".join(map(str, BACKENDS[name].min_jax))
         return "xla", f"it needs jax {version} or later, and this is {jax.__version__}"
-    return name, "asked for; slow, and meant for debugging" if BACKENDS[name].interprets else ""
+    return name, "" if BACKENDS[name].hardware else "asked for; slow, and meant for debugging"

@@ -20,7 +20,7 @@ class EngineOptions:
     quantize: Literal["none", "int8", "int4", "fp8"] = "none"
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     quantize_activations: Literal["auto", "on", "off"] = "auto"
-    kernels: Literal["auto", "xla", "pallas", "interpret", "interpret-gpu"] = "auto"
+    kernels: Literal["auto", "xla", "pallas", "pallas-mma", "interpret", "interpret-gpu"] = "auto"
     speculate: Literal["off", "lookup", "mtp"] = "lookup"
     tensor_parallel: int | None = None
     expert_parallel: int | None = None

@@ -1,6 +1,7 @@
-"""Reads each Hopper kernel's registers and spills from the H100 compiler, at the real shapes.
+"""Reads each GPU kernel's registers and spills from the compiler, at the real shapes.
 
-It needs the [plan-gpu] extra, and no GPU. Usage: python -m benchmarks.kernels.spills [PATTERN]
+It needs the [plan-gpu] extra, and no GPU.
+Usage: python -m benchmarks.kernels.spills [--target GPU] [PATTERN]
 """
 
 import argparse
@@ -16,7 +17,7 @@ keep_off_the_hardware()
 
 from benchmarks.kernels.programs import Program, programs_of  # noqa: E402
 from benchmarks.kernels.shapes import QWEN3_30B, QWEN36_35B  # noqa: E402
-from callwright.kernels_pallas.registry import kernels_for  # noqa: E402
+from callwright.kernels_pallas.registry import native_kernels  # noqa: E402
 from callwright.serve.planning.compilers import compile_for_one, devices_of  # noqa: E402
 
 STEP_TOKENS = (1, 64, 2048)
@@ -56,8 +57,10 @@ def usages_of(device: Any, program: Program, *, may_be_known: bool = False) -> l
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="compile the kernels that match it")
-    pattern = parser.parse_args().pattern
-    (device,), kernels = devices_of(target_named("h100")), kernels_for("pallas-gpu", "gpu")
+    parser.add_argument("--target", type=target_named, default="h100")
+    arguments = parser.parse_args()
+    pattern, device = arguments.pattern, devices_of(arguments.target)[0]
+    kernels = native_kernels(device)
     programs: dict[str, dict[int, dict[str, Program]]] = {}
     for tokens in STEP_TOKENS:
         for model in (QWEN36_35B, QWEN3_30B):

@@ -1,4 +1,4 @@
-"""The residual add and RMSNorm for Hopper GPUs.
+"""The residual add and RMSNorm for GPUs.
 
 One block normalizes each token. For a dense matrix, further blocks each repeat the norm and compute
 a few of the outputs, which is quicker than another launch. Large products are left to XLA.
@@ -17,7 +17,8 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.add_norm import Normalized
-from callwright.kernels_pallas.common.hopper import WANTED_BLOCKS, launch, load, unravel
+from callwright.kernels_pallas.common.gpu import Gpu
+from callwright.kernels_pallas.common.mosaic import BlockTask, launch, load, unravel
 from callwright.kernels_pallas.common.operands import NormWeights, TokenCount
 from callwright.kernels_pallas.common.precision import dot_transposed
 
@@ -35,6 +36,7 @@ def add_norm(
     *,
     update_scale: float,
     dtype: DTypeLike,
+    gpu: Gpu,
     **options: Any,
 ) -> Normalized:
     rows, hidden = stream.shape
@@ -72,16 +74,17 @@ def add_norm(
     is_fused = [tokens.most * matrices.shape[1] <= _MAX_FUSED_OUTPUTS for matrices, _ in dense]
     fused = [(matrices, at[None]) for matrices, at in itertools.compress(dense, is_fused)]
     sizes = [matrices.shape[1] for matrices, _ in fused]
-    least_per_block = max(at_once, sum(sizes) * tokens.most // WANTED_BLOCKS)
+    least_per_block = max(at_once, sum(sizes) * tokens.most // gpu.wanted_blocks)
     counts = [_power_of_two_divisor(size, size // least_per_block) for size in sizes]
-    tasks = [(tokens.most * n, functools.partial(multiply, i, n)) for i, n in enumerate(counts)]
+    tasks: list[BlockTask] = [(tokens.most, store)]
+    tasks += [(tokens.most * n, functools.partial(multiply, i, n)) for i, n in enumerate(counts)]
     shape: Any = jax.ShapeDtypeStruct
     # XLA's products need a second x, which is not rounded.
     xs = [shape(stream.shape, one) for one in ([dtype] if all(is_fused) else [dtype, jnp.float32])]
     outputs = shape(stream.shape, jnp.float32), xs, [shape((rows, n), jnp.float32) for n in sizes]
     inputs = stream, update, norm.scales, layer[None], tokens.actual, fused
     stream, xs, done = launch(
-        "add_norm", [(tokens.most, store), *tasks], inputs, Normalized._make(outputs), **options
+        "add_norm", tasks, inputs, Normalized._make(outputs), gpu=gpu, **options
     )
     products = [
         done.pop(0) if is_done else dot_transposed(xs[-1], matrices[at])

@@ -28,7 +28,7 @@ def term_count(dtype: DTypeLike) -> int:
 def bfloat16_terms(array: jax.Array, count: int) -> list[jax.Array]:
     """The array rounded to bfloat16 and, if `count` is 2, what that rounding lost.
 
-    Hopper's tensor cores round float32 to TF32's 10 bits. Two bfloat16 terms for each operand,
+    A GPU's tensor cores round float32 to TF32's 10 bits. Two bfloat16 terms for each operand,
     multiplied pairwise, keep 16.
     """
     if count == 1:

@@ -1,4 +1,4 @@
-"""A Gated DeltaNet layer for Hopper GPUs. In a decode step it is one launch.
+"""A Gated DeltaNet layer for GPUs. In a decode step it is one launch.
 
 A block serves one key head of one sequence. It runs the convolution, the recurrent form of the
 delta rule and the gated RMSNorm in turn, and passes results between them through global memory.
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.common import hopper
-from callwright.kernels_pallas.common.hopper import PER_COLUMN, PER_ROW, WGMMA_ROWS, load
+from callwright.kernels_pallas.common import mosaic
+from callwright.kernels_pallas.common.mosaic import MMA_ROWS, PER_COLUMN, PER_ROW, load
 from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS
 from callwright.kernels_pallas.delta_net import DeltaState, DeltaWeights, Projected, prefill_gpu
 from callwright.kernels_pallas.delta_net.stages_gpu import ConvChannels, Window, gated_norm
@@ -44,7 +44,7 @@ def delta_net(
     state_refs = [jax.new_ref(part) for part in state]
     per_sequence = layout.slots, schedule.starts, layout.lengths, layout.committed
     result = jax.ShapeDtypeStruct(projected.gates.shape, weights.dtype)
-    _, result = hopper.launch(
+    _, result = mosaic.launch(
         "delta_net",
         [(len(layout.slots) * weights.key_heads, _decode)],
         (projected, weights, state_refs, layer[None], per_sequence),
@@ -56,7 +56,7 @@ def delta_net(
 
 def _decode(block: jax.Array, refs: Any, out_refs: Any) -> None:
     projected, weights, (matrices_ref, recent_ref), layer_ref, per_sequence = refs
-    (buffers, result_ref), (row, key_head) = out_refs, hopper.unravel(block, weights.key_heads)
+    (buffers, result_ref), (row, key_head) = out_refs, mosaic.unravel(block, weights.key_heads)
     slot, start, length, committed = (ref[row] for ref in per_sequence)
     own = _Sequence(layer_ref[0], slot, start, start + length, start + committed - 1)
 
@@ -95,9 +95,9 @@ def _delta_rule(
     """Run the delta rule for one head. Its outputs overwrite the values in `buffers`."""
     forgetting = jnp.exp(weights.log_forgetting[own.layer, head])
 
-    @pl.loop(0, matrices_ref.shape[3] // WGMMA_ROWS)
+    @pl.loop(0, matrices_ref.shape[3] // MMA_ROWS)
     def _(part: jax.Array) -> None:
-        rows = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)
+        rows = pl.ds(part * MMA_ROWS, MMA_ROWS)
         stored_ref = matrices_ref.at[own.layer, own.slot, head, rows]
 
         def step(token: jax.Array, state: jax.Array) -> jax.Array:
@@ -105,7 +105,7 @@ def _delta_rule(
             query, key = (load(ref.at[token, key_head], PER_COLUMN) for ref in buffers[:2])
             value_ref = buffers.values.at[token, head, rows]
             decay = jnp.exp(-forgetting * _softplus(time_step))
-            rate, value = hopper.sigmoid(projected.rates[token, head]), load(value_ref, PER_ROW)
+            rate, value = mosaic.sigmoid(projected.rates[token, head]), load(value_ref, PER_ROW)
             state, value_ref[...] = advance_state(state, query, key, value, decay, rate)
 
             @pl.when(token == own.last_committed)

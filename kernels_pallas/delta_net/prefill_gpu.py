@@ -1,4 +1,4 @@
-"""A Gated DeltaNet layer in a prefill step on Hopper: a kernel before the delta rule, one after."""
+"""A Gated DeltaNet layer in a prefill step on a GPU: a kernel before the delta rule, one after."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.common.hopper import full, launch, unravel, vector_layout
+from callwright.kernels_pallas.common.mosaic import full, launch, unravel, vector_layout
 from callwright.kernels_pallas.delta_net import DeltaState, DeltaWeights, Projected
 from callwright.kernels_pallas.delta_net.reference import decays_and_rates
 from callwright.kernels_pallas.delta_net.stages_gpu import ConvChannels, Window, gated_norm

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.common.hopper import concatenate, load, sigmoid
+from callwright.kernels_pallas.common.mosaic import concatenate, load, sigmoid
 from callwright.kernels_pallas.delta_net import L2_NORM_EPSILON
 
 Window = list[list[jax.Array]]

@@ -1,4 +1,4 @@
-"""The attention layer of a decode step for Hopper GPUs, in three launches.
+"""The attention layer of a decode step for GPUs, in three launches.
 
 1. `rope_and_cache`: each block applies QK-norm and RoPE to one head of one token, and writes it to
    its query tile or to the cache.
@@ -14,11 +14,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.common import hopper
-from callwright.kernels_pallas.common.hopper import WGMMA_ROWS, full, load
+from callwright.kernels_pallas.common import mosaic
+from callwright.kernels_pallas.common.conversions import float_to_fp8
+from callwright.kernels_pallas.common.gpu import Gpu
+from callwright.kernels_pallas.common.mosaic import MMA_ROWS, full, load
 from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, NormWeights, TokenCount
 from callwright.kernels_pallas.gated_attention import AttentionHeads, reference
-from callwright.kernels_pallas.paged_attention import KVPages, PagedAttention, TokenLayout, to_cache
+from callwright.kernels_pallas.paged_attention import (
+    FP8_BITS,
+    KVPages,
+    PagedAttention,
+    TokenLayout,
+    to_cache,
+)
 from callwright.kernels_pallas.paged_attention.gpu import attend_splits, query_tiles
 from callwright.kernels_pallas.paged_attention.query_tiles import MASKED
 
@@ -44,6 +52,7 @@ def gated_attention(
     tokens: TokenCount,
     *,
     attend: PagedAttention,
+    gpu: Gpu,
     **options: Any,
 ) -> tuple[jax.Array, KVPages]:  # [rows, heads * size]
     if tokens.most > MAX_DECODE_TOKENS:
@@ -55,23 +64,25 @@ def gated_attention(
     places, per_tile = tiles.tiling.places, tiles.tiling.sources.shape[1]
     shape = len(tiles.positions), heads.kv_count, tiles.positions.shape[1]
     cache_refs = [jax.new_ref(part) for part in cache]
-    queries = hopper.launch(
+    queries = mosaic.launch(
         "rope_and_cache",
         [
             (most * heads.count, functools.partial(_write_query, per_tile)),
-            (most * heads.kv_count, _write_key_and_value),
+            (most * heads.kv_count, functools.partial(_write_key_and_value, gpu)),
         ],
         _Refs(heads, rotation, cache_refs, layer[None], layout, places, tokens.actual),
         jax.ShapeDtypeStruct((*shape, cache.keys.shape[-1] // heads.kv_count), heads.dtype),
+        gpu=gpu,
         **options,
     )
     cache = KVPages(*map(jax.freeze, cache_refs))
-    splits = attend_splits(queries, tiles, cache, layer, layout, heads.scale, **options)
-    attended = hopper.launch(
+    splits = attend_splits(queries, tiles, cache, layer, layout, heads.scale, gpu=gpu, **options)
+    attended = mosaic.launch(
         "merge_and_gate",
         [(most * heads.count, functools.partial(_merge, per_tile))],
         (heads, places, tokens.actual, splits),
         jax.ShapeDtypeStruct((len(heads.queries), heads.count * heads.size), heads.dtype),
+        gpu=gpu,
         **options,
     )
     return attended, cache
@@ -82,42 +93,43 @@ def _tiled_place(
 ) -> list[jax.Array]:
     """The tile, KV head and row of one head of a token."""
     group_size = heads.count // heads.kv_count
-    tile, offset = hopper.unravel(place, per_tile)
-    kv_head, rank = hopper.unravel(head, group_size)
+    tile, offset = mosaic.unravel(place, per_tile)
+    kv_head, rank = mosaic.unravel(head, group_size)
     return [tile, kv_head, offset * group_size + rank]
 
 
 def _write_query(per_tile: int, block: jax.Array, refs: _Refs, queries_ref: Any) -> None:
     heads = refs.heads
-    token, head = hopper.unravel(block, heads.count)
+    token, head = mosaic.unravel(block, heads.count)
 
     @pl.when(token < refs.count[0])
     def _() -> None:
         start = head * heads.size * (1 + heads.has_gate)
         source = heads.queries.at[token, pl.ds(start, heads.size)]
         place = _tiled_place(heads, per_tile, refs.places[token], head)
-        query = hopper.concatenate(
+        query = mosaic.concatenate(
             _rotated(source, heads.query_norm, token, refs), queries_ref.shape[-1]
         )
         queries_ref[*place] = query.astype(queries_ref.dtype)
 
 
-def _write_key_and_value(block: jax.Array, refs: _Refs, _queries_ref: Any) -> None:
+def _write_key_and_value(gpu: Gpu, block: jax.Array, refs: _Refs, _queries_ref: Any) -> None:
     heads, (keys_ref, values_ref), layout = refs.heads, refs.cache, refs.layout
-    token, head = hopper.unravel(block, heads.kv_count)
+    token, head = mosaic.unravel(block, heads.kv_count)
 
     @pl.when(token < refs.count[0])
     def _() -> None:
         own, width = pl.ds(head * heads.size, heads.size), keys_ref.shape[-1] // heads.kv_count
-        entry, offset = hopper.unravel(layout.positions[token], keys_ref.shape[2])
+        entry, offset = mosaic.unravel(layout.positions[token], keys_ref.shape[2])
         page = layout.page_table[layout.sequences[token], entry]
         place = refs.layer[0], page, offset, pl.ds(head * width, width)
         key = _rotated(heads.keys.at[token, own], heads.key_norm, token, refs)
         value = load(heads.values.at[token, own])
         value = jnp.where(jnp.abs(value) < jnp.inf, value, 0)  # the reference explains why
         for ref, pieces in ((keys_ref, key), (values_ref, [value])):
-            rounded = hopper.concatenate(pieces, width).astype(heads.dtype)
-            ref[place] = to_cache(rounded.astype(jnp.float32), ref.dtype)
+            rounded = mosaic.concatenate(pieces, width).astype(heads.dtype).astype(jnp.float32)
+            is_emulated = ref.dtype == FP8_BITS and not gpu.has_fp8
+            ref[place] = float_to_fp8(rounded) if is_emulated else to_cache(rounded, ref.dtype)
 
 
 def _rotated(ref: Any, norm: NormWeights | None, token: jax.Array, refs: _Refs) -> list[jax.Array]:
@@ -136,7 +148,7 @@ def _rotated(ref: Any, norm: NormWeights | None, token: jax.Array, refs: _Refs) 
 
 def _merge(per_tile: int, block: jax.Array, refs: Any, out_ref: Any) -> None:
     heads, places_ref, count_ref, splits = refs
-    token, head = hopper.unravel(block, heads.count)
+    token, head = mosaic.unravel(block, heads.count)
     size, count = heads.size, splits.maxes.shape[1]
     at_once = min(count, _SPLITS_AT_ONCE)
 
@@ -150,7 +162,7 @@ def _merge(per_tile: int, block: jax.Array, refs: Any, out_ref: Any) -> None:
             start, end = (splits.bounds[tile, split + side] for side in (0, 1))
             is_used = (index < count) & (start < end)
             split = jnp.where(is_used, split, count - 1)
-            place = tile, split, kv_head, *hopper.unravel(row, WGMMA_ROWS)
+            place = tile, split, kv_head, *mosaic.unravel(row, MMA_ROWS)
             row_max = jnp.where(is_used, splits.maxes[place], MASKED)
             return row_max, splits.sums[place], load(splits.accs.at[*place, :size])
 
@@ -162,8 +174,8 @@ def _merge(per_tile: int, block: jax.Array, refs: Any, out_ref: Any) -> None:
             scaled = (map(jnp.multiply, rescales, parts) for parts in (sums, accs))
             return row_max, *(functools.reduce(jnp.add, parts) for parts in scaled)
 
-        nothing = jnp.float32(MASKED), jnp.float32(0), full((size,), 0, hopper.vector_layout(size))
+        nothing = jnp.float32(MASKED), jnp.float32(0), full((size,), 0, mosaic.vector_layout(size))
         _, row_sum, acc = lax.fori_loop(0, -(-count // at_once), add_group, nothing)
         if heads.has_gate:
-            acc *= hopper.sigmoid(load(heads.queries.at[token, pl.ds((2 * head + 1) * size, size)]))
+            acc *= mosaic.sigmoid(load(heads.queries.at[token, pl.ds((2 * head + 1) * size, size)]))
         out_ref[token, pl.ds(head * size, size)] = (acc / row_sum).astype(heads.dtype)

@@ -1,4 +1,4 @@
-"""The gated delta rule for Hopper GPUs. A block keeps 64 rows of one head's state in registers."""
+"""The gated delta rule for GPUs. A block keeps 64 rows of one head's state in registers."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.common import hopper
-from callwright.kernels_pallas.common.hopper import PER_COLUMN, PER_ROW, WGMMA_ROWS, load
+from callwright.kernels_pallas.common import mosaic
+from callwright.kernels_pallas.common.mosaic import MMA_ROWS, PER_COLUMN, PER_ROW, load
 from callwright.kernels_pallas.gated_delta import DeltaInputs
 from callwright.kernels_pallas.gated_delta.chunked_gpu import scan
 from callwright.kernels_pallas.gated_delta.schedule import Schedule, whole_chunks
@@ -27,9 +27,9 @@ def advance_state(
     rate: jax.Array,
 ) -> _Pair:
     """Inside a kernel: 64 rows of a state after one token, and their outputs."""
-    state, keys = state * decay, hopper.broadcast_row(key, state)
-    state += hopper.broadcast_column(rate * (value - (state * keys).sum(axis=1)), state) * keys
-    return state, (state * hopper.broadcast_row(query, state)).sum(axis=1)
+    state, keys = state * decay, mosaic.broadcast_row(key, state)
+    state += mosaic.broadcast_column(rate * (value - (state * keys).sum(axis=1)), state) * keys
+    return state, (state * mosaic.broadcast_row(query, state)).sum(axis=1)
 
 
 def gated_delta(
@@ -39,9 +39,9 @@ def gated_delta(
     (tokens, heads, value_size), segments = inputs.values.shape, schedule.recurrent
     inputs = jax.tree.map(whole_chunks, inputs) if schedule.chunked else inputs
     states_ref = jax.new_ref(states)
-    outputs = hopper.launch(
+    outputs = mosaic.launch(
         "gated_delta_recurrent",
-        [(len(segments.slots) * heads * value_size // WGMMA_ROWS, _recurrent)],
+        [(len(segments.slots) * heads * value_size // MMA_ROWS, _recurrent)],
         (inputs, segments, states_ref, layer[None]),
         jax.ShapeDtypeStruct(inputs.values.shape, jnp.float32),
         **options,
@@ -55,8 +55,8 @@ def _recurrent(block: jax.Array, refs: Any, out_ref: Any) -> None:
     """The block of a sequence's first segment runs all its segments. The others do nothing."""
     inputs, segments, states_ref, layer_ref = refs
     (count,), (heads, value_size) = segments.slots.shape, out_ref.shape[1:]
-    first, head, part = hopper.unravel(block, heads, value_size // WGMMA_ROWS)
-    rows = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)
+    first, head, part = mosaic.unravel(block, heads, value_size // MMA_ROWS)
+    rows = pl.ds(part * MMA_ROWS, MMA_ROWS)
 
     def continues(segment: jax.Array) -> Any:
         loads = segments.loads[jnp.minimum(segment, count - 1)]

@@ -16,9 +16,9 @@ DTYPES = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
 _MIN_PEAK = 1e-30
 
 
-def suits(weight: Weight, dtype: DTypeLike, platform: str) -> bool:
-    """Whether the device can multiply this weight in 8 bits. A v5e or v6e has no fp8 unit."""
-    is_native = weight.encoding == "int8" or (weight.encoding == "fp8" and platform != "tpu")
+def suits(weight: Weight, dtype: DTypeLike, has_fp8: bool) -> bool:
+    """Whether the device can multiply this weight in 8 bits. A v5e, v6e or A100 has no fp8."""
+    is_native = weight.encoding == "int8" or (weight.encoding == "fp8" and has_fp8)
     is_symmetric = weight.scale_parts.keys() == {"scales"} and weight.block_shape[1] % SPAN == 0
     return is_native and is_symmetric and dtype == jnp.bfloat16
 

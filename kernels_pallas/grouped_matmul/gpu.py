@@ -1,4 +1,4 @@
-"""The grouped matmul for Hopper GPUs.
+"""The grouped matmul for GPUs.
 
 A block computes 128 outputs (a band) for one tile, over one split-K part of the inputs.
 """
@@ -16,21 +16,28 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.encodings import ALIGNMENT
-from callwright.kernels_pallas.common.hopper import WGMMA_ROWS, launch, store_transposed, unravel
+from callwright.kernels_pallas.common.gpu import Gpu
+from callwright.kernels_pallas.common.mosaic import MMA_ROWS, launch, store_transposed, unravel
 from callwright.kernels_pallas.common.operands import Matrices
 from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
 from callwright.kernels_pallas.common.weight import Weight
-from callwright.kernels_pallas.grouped_matmul import TiledMatmul, activations, wgmma
-from callwright.kernels_pallas.grouped_matmul.quantize_gpu import quantize_rows
-from callwright.kernels_pallas.grouped_matmul.wgmma import (
+from callwright.kernels_pallas.grouped_matmul import TiledMatmul, activations, mainloop
+from callwright.kernels_pallas.grouped_matmul.panels import (
     BLOCK_K,
     Panels,
     panel_outputs,
     split_count,
 )
+from callwright.kernels_pallas.grouped_matmul.quantize_gpu import quantize_rows
 
-TILE_ROWS = (8, 16, 32, 64, 128)
-"""The tile heights to choose from. Beyond 128 the accumulators outgrow the registers."""
+_TILE_ROWS = (8, 16, 32, 64, 128)  # beyond 128 the accumulators outgrow the registers
+_TILES_IN_SMEM = 4  # of a step's rows: two stages, beside as many bytes of weights
+
+
+def tile_rows_for(gpu: Gpu) -> tuple[int, ...]:
+    """The tile heights to choose from."""
+    most = gpu.buffer_bytes() // (_TILES_IN_SMEM * BLOCK_K * jnp.bfloat16.dtype.itemsize)
+    return tuple(rows for rows in _TILE_ROWS if rows <= most)
 
 
 def grouped_matmul(
@@ -46,15 +53,17 @@ def grouped_matmul(
 
 
 def run_together(
-    matmuls: Sequence[TiledMatmul], *, quantize_x: bool = False, **options: Any
+    matmuls: Sequence[TiledMatmul], *, gpu: Gpu, quantize_x: bool = False, **options: Any
 ) -> list[jax.Array]:
     def key(matmul: TiledMatmul) -> tuple[int, str]:
         """Equal for matmuls that can share quantized rows, as Q, K and V do."""
         return id(matmul.x if matmul.sources is None else matmul), matmul.weight.encoding
 
-    are_8bit = [quantize_x and activations.suits(one.weight, one.dtype, "gpu") for one in matmuls]
+    are_8bit = [
+        quantize_x and activations.suits(one.weight, one.dtype, gpu.has_fp8) for one in matmuls
+    ]
     wanted = {key(one): one for one in itertools.compress(matmuls, are_8bit)}
-    quantized = quantize_rows(list(wanted.values()), **options) if wanted else []
+    quantized = quantize_rows(list(wanted.values()), gpu=gpu, **options) if wanted else []
     rows_of = dict(zip(wanted, quantized, strict=True))
 
     tasks, inputs, outputs = [], [], []
@@ -66,19 +75,22 @@ def run_together(
             weight = replace(weight, values=lax.bitcast_convert_type(weight.values, x[0].dtype))
         else:
             x = bfloat16_terms(matmul.tiles(), term_count(matmul.dtype))
-        splits = split_count(sum(blocks), rows, width)
-        tasks.append((blocks[index] * splits, functools.partial(_multiply_band, index, is_8bit)))
+        splits = split_count(gpu, sum(blocks), rows, width)
+        work = functools.partial(_multiply_band, gpu, index, is_8bit)
+        tasks.append((blocks[index] * splits, work))
         inputs.append((matmul.count[None], matmul.matrices.first, matmul.groups, weight, x))
         dtype = matmul.out_dtype if splits == 1 else jnp.float32
         outputs.append(jax.ShapeDtypeStruct((splits, tiles, rows, weight.out_features), dtype))
-    sums = launch("grouped_matmul", tasks, inputs, outputs, **options)
+    sums = launch("grouped_matmul", tasks, inputs, outputs, gpu=gpu, **options)
     return [
         parts[0] if len(parts) == 1 else parts.sum(0).astype(matmul.out_dtype)
         for parts, matmul in zip(sums, matmuls, strict=True)
     ]
 
 
-def _multiply_band(index: int, is_8bit: bool, block: jax.Array, refs: Any, out_refs: Any) -> None:
+def _multiply_band(
+    gpu: Gpu, index: int, is_8bit: bool, block: jax.Array, refs: Any, out_refs: Any
+) -> None:
     (count_ref, first_ref, groups_ref, weight, x_refs), out_ref = refs[index], out_refs[index]
     splits, per_band = out_ref.shape[0], ALIGNMENT // panel_outputs(weight)
     # For the L2 cache's sake, adjacent blocks share a tile of x, and adjacent tiles an expert.
@@ -91,9 +103,9 @@ def _multiply_band(index: int, is_8bit: bool, block: jax.Array, refs: Any, out_r
         matrix = first_ref[0] + (0 if groups_ref is None else groups_ref[tile])
         panels = Panels(weight, matrix, indices, steps, split * steps)
         if is_8bit:
-            totals = wgmma.multiply_8bit(panels, x_refs[0], x_refs[1], tile)
+            totals = mainloop.multiply_8bit(gpu, panels, x_refs[0], x_refs[1], tile)
         else:
-            totals = wgmma.multiply(panels, x_refs, tile)
+            totals = mainloop.multiply(gpu, panels, x_refs, tile)
         for half, total in enumerate(totals):
-            outputs = pl.ds(band * ALIGNMENT + half * WGMMA_ROWS, WGMMA_ROWS)
-            store_transposed(out_ref.at[split, tile, :, outputs], total)
+            outputs = pl.ds(band * ALIGNMENT + half * MMA_ROWS, MMA_ROWS)
+            store_transposed(gpu, out_ref.at[split, tile, :, outputs], total)

@@ -1,4 +1,4 @@
-"""Quantizes the activations of several matmuls to 8 bits in one Hopper kernel, a row a block.
+"""Quantizes the activations of several matmuls to 8 bits in one GPU kernel, a row a block.
 
 It also gathers the rows and applies SwiGLU, so that no bfloat16 copy is ever written.
 """
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.common.hopper import launch, load, sigmoid, unravel
+from callwright.kernels_pallas.common.mosaic import launch, load, sigmoid, unravel
 from callwright.kernels_pallas.grouped_matmul import TiledMatmul
 from callwright.kernels_pallas.grouped_matmul.activations import DTYPES, SPAN, to_levels
 

@@ -41,7 +41,7 @@ def grouped_matmul(
     quantize_x: bool = False,
 ) -> jax.Array:
     """A GPU gets many tiles at once. A TPU must not: there, a gather copies the whole stack."""
-    if quantize_x and activations.suits(weight, x.dtype, platform):
+    if quantize_x and activations.suits(weight, x.dtype, has_fp8=platform != "tpu"):
         x = activations.rounded(x, weight.encoding)
     is_batched, height = platform == "gpu", x.shape[1]
     if platform == "cpu" and height in integer.TILE_ROWS and integer.suits(weight, x.dtype):

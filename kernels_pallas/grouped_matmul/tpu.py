@@ -41,7 +41,7 @@ def grouped_matmul(
     values = [part for part in (weight.values, weight.high_bits) if part is not None]
     block_in, block_out = _block_sides(weight)
     x_scales = []
-    if quantize_x and activations.suits(weight, x.dtype, "tpu"):
+    if quantize_x and activations.suits(weight, x.dtype, has_fp8=False):
         x, per_span = activations.quantize(x, "int8")
         x_scales.append(per_span.reshape(tiles, rows, inputs // block_in, -1).swapaxes(1, 2))
 

@@ -1,4 +1,4 @@
-"""The MoE router's softmax and top-k, for Hopper GPUs."""
+"""The MoE router's softmax and top-k, for GPUs."""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from callwright.kernels_pallas.common import hopper
-from callwright.kernels_pallas.common.hopper import PER_COLUMN, full, iota, load
+from callwright.kernels_pallas.common import mosaic
+from callwright.kernels_pallas.common.mosaic import PER_COLUMN, full, iota, load
 from callwright.kernels_pallas.common.operands import TokenCount
 from callwright.kernels_pallas.common.weight import round_up
 from callwright.kernels_pallas.moe import RoutedExperts
@@ -39,7 +39,7 @@ def route(routed: RoutedExperts, tokens: TokenCount, **options: Any) -> Routes:
     rows, count = routed.logits.shape
     shape: Any = jax.ShapeDtypeStruct
     outputs = shape((routed.chosen, round_up(rows)), jnp.int32), shape((rows, count), jnp.float32)
-    routes: Routes = hopper.launch(
+    routes: Routes = mosaic.launch(
         "moe_routing", [(tokens.most, work)], routed.logits, Routes._make(outputs), **options
     )
     return routes
@@ -57,7 +57,7 @@ def chosen_expert(
         for other in range(1, len(experts)):
             expert = jnp.where(rank == other, experts[other], expert)
         weight = jnp.where(
-            iota((size,), layout=hopper.vector_layout(size)) == expert, all_weights, 0
+            iota((size,), layout=mosaic.vector_layout(size)) == expert, all_weights, 0
         ).sum()
         return ChosenExpert(expert, places == 0, full((rows,), 0, PER_COLUMN) + weight)
     expert = routes.experts[rank, token]
@@ -81,7 +81,7 @@ def load_column(ref: Any, column: jax.Array | int) -> jax.Array:
 def _top_k(logits_ref: Any, routed: RoutedExperts) -> tuple[list[jax.Array], jax.Array]:
     """The chosen experts, and a routing weight for every expert."""
     logits, count = load(logits_ref), logits_ref.shape[0]
-    ids, experts = iota((count,), layout=hopper.vector_layout(count)), []
+    ids, experts = iota((count,), layout=mosaic.vector_layout(count)), []
     # Even logits that are not finite must name distinct experts.
     remaining = jnp.where(jnp.abs(logits) < jnp.inf, logits, 0)
     for _ in range(routed.chosen):

@@ -1,4 +1,4 @@
-"""Sorts a prefill step's tokens into tiles by expert, for Hopper GPUs, with a block an expert."""
+"""Sorts a prefill step's tokens into tiles by expert, for GPUs, with a block an expert."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from callwright.kernels_pallas.common.hopper import iota, launch, vector_layout
+from callwright.kernels_pallas.common.mosaic import iota, launch, vector_layout
 from callwright.kernels_pallas.common.operands import TokenCount
 from callwright.kernels_pallas.common.tiling import Tiling, most_tiles
 from callwright.kernels_pallas.common.weight import round_up

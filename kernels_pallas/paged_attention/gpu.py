@@ -1,4 +1,4 @@
-"""Paged attention for Hopper GPUs, with flash decoding.
+"""Paged attention for GPUs, with flash decoding.
 
 Each sequence's pages are split among several blocks. A block runs an online softmax for 64 query
 rows of one KV head over its split, and the splits are merged afterwards.
@@ -6,6 +6,7 @@ rows of one KV head over its split, and the splits are merged afterwards.
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +15,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from callwright.kernels_pallas.common import hopper
-from callwright.kernels_pallas.common.hopper import PER_ROW, WGMMA_ROWS, full, iota
+from callwright.kernels_pallas.common import mosaic
+from callwright.kernels_pallas.common.conversions import fp8_to_float
+from callwright.kernels_pallas.common.gpu import Gpu
+from callwright.kernels_pallas.common.mosaic import MMA_ROWS, PER_ROW, full, iota
+from callwright.kernels_pallas.common.pipeline import Stream, run_pipeline, stage_bytes
 from callwright.kernels_pallas.common.precision import bfloat16_terms, term_count
+from callwright.kernels_pallas.common.tensor_cores import matmul, matmul_add
 from callwright.kernels_pallas.common.weight import round_up
-from callwright.kernels_pallas.paged_attention import KVPages, TokenLayout, from_cache
+from callwright.kernels_pallas.paged_attention import FP8_BITS, KVPages, TokenLayout, from_cache
 from callwright.kernels_pallas.paged_attention.query_tiles import (
     MASKED,
     QueryTiles,
@@ -27,14 +32,14 @@ from callwright.kernels_pallas.paged_attention.query_tiles import (
 )
 
 PAGE_SIZE = 64
-TILE_ROWS = WGMMA_ROWS
+TILE_ROWS = MMA_ROWS
 HEAD_ALIGNMENT = 64
 """64 values of bfloat16 fill one 128-byte swizzle."""
 
 _MAX_SPLITS = 64  # the merge reads them all
 _MIN_SPLIT_PAGES = 4  # when the page table is full
 _SWIZZLE_ROWS = 8
-_MAX_STAGES, _PIPELINE_BYTES = 4, 160 * 1024  # a block may have 227 KiB of SMEM
+_MAX_STAGES = 4
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running max, running sum, and accumulator
 
@@ -73,34 +78,38 @@ def attend_splits(
     layer: jax.Array,
     layout: TokenLayout,
     scale: float,
+    *,
+    gpu: Gpu,
     **options: Any,
 ) -> SplitSoftmax:
     tiles, kv_heads, rows, head_size = queries.shape
-    # wgmma reads a bfloat16 page where TMA puts it. Other dtypes are converted into these buffers.
+    # A bfloat16 page is multiplied where its copy lands. Others are converted into these buffers.
     page_terms = 0 if cache.keys.dtype == jnp.bfloat16 else term_count(cache.keys.dtype)
-    page_buffers = hopper.term_buffers(cache.keys.shape[2], head_size, page_terms)
-    parts = rows // WGMMA_ROWS
-    splits = split_count(tiles * kv_heads * parts, layout.page_table.shape[1])
+    keys_per_step = _keys_per_step(gpu, cache.keys.shape[2], head_size)
+    page_buffers = mosaic.term_buffers(keys_per_step, head_size, page_terms)
+    parts = rows // MMA_ROWS
+    splits = split_count(gpu, tiles * kv_heads * parts, layout.page_table.shape[1])
     bounds = _split_bounds(tiled, cache.keys.shape[2], splits)
     # At decode most rows are padding, and storing them would cost half as much as reading the keys.
-    stored_rows = min(WGMMA_ROWS, round_up(tiled.rows_in_use, _SWIZZLE_ROWS))
+    stored_rows = min(MMA_ROWS, round_up(tiled.rows_in_use, _SWIZZLE_ROWS))
     blocks = tiles, splits, kv_heads, parts
-    per_row = jax.ShapeDtypeStruct((*blocks, WGMMA_ROWS), jnp.float32)
+    per_row = jax.ShapeDtypeStruct((*blocks, MMA_ROWS), jnp.float32)
     plan = layer[None], tiled.tiling.groups, bounds, layout.page_table, tiled.positions
-    maxes, sums, accs = hopper.launch(
+    maxes, sums, accs = mosaic.launch(
         "paged_attention",
-        [(math.prod(blocks), functools.partial(_attend, scale=scale))],
+        [(math.prod(blocks), functools.partial(_attend, gpu=gpu, scale=scale))],
         (*plan, queries, cache),
         (per_row, per_row, jax.ShapeDtypeStruct((*blocks, stored_rows, head_size), jnp.float32)),
-        [hopper.term_buffers(WGMMA_ROWS, head_size, term_count(queries.dtype)), page_buffers],
+        [mosaic.term_buffers(MMA_ROWS, head_size, term_count(queries.dtype)), page_buffers],
+        gpu=gpu,
         **options,
     )
     return SplitSoftmax(maxes, sums, accs, bounds)
 
 
-def split_count(blocks: int, most_pages: int) -> int:
+def split_count(gpu: Gpu, blocks: int, most_pages: int) -> int:
     """How many ways to split each sequence, in a step that would otherwise have `blocks`."""
-    return max(1, min(hopper.WANTED_BLOCKS // blocks, most_pages // _MIN_SPLIT_PAGES, _MAX_SPLITS))
+    return max(1, min(gpu.wanted_blocks // blocks, most_pages // _MIN_SPLIT_PAGES, _MAX_SPLITS))
 
 
 def _split_bounds(tiled: QueryTiles, page_size: int, splits: int) -> jax.Array:
@@ -121,6 +130,11 @@ def _merge(splits: SplitSoftmax) -> jax.Array:
     return (rescales * accs).sum(1, where=has_pages) / (rescales * sums).sum(1, where=has_pages)
 
 
+def _keys_per_step(gpu: Gpu, page_size: int, head_size: int) -> int:
+    """For a long head, half a page leaves `mma` enough registers, and SMEM room for two stages."""
+    return page_size if gpu.uses_wgmma or head_size <= 128 else page_size // 2
+
+
 def _attend(
     block: jax.Array,
     refs: Any,
@@ -128,65 +142,69 @@ def _attend(
     query_buffers: list[Any],
     page_buffers: list[Any],
     *,
+    gpu: Gpu,
     scale: float,
 ) -> None:
     layer_ref, sequences_ref, bounds_ref, page_table_ref, positions_ref, queries_ref, cache = refs
-    (keys_ref, values_ref), (maxes_ref, sums_ref, accs_ref) = cache, out_refs
-    tile, split, head, part = hopper.unravel(block, *maxes_ref.shape[1:4])
-    own_rows = pl.ds(part * WGMMA_ROWS, WGMMA_ROWS)
-    page_size, head_size = keys_ref.shape[2], queries_ref.shape[3]
+    maxes_ref, sums_ref, accs_ref = out_refs
+    tile, split, head, part = mosaic.unravel(block, *maxes_ref.shape[1:4])
+    own_rows = pl.ds(part * MMA_ROWS, MMA_ROWS)
+    page_size, head_size = cache.keys.shape[2], queries_ref.shape[3]
+    size = _keys_per_step(gpu, page_size, head_size)
     first, end = bounds_ref[tile, split], bounds_ref[tile, split + 1]
+    buffers = *query_buffers, *page_buffers
+    free = gpu.buffer_bytes() - sum(math.prod(one.shape) * one.dtype.itemsize for one in buffers)
+
+    def widen(stored: jax.Array) -> jax.Array:
+        is_emulated = stored.dtype == FP8_BITS and not gpu.has_fp8
+        return fp8_to_float(stored) if is_emulated else from_cache(stored, jnp.float32)
 
     @pl.when(first < end)
     def _() -> None:
         layer, sequence = layer_ref[0], sequences_ref[tile]
         positions = plgpu.load(positions_ref.at[tile, own_rows], layout=PER_ROW, optimized=False)
-        queries = hopper.stage_in_smem(queries_ref.at[tile, head, own_rows], query_buffers)
+        queries = mosaic.stage_in_smem(gpu, queries_ref.at[tile, head, own_rows], query_buffers)
 
-        def attend(page: Any, key_page: Any, value_page: Any, softmax: _Softmax) -> _Softmax:
-            def terms_of(ref: Any) -> list[Any]:
-                if not page_buffers:
-                    return [ref]
-                return hopper.stage_in_smem(ref, page_buffers, from_cache)
+        def terms_of(ref: Any) -> list[Any]:
+            return mosaic.stage_in_smem(gpu, ref, page_buffers, widen) if page_buffers else [ref]
 
+        def place(step: jax.Array) -> tuple[Any, ...]:
+            page, piece = mosaic.unravel(step, page_size // size)
+            return layer, page_table_ref[sequence, first + page], piece, head
+
+        def attend(step: jax.Array, pages: Sequence[Any], softmax: _Softmax) -> _Softmax:
             last_max, row_sum, acc = softmax
-            scores = hopper.matmul(queries, hopper.transposed(terms_of(key_page)))
-            key_positions = page * page_size + iota(scores.shape, 1)
-            visible = key_positions <= hopper.broadcast_column(positions, scores)
+            scores = matmul(gpu, queries, mosaic.transposed(terms_of(pages[0])))
+            key_positions = first * page_size + step * size + iota(scores.shape, 1)
+            visible = key_positions <= mosaic.broadcast_column(positions, scores)
             scores = jnp.where(visible, scores * scale, MASKED)
             row_max = jnp.maximum(last_max, scores.max(axis=1))
-            probs = jnp.exp(scores - hopper.broadcast_column(row_max, scores))
+            probs = jnp.exp(scores - mosaic.broadcast_column(row_max, scores))
             rescale = jnp.exp(last_max - row_max)
             prob_terms = bfloat16_terms(probs, len(queries))
-            acc = hopper.matmul_add(
-                acc * hopper.broadcast_column(rescale, acc), prob_terms, terms_of(value_page)
-            )
+            acc *= mosaic.broadcast_column(rescale, acc)
+            acc = matmul_add(gpu, acc, prob_terms, terms_of(pages[1]))
+            if not gpu.uses_wgmma:
+                mosaic.commit_smem(gpu)  # the pipeline will overwrite what the threads read
             return row_max, rescale * row_sum + probs.sum(axis=1), acc
 
-        def attend_from_memory(page: Any, softmax: _Softmax) -> _Softmax:
-            place = layer, page_table_ref[sequence, page], ..., pl.ds(head * head_size, head_size)
-            return attend(page, keys_ref.at[place], values_ref.at[place], softmax)
+        def attend_from_memory(step: jax.Array, softmax: _Softmax) -> _Softmax:
+            return attend(step, [one.in_place(step) for one in streams], softmax)
 
-        per_row = (full((WGMMA_ROWS,), value, PER_ROW) for value in (MASKED, 0))
-        start = *per_row, full((WGMMA_ROWS, head_size), 0)
-        if keys_ref.dtype == jnp.float32:
+        streams = [Stream(ref, (None, None, size, head_size), place) for ref in cache]
+        steps = (end - first) * (page_size // size)
+        per_row = (full((MMA_ROWS,), value, PER_ROW) for value in (MASKED, 0))
+        start = *per_row, full((MMA_ROWS, head_size), 0)
+        if cache.keys.dtype == jnp.float32:
             # The two bfloat16 terms of a float32 page leave no room in SMEM for a pipeline.
-            row_max, row_sum, acc = lax.fori_loop(first, end, attend_from_memory, start)
+            row_max, row_sum, acc = lax.fori_loop(0, steps, attend_from_memory, start)
         else:
-            stage_bytes = 2 * page_size * head_size * 2  # a page of keys and one of values
-            page_spec = plgpu.BlockSpec(
-                (None, None, page_size, head_size),
-                lambda step: (layer, page_table_ref[sequence, first + step], 0, head),
-                transforms=hopper.swizzled(keys_ref.dtype, head_size),
-            )
-            row_max, row_sum, acc = plgpu.emit_pipeline(
-                lambda indices, *rest: attend(first + indices[0], *rest),
-                grid=(end - first,),
-                in_specs=[page_spec, page_spec],
-                max_concurrent_steps=max(1, min(_MAX_STAGES, _PIPELINE_BYTES // stage_bytes)),
-                init_carry=start,
-            )(keys_ref, values_ref)
+            stages = max(1, min(_MAX_STAGES, free // stage_bytes(gpu, streams)))
+            row_max, row_sum, acc = run_pipeline(gpu, attend, streams, steps, stages, start)
         own = tile, split, head, part
         maxes_ref[own], sums_ref[own] = row_max, row_sum
         # Registers cannot be sliced within the 64 rows, but SMEM can.
-        hopper.store_through_smem(accs_ref.at[own], acc.shape, lambda buffer: buffer, acc)
+        width = head_size if acc.size * acc.dtype.itemsize <= free else head_size // 2
+        for columns in (slice(at, at + width) for at in range(0, head_size, width)):
+            target, shape = accs_ref.at[*own, :, columns], (MMA_ROWS, width)
+            mosaic.store_through_smem(gpu, target, shape, lambda buffer: buffer, acc[:, columns])

@@ -11,7 +11,7 @@ _HELP = {
     "--quantize": "quantize an unquantized checkpoint's weights while loading them",
     "--kv-cache-dtype": "the type of the KV cache; auto follows --dtype",
     "--quantize-activations": "use 8-bit activations in prefill; auto does so where it is faster",
-    "--kernels": "auto uses each Pallas kernel that passes a start-up check on a TPU or Hopper GPU",
+    "--kernels": "auto uses each Pallas kernel that passes a start-up check on a TPU or NVIDIA GPU",
     "--speculate": "speculative decoding, with draft tokens from n-gram lookup or the MTP head",
     "--tensor-parallel": "how many devices split the heads (default: as many as divide the model)",
     "--expert-parallel": "how many tensor-parallel groups split the experts",

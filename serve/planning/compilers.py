@@ -1,13 +1,17 @@
 """A target's real compiler, on a machine that lacks its chips."""
 
+import contextlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from callwright.kernels_pallas.common.gpu import capability_of
 from callwright.serve.planning.targets import Target
 from callwright.serve.startup_errors import StartupError
 
@@ -74,10 +78,38 @@ def devices_of(target: Target) -> list[Any]:
     return list(topology.devices[: target.count])
 
 
+def stand_in_for(target: Target) -> Any:
+    """What `select_kernels` asks of a device, for a target that has no compiler here."""
+    device = SimpleNamespace(platform=target.chip.platform, device_kind=target.chip.name)
+    if gpu := target.chip.gpu:
+        device.compute_capability = ".".join(map(str, gpu.capability))
+        device.core_count = gpu.multiprocessors
+        device.shared_memory_per_block_optin = gpu.shared_kib << 10
+    return device
+
+
 def compile_jitted(jitted: Any, mesh: Mesh, *operands: Any, **compiler_options: Any) -> Any:
     # Pallas learns the kind of chip from the mesh.
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), _mosaic_aimed_at(mesh.devices.flat[0]):
         return jitted.lower(*operands).compile(compiler_options or None)
+
+
+@contextlib.contextmanager
+def _mosaic_aimed_at(device: Any) -> Iterator[None]:
+    """With no real GPU, Mosaic takes every target for a Hopper, and has no setting for that.
+
+    It also keeps the first target that it compiled for, so a process can plan for only one.
+    """
+    if not (capability := capability_of(device)):
+        yield
+        return
+    from jax.experimental.mosaic.gpu import core, utils
+
+    with (
+        mock.patch.object(utils, "_infer_arch", return_value=capability),
+        core.artificial_shared_memory_limit(device.shared_memory_per_block_optin),
+    ):
+        yield
 
 
 def compile_for_one(

@@ -5,7 +5,6 @@ import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -34,6 +33,7 @@ from callwright.serve.planning.compilers import (
     compile_jitted,
     devices_of,
     missing_compiler,
+    stand_in_for,
 )
 from callwright.serve.planning.launches import LaunchCounts, counted
 from callwright.serve.planning.targets import Target
@@ -132,11 +132,7 @@ def _kernels(
             "compiles for", lambda run, _, given: compile_for_one(device, run, *given)
         )
     else:
-        chip, checker = target.chip, Checker("not compiled for", lambda *_: None)
-        capability = ".".join(map(str, chip.gpu.capability)) if chip.gpu else ""
-        device = SimpleNamespace(
-            platform=chip.platform, device_kind=chip.name, compute_capability=capability
-        )
+        device, checker = stand_in_for(target), Checker("not compiled for", lambda *_: None)
     choices = options.kernels, workload_of(model), device, checker
     return select_kernels(*choices, quantize_activations=options.quantize_activations)
 

@@ -117,7 +117,7 @@ def test_a_prefill_projection_keeps_the_dtype_that_is_asked_for(kernels):
 
 
 def test_the_interpreter_reports_a_race(kernels, capsys):
-    from callwright.kernels_pallas.common.hopper import launch
+    from callwright.kernels_pallas.common.mosaic import launch
 
     def write(block, _, out_ref):
         out_ref[0] = block

@@ -14,13 +14,16 @@ from callwright.kernels_pallas.common.weight import WeightFormat
 from callwright.kernels_pallas.registry import REFERENCES, Backend, KernelEntry, kernels_for
 from callwright.kernels_pallas.selection import KernelError, select_kernels
 from callwright.model.workload import workload_of
+from callwright.serve.planning.compilers import stand_in_for
+from callwright.serve.planning.targets import target_named
 from tests.backends import kernels_under_test
 
 WORKLOAD = Workload(
     [WeightFormat("int8").describe((2, 128, 128), jnp.bfloat16)], 2, 1, 64, jnp.bfloat16
 )
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
-A100 = SimpleNamespace(platform="gpu", device_kind="NVIDIA A100", compute_capability="8.0")
+T4 = SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5")
+AMD = SimpleNamespace(platform="gpu", device_kind="AMD MI300X", compute_capability="gfx942")
 TPU = SimpleNamespace(platform="tpu", device_kind="TPU v6 lite")
 
 
@@ -44,16 +47,43 @@ def interpreted_tpu(request, monkeypatch):
     return fault.append
 
 
-@pytest.mark.parametrize("device", [CPU, A100])
+@pytest.mark.parametrize("device", [CPU, T4, AMD])
 def test_auto_says_why_it_takes_plain_jax(device):
     for entry in select_kernels("auto", WORKLOAD, device).report().values():
         assert entry["implementation"] == "xla"
         assert device.device_kind in entry["reason"]
 
 
-def test_pallas_is_refused_where_it_cannot_run():
-    with pytest.raises(KernelError, match=r"Hopper.*A100"):
-        select_kernels("pallas", WORKLOAD, A100)
+@pytest.mark.parametrize(("choice", "device"), [("pallas", T4), ("pallas-mma", TPU)])
+def test_pallas_is_refused_where_it_cannot_run(choice, device):
+    with pytest.raises(KernelError, match=rf"capability 8\.0.*{device.device_kind}"):
+        select_kernels(choice, WORKLOAD, device)
+
+
+@pytest.mark.parametrize(
+    ("name", "choice", "backend", "highest_tile", "has_8bit_prefill"),
+    [
+        ("a100", "auto", "pallas-mma", 128, False),
+        ("l40s", "pallas", "pallas-mma", 64, True),
+        ("rtx5090", "auto", "pallas-mma", 64, True),
+        ("b200", "auto", "pallas-mma", 128, True),
+        ("h100", "auto", "pallas-gpu", 128, True),
+        ("h100", "pallas-mma", "pallas-mma", 128, True),
+    ],
+)
+def test_a_gpu_gets_kernels_with_its_own_figures(
+    request, name, choice, backend, highest_tile, has_8bit_prefill
+):
+    kernels_under_test("gpu", request.config)  # for its skip
+    device, passes = stand_in_for(target_named(name)), compare.Checker("", lambda *_: None)
+    fp8 = dataclasses.replace(WORKLOAD, weights=[WeightFormat("fp8").describe((2, 128, 128), None)])
+    kernels = select_kernels(choice, fp8, device, passes)
+    gpu = kernels.paged_attention.run.keywords["gpu"]
+    assert gpu.multiprocessors == device.core_count
+    assert gpu.uses_wgmma == (backend == "pallas-gpu")
+    assert kernels.grouped_matmul.implementation == backend
+    assert max(kernels.grouped_matmul.tile_rows) == highest_tile
+    assert (kernels.prefill_matmul is not None) == has_8bit_prefill
 
 
 def test_an_old_jax_is_named(monkeypatch):
@@ -90,7 +120,7 @@ def test_a_fused_kernel_that_fails_falls_back_by_itself(request, monkeypatch, ca
             raise KernelError("its result is off by a lot")
 
     monkeypatch.setattr(selection, "check_kernel", check)
-    hopper = SimpleNamespace(platform="gpu", device_kind="H100", compute_capability="9.0")
+    hopper = stand_in_for(target_named("h100"))
     kernels = select_kernels("auto", workload_of(model_of(TINY)), hopper)
     fallen = {k: v["reason"] for k, v in kernels.report().items() if v["implementation"] == "xla"}
     assert fallen.keys() == {"moe", "paged_attention", "gated_attention"}
@@ -102,24 +132,26 @@ def test_a_fused_kernel_that_fails_falls_back_by_itself(request, monkeypatch, ca
 
 
 def test_a_new_back_end_needs_only_its_rows(monkeypatch):
-    backend = Backend(hardware="an Ampere GPU", runs_on=lambda device: device is A100)
-    entry = KernelEntry("paged_attention", "ampere", "paged_attention.reference.paged_attention")
-    monkeypatch.setitem(registry.BACKENDS, "ampere", backend)
+    backend = Backend(hardware="a Turing GPU", runs_on=lambda device: device is T4)
+    entry = KernelEntry("paged_attention", "turing", "paged_attention.reference.paged_attention")
+    monkeypatch.setitem(registry.BACKENDS, "turing", backend)
     monkeypatch.setattr(registry, "KERNELS", (*registry.KERNELS, entry))
     checked = []
     checker = compare.Checker("passes on", lambda *case: checked.append(case))
-    assert select_kernels("pallas", WORKLOAD, A100, checker).report() == {
-        "grouped_matmul": {"implementation": "xla", "reason": "ampere has no kernel for it"},
-        "paged_attention": {"implementation": "ampere", "reason": "passes on NVIDIA A100"},
+    assert select_kernels("pallas", WORKLOAD, T4, checker).report() == {
+        "grouped_matmul": {"implementation": "xla", "reason": "turing has no kernel for it"},
+        "paged_attention": {"implementation": "turing", "reason": "passes on Tesla T4"},
     }
     assert checked
 
 
 def test_this_device_gets_the_best_kernels_that_it_can_run():
     device = jax.devices()[0]
-    is_fit = device.platform == "tpu" or getattr(device, "compute_capability", "") == "9.0"
+    expected = {"cpu": "xla", "tpu": "pallas-tpu"}.get(device.platform) or (
+        "pallas-gpu" if device.compute_capability == "9.0" else "pallas-mma"
+    )
     for entry in select_kernels("auto", WORKLOAD).report().values():
-        assert entry["implementation"] == (f"pallas-{device.platform}" if is_fit else "xla")
+        assert entry["implementation"] == expected
 
 
 def test_the_delta_rule_is_reported_only_for_a_model_that_has_it():

@@ -61,7 +61,7 @@ def test_the_served_model_runs_through_the_pallas_kernels(folder, kernels):
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
-        ("--kernels=pallas", "need a TPU or a Hopper GPU"),
+        ("--kernels=pallas", "need a TPU or an NVIDIA GPU"),
         ("--max-context=9999", "beyond this model's 2048"),
         ("--tensor-parallel=2", "The meshes that can: --tensor-parallel 1"),
         ("--coordinator=host-0", "HOST:PORT"),

@@ -1,7 +1,6 @@
-"""Helpers for writing Hopper kernels in Pallas's Mosaic GPU dialect.
+"""Helpers for writing kernels for NVIDIA GPUs in Pallas's Mosaic GPU dialect.
 
-A "block" is a CUDA thread block of one warpgroup, and wgmma is Hopper's tensor-core matmul. "Terms"
-are the bfloat16 arrays that add up to one operand: see `precision.bfloat16_terms`.
+A "block" is a CUDA thread block of one warpgroup, which is 128 threads. SMEM is its shared memory.
 """
 
 import functools
@@ -17,17 +16,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.gpu import HOPPER, Gpu
 from callwright.kernels_pallas.common.precision import bfloat16_terms
 
-WGMMA_ROWS = 64
-"""The M dimension of one wgmma."""
+MMA_ROWS = 64
+"""The rows of a tensor-core product: 16 for each of a block's four warps."""
 
-# Register layouts of a wgmma result, and of vectors with one value for each row or column of it.
+# Register layouts of such a product, and of vectors with one value for each row or column of it.
 PER_ENTRY = plgpu.Layout.WGMMA
 PER_ROW = plgpu.Layout.WGMMA.reduce(1)
 PER_COLUMN = plgpu.Layout.WGMMA.reduce(0)
-WANTED_BLOCKS = 2 * 132
-"""Two for each SM of an H100. A launch with fewer uses split-K or flash decoding to get more."""
 
 BlockTask = tuple[int, Callable[..., None]]
 """A number of blocks, and the function that each runs: `work(block, inputs, outputs, *scratch)`."""
@@ -44,20 +42,21 @@ def launch(
     outputs: Any,
     scratch: Sequence[Any] = (),
     *,
+    gpu: Gpu,
     interpret: Any = None,
     dependent_launch: bool = False,
 ) -> Any:
     """Launch one kernel that runs several tasks side by side. Inputs and outputs are pytrees.
 
     `dependent_launch` is CUDA's programmatic dependent launch (PDL): the blocks are scheduled while
-    the previous kernel still runs, and wait for it before they read anything.
+    the previous kernel still runs, and wait for it before they read anything. It came with Hopper.
     """
     operands, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
     ends = list(itertools.accumulate(count for count, _ in tasks))
 
     def kernel(*refs: Any) -> None:
-        if dependent_launch and not interpret:
+        if dependent_launch and gpu.capability >= HOPPER and not interpret:
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()
         block, split = lax.axis_index("block"), len(operands) + len(shapes)
@@ -106,7 +105,7 @@ def vector_layout(size: int) -> Any:
 
 
 def load(ref: Any, layout: Any = None) -> jax.Array:
-    """Load into float32 registers. By default a matrix gets wgmma's layout."""
+    """Load into float32 registers. By default a matrix gets a product's layout."""
     layout = layout or (PER_ENTRY if len(ref.shape) == 2 else vector_layout(ref.shape[0]))
     block: jax.Array = plgpu.load(ref, layout=layout, optimized=False)
     return block.astype(jnp.float32)
@@ -117,26 +116,40 @@ def load_transposed(ref: Any) -> jax.Array:
     return jnp.asarray(plgpu.layout_cast(block, PER_ENTRY))
 
 
-def store_transposed(ref: Any, block: jax.Array) -> None:
+def store_transposed(gpu: Gpu, ref: Any, block: jax.Array) -> None:
     block = plgpu.layout_cast(block.astype(ref.dtype), _TRANSPOSED)
     if ref.dtype == jnp.float32:
         ref.transpose((1, 0))[...] = block
         return
 
     # Straight from registers, a warp would write only half of each 32-byte sector.
-    store_through_smem(ref, ref.shape, lambda buffer: buffer.transpose((1, 0)), block)
+    store_through_smem(gpu, ref, ref.shape, lambda buffer: buffer.transpose((1, 0)), block)
 
 
-def store_through_smem(ref: Any, shape: Any, view: Callable[[Any], Any], block: jax.Array) -> None:
+def store_through_smem(
+    gpu: Gpu, ref: Any, shape: Any, view: Callable[[Any], Any], block: jax.Array
+) -> None:
     """Write `block` to a `view` of an SMEM buffer, and copy the buffer's first rows to `ref`."""
+    transforms = swizzled_for_copy(gpu, ref.dtype, ref.shape)
 
     def store(buffer: Any) -> None:
         view(buffer)[...] = block
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(buffer.at[: ref.shape[0]], ref)
-        plgpu.wait_smem_to_gmem(0)
+        rows = buffer.at[: ref.shape[0]]
+        if gpu.has_tma:
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(rows, ref)
+            plgpu.wait_smem_to_gmem(0)
+        else:
+            layout = plgpu.Layout.SMEM_GMEM_COPY(ref.shape, ref.dtype, transforms[1].swizzle)
+            ref[...] = plgpu.load(rows, layout=layout, optimized=False)
 
-    pl.run_scoped(store, plgpu.SMEM(shape, ref.dtype, transforms=swizzled(ref.dtype, shape[1])))
+    pl.run_scoped(store, plgpu.SMEM(shape, ref.dtype, transforms=transforms))
+
+
+def commit_smem(gpu: Gpu) -> None:
+    """Order the threads' use of SMEM before that of TMA and wgmma, where there are such units."""
+    if gpu.has_tma:
+        plgpu.commit_smem()
 
 
 def concatenate(pieces: Sequence[jax.Array], size: int) -> jax.Array:
@@ -170,17 +183,17 @@ def sigmoid(x: jax.Array) -> jax.Array:
 
 
 def swizzled(dtype: DTypeLike, columns: int) -> tuple[Any, ...]:
-    """The shared-memory layout that wgmma reads, which also loads without bank conflicts."""
+    """The shared-memory layout that tensor cores read, which also loads without bank conflicts."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = min(128, columns * itemsize)
     tiling = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
     return tiling, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
 
 
-def accumulate(total_ref: Any, left_terms: Sequence[Any], right_terms: Sequence[Any]) -> None:
-    """Start `total += left @ right`, for operands that are sums of bfloat16 terms."""
-    for left, right in itertools.product(left_terms, right_terms):
-        plgpu.wgmma(total_ref, left, right)
+def swizzled_for_copy(gpu: Gpu, dtype: DTypeLike, shape: Sequence[int]) -> tuple[Any, ...]:
+    """Without TMA, the four warps share the tiles of a copy, so a low block needs narrow ones."""
+    rows, columns = shape
+    return swizzled(dtype, columns if gpu.has_tma else columns * math.gcd(rows // 8, 4) // 4)
 
 
 def term_buffers(height: int, width: int, terms: int) -> list[Any]:
@@ -191,17 +204,18 @@ def term_buffers(height: int, width: int, terms: int) -> list[Any]:
 
 
 def stage_in_smem(
-    source_ref: Any, buffers: list[Any], widen: Callable[..., jax.Array] | None = None
+    gpu: Gpu, source_ref: Any, buffers: list[Any], widen: Callable[..., jax.Array] | None = None
 ) -> list[Any]:
-    """Copy a matrix into SMEM for wgmma to read, with one bfloat16 term in each buffer."""
-    width = source_ref.shape[1]
+    """Copy 32 or 64 rows into SMEM for the tensor cores, with one bfloat16 term in each buffer."""
+    rows, width = source_ref.shape
+    layout = PER_ENTRY if rows == MMA_ROWS else plgpu.Layout.MMA_ACC(jnp.bfloat16, m_warps=2)
     for start in range(0, width, _STAGED_COLUMNS):
         columns = slice(start, min(width, start + _STAGED_COLUMNS))
-        block = plgpu.load(source_ref.at[:, columns], layout=PER_ENTRY, optimized=False)
-        block = widen(block, jnp.float32) if widen else block
+        block = plgpu.load(source_ref.at[:, columns], layout=layout, optimized=False)
+        block = widen(block) if widen else block
         for buffer, term in zip(buffers, bfloat16_terms(block, len(buffers)), strict=True):
             buffer[:, columns] = term
-    plgpu.commit_smem()
+    commit_smem(gpu)
     return buffers
 
 
@@ -217,23 +231,3 @@ def broadcast_row(per_column: jax.Array, like: jax.Array) -> jax.Array:
 
 def transposed(refs: Sequence[Any]) -> list[Any]:
     return [ref.transpose((1, 0)) for ref in refs]
-
-
-def matmul(left: list[Any], right: list[Any]) -> jax.Array:
-    def multiply(total_ref: Any) -> Any:
-        accumulate(total_ref, left, right)
-        return total_ref[...]
-
-    shape = (left[0].shape[0], right[0].shape[1])
-    total: jax.Array = pl.run_scoped(multiply, plgpu.ACC(shape, jnp.float32))
-    return total
-
-
-def matmul_add(total: jax.Array, left: list[Any], right: list[Any]) -> jax.Array:
-    """`total + left @ right`."""
-
-    def multiply(total_ref: Any) -> None:
-        accumulate(total_ref, left, right)
-
-    updated: jax.Array = pl.run_state(multiply)(plgpu.ACC.init(total))
-    return updated
