@@ -175,8 +175,8 @@ def _attend(
         def attend(step: jax.Array, pages: Sequence[Any], softmax: _Softmax) -> _Softmax:
             last_max, row_sum, acc = softmax
             scores = matmul(gpu, queries, mosaic.transposed(terms_of(pages[0])))
-            key_positions = first * page_size + step * size + iota(scores.shape, 1)
-            visible = key_positions <= mosaic.broadcast_column(positions, scores)
+            last_visible = positions - (first * page_size + step * size)
+            visible = iota(scores.shape, 1) <= mosaic.broadcast_column(last_visible, scores)
             scores = jnp.where(visible, scores * scale, MASKED)
             row_max = jnp.maximum(last_max, scores.max(axis=1))
             probs = jnp.exp(scores - mosaic.broadcast_column(row_max, scores))
