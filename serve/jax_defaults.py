@@ -1,4 +1,4 @@
-"""Sets JAX's GPU memory fraction and compilation cache, unless JAX's own variables do."""
+"""Sets JAX's GPU memory limits and compilation cache, unless JAX's own variables do."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,12 @@ from callwright.model.checkpoint.storage import cache_folder
 from callwright.serve.planning.targets import GPU_MEMORY_SHARE
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def take_gpu_memory() -> None:
+    os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(host_memory() >> 30))
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(GPU_MEMORY_SHARE))
 

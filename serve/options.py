@@ -35,14 +35,15 @@ class EngineOptions:
     revision: str | None = None
     mmproj: str | None = None
     video_tokens: int = 8192
+    host_expert_layers: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             flag = flag_name(name)
             if (choices := option_choices(name)) and value not in choices:
                 raise StartupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
-            if type(value) is int and value < 1:
-                raise StartupError(f"{flag} must be at least 1, not {value}")
+            if type(value) is int and value < (least := int(name != "host_expert_layers")):
+                raise StartupError(f"{flag} must be at least {least}, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,12 @@ Usage: python -m benchmarks.kernels.spills [--target GPU] [PATTERN]
 """
 
 import argparse
+import contextlib
 import os
 import re
+import sys
 import tempfile
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -33,9 +36,11 @@ class Usage(NamedTuple):
     registers: int
 
 
-def usages_of(device: Any, program: Program, *, may_be_known: bool = False) -> list[Usage]:
-    """As ptxas reports it, for each kernel that this process has not compiled before."""
-    kept = os.dup(_STDOUT)
+@contextlib.contextmanager
+def recorded_usages() -> Iterator[list[Usage]]:
+    """Afterwards, the list has ptxas's report on each kernel that is new to this process."""
+    kept, usages = os.dup(_STDOUT), list[Usage]()
+    sys.stdout.flush()
     # The compiler prints from C++, past `sys.stdout`.
     with (
         tempfile.TemporaryFile("w+") as log,
@@ -43,15 +48,20 @@ def usages_of(device: Any, program: Program, *, may_be_known: bool = False) -> l
     ):
         os.dup2(log.fileno(), _STDOUT)
         try:
-            compile_for_one(device, program.function, *program.operands)
+            yield usages
         finally:
             os.dup2(kept, _STDOUT)
             os.close(kept)
         log.seek(0)
-        text = log.read()
-    if not (reports := _REPORT.findall(text)) and not may_be_known:
-        raise RuntimeError(f"the compiler reported on no kernel. It printed: {text!r}")
-    return [Usage(*map(int, report)) for report in reports]
+        usages += [Usage(*map(int, report)) for report in _REPORT.findall(log.read())]
+
+
+def usages_of(device: Any, program: Program, *, may_be_known: bool = False) -> list[Usage]:
+    with recorded_usages() as usages:
+        compile_for_one(device, program.function, *program.operands)
+    if not usages and not may_be_known:
+        raise RuntimeError("the compiler reported on no kernel")
+    return usages
 
 
 def main() -> None:

@@ -36,11 +36,10 @@ def with_random_weights(model: Transformer, mesh: Mesh) -> Transformer:
     pairs = []
     for seed, parameter in enumerate(parameters.parameters_of(model).values()):
         shape, dtype = parameters.parts_together(parameter), parameter.get_value().dtype
-        make = jax.jit(
-            functools.partial(_noise, shape, dtype),
-            out_shardings=NamedSharding(mesh, parameters.partition_spec(parameter)),
-        )
+        sharding = NamedSharding(mesh, parameters.partition_spec(parameter))
+        make = jax.jit(functools.partial(_noise, shape, dtype), out_shardings=sharding)
         array = make(seed, *recipes.get(id(parameter), (0, shape[-1] ** -0.5)))
+        array = jax.device_put(array, parameters.sharding_of(parameter, mesh))
         pairs.append((parameter, parameter.replace(array)))
     return parameters.replace_nodes(model, pairs)
 

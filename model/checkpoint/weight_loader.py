@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore
 from jax import lax
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from callwright.kernels_pallas.registry import compiler_options
 from callwright.model.sharding import parameters as sharded
@@ -33,7 +33,7 @@ class WeightLoader:
             if device in mesh.local_devices
         }
         self._parts = {
-            (device, id(one)): _allocate(local_part(one), device)
+            (device, id(one)): _allocate(one, device)
             for device in self._coordinates
             for one in self._parameters
         }
@@ -60,9 +60,8 @@ class WeightLoader:
         """A copy of the module, with the arrays that were written in place of its parameters."""
 
         def loaded(one: Parameter) -> Any:
-            parts = [self._parts[device, id(one)].finished() for device in self._coordinates]
-            sharding = NamedSharding(self._mesh, sharded.partition_spec(one))
-            placement = sharded.parts_together(one), sharding
+            parts = [self._parts.pop((device, id(one))).finished() for device in self._coordinates]
+            placement = sharded.parts_together(one), sharded.sharding_of(one, self._mesh)
             return one.replace(jax.make_array_from_single_device_arrays(*placement, parts))
 
         return replace_nodes(module, ((one, loaded(one)) for one in self._parameters))
@@ -106,13 +105,13 @@ class _InDevice:
 
 
 class _InHost:
-    """Builds a CPU array in NumPy, which uses huge pages. JAX adopts it without a copy."""
+    """Builds an array in NumPy, which uses huge pages. A CPU adopts it without a copy."""
 
-    def __init__(self, like: Any, device: Any) -> None:
+    def __init__(self, like: Any, placement: Any) -> None:
         size = math.prod(like.shape) * like.dtype.itemsize
         memory = np.zeros(size + _HOST_ALIGNMENT, np.uint8)
         aligned = memory[-memory.ctypes.data % _HOST_ALIGNMENT :][:size]
-        self._array, self._device = aligned.view(like.dtype).reshape(like.shape), device
+        self._array, self._placement = aligned.view(like.dtype).reshape(like.shape), placement
 
     def write(self, part: Any, place: Sequence[int]) -> None:
         lacking = len(place) - len(part.shape)
@@ -125,11 +124,15 @@ class _InHost:
             target[...] = part
 
     def finished(self) -> jax.Array:
-        array: jax.Array = jax.device_put(self._array, self._device, may_alias=True)
+        array: jax.Array = jax.device_put(self._array, self._placement, may_alias=True)
         return array
 
 
-def _allocate(like: Any, device: Any) -> _InDevice | _InHost:
+def _allocate(parameter: Parameter, device: Any) -> _InDevice | _InHost:
+    like = local_part(parameter)
+    if parameter.on_host:
+        alone = Mesh([device], ("device",))
+        return _InHost(like, NamedSharding(alone, PartitionSpec(), memory_kind=sharded.HOST_MEMORY))
     return (_InHost if device.platform == "cpu" else _InDevice)(like, device)
 
 

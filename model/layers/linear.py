@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -54,7 +54,7 @@ class Dense(nnx.Module):
 
 
 class WeightStack(nnx.Module):
-    """The arrays of one `Weight`: the matrices of those layers that share a format."""
+    """The arrays of one `Weight`: the matrices of those layers that share a format and a memory."""
 
     values: Parameter
 
@@ -65,14 +65,15 @@ class WeightStack(nnx.Module):
         bands: tuple[Split, Split],
         weight_format: WeightFormat,
         dtype: DTypeLike,
+        on_host: bool,
     ) -> None:
         self.layers, self.format = layers, weight_format
         outputs, inputs = bands
         for name, layout in weight_format.layouts.items():
             columns = inputs.times(layout.per_column_band) if layout.per_column_band else 1
             sides = layout.oriented(outputs.times(layout.per_row_band), columns)
-            part = parameter(len(layers), *experts, *sides, dtype=layout.dtype or dtype)
-            setattr(self, name, part)
+            shape: list[int | Split] = [len(layers), *experts, *sides]
+            setattr(self, name, parameter(*shape, dtype=layout.dtype or dtype, on_host=on_host))
 
     @property
     def parts(self) -> dict[str, Parameter]:
@@ -89,7 +90,10 @@ class WeightStack(nnx.Module):
 
 
 class Linear(nnx.Module):
-    """Matrices [layers, (experts,) out, in]. If `in` is sharded, outputs need an all-reduce."""
+    """Matrices [layers, (experts,) out, in]. If `in` is sharded, outputs need an all-reduce.
+
+    The last `host_layers` stay in host memory, from where their caller must fetch them.
+    """
 
     def __init__(
         self,
@@ -101,17 +105,26 @@ class Linear(nnx.Module):
         *,
         experts: Split | None = None,
         bias: bool = False,
+        host_layers: int = 0,
     ) -> None:
         self.outputs, self.inputs = Split.of(outputs), Split.of(inputs)
         self.layer_count, self.experts, self.dtype = layers, experts, dtype
         self.bias = parameter(layers, outputs) if bias else None
         self.formats = (formats,) * layers if isinstance(formats, WeightFormat) else tuple(formats)
+        self.host_layers = host_layers
         axes = [experts] if experts else []
         bands = self.outputs.bands, self.inputs.bands
+        kinds = [(one, layer >= layers - host_layers) for layer, one in enumerate(self.formats)]
         self.stacks = nnx.List[WeightStack]()
-        for kind in dict.fromkeys(self.formats):
-            own = tuple(layer for layer in range(layers) if self.formats[layer] == kind)
-            self.stacks.append(WeightStack(own, axes, bands, kind, dtype))
+        for kind in dict.fromkeys(kinds):
+            own = tuple(layer for layer in range(layers) if kinds[layer] == kind)
+            self.stacks.append(WeightStack(own, axes, bands, kind[0], dtype, on_host=kind[1]))
+
+    def replace(self, **changes: Any) -> "Linear":
+        """A copy with no weights, and with other `formats` or `host_layers`."""
+        same = {name: vars(self)[name] for name in ("formats", "dtype", "experts", "host_layers")}
+        shape = self.layer_count, self.outputs, self.inputs
+        return Linear(*shape, bias=self.bias is not None, **same | changes)
 
     def place_of(self, layer: int) -> tuple[int, int]:
         """The number of the stack that holds this layer, and the layer's index in that stack."""
@@ -211,9 +224,7 @@ def with_formats(model: _Value, formats: Mapping[tuple[Linear, int], WeightForma
     """Copy a model that has no weights yet, with a new format for each (linear, layer)."""
 
     def changed(old: Linear) -> Linear:
-        own = [formats[old, layer] for layer in range(old.layer_count)]
-        shape, bias = (old.layer_count, old.outputs, old.inputs), old.bias is not None
-        return Linear(*shape, own, old.dtype, experts=old.experts, bias=bias)
+        return old.replace(formats=[formats[old, layer] for layer in range(old.layer_count)])
 
     return replace_nodes(model, [(old, changed(old)) for old, layer in formats if layer == 0])
 

@@ -10,8 +10,10 @@ from callwright.kernels_pallas.common.operands import Matrices
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
 from callwright.model.batch import Step
 from callwright.model.config import ExpertsConfig, Precision
+from callwright.model.layers.host_experts import fetched
 from callwright.model.layers.linear import Dense, Linear, with_matrices
 from callwright.model.layers.residual import LayerInput
+from callwright.model.sharding.parameters import bytes_per_device, replace_nodes
 from callwright.model.sharding.partition import Partition, Split
 
 
@@ -75,6 +77,19 @@ class MoE(SwiGLU):
     def linears(self) -> list[Linear]:
         return super().linears + (self.shared.linears if self.shared else [])
 
+    @property
+    def host_layers(self) -> int:
+        return self.down.host_layers
+
+    @property
+    def host_bytes(self) -> int:
+        return bytes_per_device(self, on_host=True)
+
+    def with_host_layers(self, count: int) -> "MoE":
+        """A copy of a module with no weights, whose last layers' experts stay in host memory."""
+        routed = self.gate_up, self.down
+        return replace_nodes(self, [(one, one.replace(host_layers=count)) for one in routed])
+
     def dense_projections(self) -> list[Dense]:
         """The small unquantized matrices that the preceding `add_norm` applies."""
         return [self.router, *([self.shared_gate] if self.shared_gate else [])]
@@ -93,7 +108,7 @@ class MoE(SwiGLU):
         def run(gate_up: Matrices, down: Matrices, *rest: Any) -> jax.Array:
             routed = RoutedExperts(gate_up, down, *routing, config.chosen, config.norm_topk_prob)
             shared = SharedExpert(*rest, *shared_logits) if rest else None
-            parts = step.operations.moe(x, routed, shared, step.tokens)
+            parts = step.operations.moe(x, fetched(routed, step.tokens), shared, step.tokens)
             return self.down.outputs.unpad(parts)
 
         return with_matrices(self.linears, layer, run)

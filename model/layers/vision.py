@@ -48,6 +48,12 @@ def cut_patches(pixels: np.ndarray, config: VisionConfig, token_count: int) -> P
     )
 
 
+def estimated_scratch(config: VisionConfig, tokens: int) -> int:
+    """The bytes for encoding an image: a few queries' scores and weights, and the activations."""
+    per_patch = 6 * _QUERIES_AT_ONCE * config.heads + 16 * config.hidden_size
+    return tokens * config.merge_size**2 * per_patch
+
+
 class LayerNorm(nnx.Module):
     def __init__(self, layers: int, size: int) -> None:
         self.scale = parameter(layers, size)

@@ -11,19 +11,24 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from callwright.model.sharding.partition import Split
 
 Parameter = nnx.Param[Any]
+HOST_MEMORY = "pinned_host"
+"""The JAX memory kind that a device can read by itself."""
 _Node = TypeVar("_Node")
 
 
-def parameter(*axes: int | Split, dtype: DTypeLike = jnp.float32) -> Parameter:
+def parameter(
+    *axes: int | Split, dtype: DTypeLike = jnp.float32, on_host: bool = False
+) -> Parameter:
     """Until the parameter is loaded, its value is only the shape of one device's shard."""
     splits = tuple(map(Split.of, axes))
-    return nnx.Param(jax.ShapeDtypeStruct([one.local for one in splits], dtype), splits=splits)
+    shard = jax.ShapeDtypeStruct([one.local for one in splits], dtype)
+    return nnx.Param(shard, splits=splits, on_host=on_host)
 
 
 def whole_shape(parameter: Parameter) -> tuple[int, ...]:
@@ -38,6 +43,11 @@ def local_part(parameter: Parameter) -> Any:
 
 def partition_spec(parameter: Parameter) -> PartitionSpec:
     return PartitionSpec(*(one.mesh_axes or None for one in parameter.splits))
+
+
+def sharding_of(parameter: Parameter, mesh: Mesh | AbstractMesh) -> NamedSharding:
+    kind = HOST_MEMORY if parameter.on_host else None
+    return NamedSharding(mesh, partition_spec(parameter), memory_kind=kind)
 
 
 def parts_together(parameter: Parameter) -> tuple[int, ...]:
@@ -66,6 +76,7 @@ def replace_nodes(module: _Node, pairs: Iterable[tuple[Any, Any]]) -> _Node:
     return copy
 
 
-def bytes_per_device(module: nnx.Module) -> int:
-    parts = map(local_part, parameters_of(module).values())
+def bytes_per_device(module: nnx.Module, *, on_host: bool = False) -> int:
+    """In a device's own memory, or else in the host's memory for that device."""
+    parts = (local_part(one) for one in parameters_of(module).values() if one.on_host == on_host)
     return sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)

@@ -20,6 +20,8 @@ _HELP = {
     "--step-tokens": "the token budget of a step, for chunked prefill (default: 2048; CPU 256)",
     "--cache-tokens": "the size of the KV cache (default: all free device memory; CPU 1 GiB)",
     "--snapshot-mib": "memory for caching recurrent states (default: a fifth of what is free)",
+    "--host-expert-layers": "how many layers keep their experts in host memory, which is slow "
+    "(default: none, unless a 4-bit model nearly fits its GPU)",
     "--image-tokens": "the token limit of an image; a larger image is scaled down",
     "--video-tokens": "the token limit of a video's frames; a longer video gets smaller frames",
     "--text-only": "do not load the vision tower",

@@ -14,6 +14,7 @@ from callwright.serve.planning.targets import CHIPS, keep_off_the_hardware, targ
 if TYPE_CHECKING:
     from callwright.serve.planning.plan import DeploymentPlan
 
+_PCIE_4 = 31.5e9  # bytes a second
 _HELP = {
     "model": "a model as for serve, or just its config.json",
     "--target": f"one of {', '.join(CHIPS)}, and the number of chips, as in v6e-4",
@@ -77,8 +78,14 @@ def as_text(plan: "DeploymentPlan") -> str:
     choices = [
         f"  {one.quantize:20}{one.weights / 2**30:7.2f} GiB, "
         + (f"leaving a context of {one.max_context:,}" if one.max_context else "does not fit")
+        + f", with --host-expert-layers {one.host_expert_layers}" * bool(one.host_expert_layers)
         for one in plan.quantizations
     ]
+    on_host = (
+        f"Host memory: {plan.host_bytes_per_chip / 2**30:.2f} GiB a chip, for --host-expert-layers "
+        f"{plan.host_expert_layers}. A token fetches {plan.host_bytes_per_token / 1e6:.0f} MB, "
+        f"which adds {1000 * plan.host_bytes_per_token / _PCIE_4:.1f} ms or more on PCIe 4.0 x16."
+    )
     target, cause = plan.target, plan.not_compiled
     lines = [
         f"Fits on {target}." if plan.fits else f"Does not fit on {target}: {plan.reason}.",
@@ -88,7 +95,8 @@ def as_text(plan: "DeploymentPlan") -> str:
         "Memory per chip:",
         *sizes,
         f"Cache: {plan.cache_tokens:,} tokens, for a context of {plan.max_context:,} and "
-        f"{plan.max_batch} requests at once",
+        f"{plan.max_batch} requests at once, in steps of {plan.step_tokens:,} tokens",
+        *([textwrap.fill(on_host, 100)] if plan.host_expert_layers else []),
         "Kernels:",
         *kernels,
         *(["Programs, as compiled:", *programs] if programs else []),

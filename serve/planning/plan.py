@@ -18,12 +18,20 @@ from callwright.model.checkpoint.describe import quantization_of
 from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
-from callwright.serve.engine.runner.fit import QuantizationFit
+from callwright.serve.engine.runner.fit import (
+    QuantizationFit,
+    advice_on_host_experts,
+    fitted,
+    host_bytes_per_token,
+    host_layers_of,
+    limits_within,
+    tower_reserve,
+)
 from callwright.serve.engine.runner.limits import (
     EngineLimits,
     check_cache_dtype,
-    plan_limits,
     step_reserve,
+    step_tokens_for,
 )
 from callwright.serve.engine.runner.programs import ModelPrograms
 from callwright.serve.engine.sampler.programs import SamplerPrograms
@@ -51,6 +59,7 @@ class MemoryPlan:
     recurrent_state: int = 0
     cache: int = 0
     reserved_for_steps: int
+    reserved_for_images: int = 0
     prefill_step: int | None = None
     decode_step: int | None = None
     sampler_step: int | None = None
@@ -78,19 +87,29 @@ class DeploymentPlan:
     """If the answer comes from arithmetic alone, why."""
     quantizations: Sequence[QuantizationFit] = ()
     """If none was asked for, what each `--quantize` would give, by arithmetic."""
+    step_tokens: int = 0
+    host_expert_layers: int = 0
+    host_bytes_per_chip: int = 0
+    host_bytes_per_token: int = 0
 
 
 def make_plan(model: Transformer, options: EngineOptions, target: Target) -> DeploymentPlan:
     check_cache_dtype(options, target.chip.platform)
     not_compiled = missing_compiler(target)
     devices = [] if not_compiled else devices_of(target)
-    kernels = _kernels(model, options, target, devices)
+    room = options, target.chip.memory, target.chip.platform
+    model = fitted(model, *room)
+    kernels, weights = _kernels(model, options, target, devices), bytes_per_device(model)
+    step_tokens = step_tokens_for(model, options, target.chip.memory - weights)
     memory = MemoryPlan(
         available=target.chip.memory,
-        weights=bytes_per_device(model),
-        reserved_for_steps=step_reserve(model.config),
+        weights=weights,
+        reserved_for_steps=step_reserve(model, step_tokens),
+        reserved_for_images=tower_reserve(model, options),
     )
     limits, reason = _limits(model, kernels, options, memory)
+    if not limits:
+        reason = ". ".join(filter(None, [reason, advice_on_host_experts(model, *room)]))
     if limits:
         page_bytes, slot_bytes = page_and_slot_bytes(model, kernels)
         memory = dataclasses.replace(
@@ -119,6 +138,10 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Dep
         bytes_read_per_token=read,
         ms_per_token_lower_bound=round(1000 * read / target.chip.bandwidth, 4),
         not_compiled=not_compiled,
+        step_tokens=limits.step_tokens if limits else 0,
+        host_expert_layers=host_layers_of(model),
+        host_bytes_per_chip=bytes_per_device(model, on_host=True),
+        host_bytes_per_token=host_bytes_per_token(model),
     )
 
 
@@ -168,13 +191,8 @@ def compile_sampler(
 def _limits(
     model: Transformer, kernels: Kernels, options: EngineOptions, memory: MemoryPlan
 ) -> tuple[EngineLimits | None, str | None]:
-    if memory.weights > memory.available:
-        return (
-            None,
-            "the weights alone need more memory than there is. Try --quantize, or more chips",
-        )
     try:
-        limits = plan_limits(model, kernels, options, memory.available - memory.weights)
+        limits = limits_within(model, kernels, options, memory.available)
     except StartupError as error:
         return None, str(error)
     if limits.cache_tokens < (options.max_context or 0):

@@ -46,7 +46,7 @@ def assert_copies_nothing(compiled, model, kernels, limits, tokens):
     temporary = compiled.memory_analysis().temp_size_in_bytes
     print(f"{tokens} tokens: {temporary >> 20} MiB; a cache array is {least_copy >> 20}")
     assert temporary < min(
-        least_copy, step_reserve(model.config) if tokens > 64 else one_layer_widened
+        least_copy, step_reserve(model, tokens) if tokens > 64 else one_layer_widened
     )
 
 

@@ -25,7 +25,13 @@ from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
 from callwright.serve.engine.images import ImageFormat
 from callwright.serve.engine.runner.executables import ExecutableCache
-from callwright.serve.engine.runner.fit import check_fit
+from callwright.serve.engine.runner.fit import (
+    check_fit,
+    fitted,
+    host_bytes_per_token,
+    host_layers_of,
+    with_host_experts,
+)
 from callwright.serve.engine.runner.hosts import Hosts
 from callwright.serve.engine.runner.image_encoder import ImageEncoder
 from callwright.serve.engine.runner.limits import (
@@ -79,7 +85,8 @@ def abstract_model(
     sizes = {"tensor": options.tensor_parallel, "expert": options.expert_parallel}
     partition = choose_partition(config, device_count, use_all=use_all, **sizes)
     precision = Precision.named(options.dtype, options.quantize, options.kv_cache_dtype)
-    return describe_model(config, precision, partition, values=values, manifest=manifest)
+    model = describe_model(config, precision, partition, values=values, manifest=manifest)
+    return with_host_experts(model, options.host_expert_layers or 0)
 
 
 def open_checkpoint(model: str | Path | Checkpoint, options: EngineOptions) -> Checkpoint:
@@ -105,10 +112,11 @@ def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Tr
         raise StartupError("--random-weights cannot make this model's n-gram table")
     check_cache_dtype(options, jax.default_backend())
     check_choice(options.kernels, device)
-    if device.platform == "cpu":
-        check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
-    else:
-        check_fit(model, build, options, device.memory_stats()["bytes_limit"], device.platform)
+    if device.platform != "cpu":
+        room = min(hosts.gather(device.memory_stats()["bytes_limit"])), device.platform
+        model = fitted(model, options, *room)
+        check_fit(model, build, options, *room)
+    check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
     return model
 
 
@@ -127,6 +135,12 @@ def deploy(
         *(mesh.size, jax.device_count(), partition.tensor, partition.expert),
         bytes_per_device(model) / 2**30,
     )
+    if layers := host_layers_of(model):
+        logger.warning(
+            "The experts of %d layers stay in host memory (--host-expert-layers), so each token "
+            "fetches %d MB from there",
+            *(layers, host_bytes_per_token(model) // 10**6),
+        )
     if options.random_weights:
         logger.warning("The weights are random, so replies mean nothing")
         model = with_random_weights(model, mesh)

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,15 +13,18 @@ from callwright.model.cache.layout import page_and_slot_bytes
 from callwright.model.config import ModelConfig
 from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
+from callwright.serve.jax_defaults import host_memory
 from callwright.serve.options import EngineOptions
 from callwright.serve.startup_errors import StartupError
 
 _CPU_CACHE_BYTES = 1 << 30
 _CPU_STATE_BYTES = 6 << 30  # stands in for free device memory, to size recurrent state
+_CPU_STEP_TOKENS = 256
 _SNAPSHOTS_PER_REQUEST = 16
 _INTERPRETED_CACHE_TOKENS = 2048  # an interpreter copies the whole cache on every call
-_PLAIN_STEP_BYTES = 3 << 29  # for activations and logits
-_STEP_TOKENS = 2048
+_LOGITS_BYTES, _BYTES_PER_TOKEN = 1 << 28, 640 << 10  # a step's scratch, whatever the model
+_STEP_TOKENS = (2048, 1024, 512)  # the default is the first whose scratch is a small share
+_SCRATCH_SHARE = 1 / 4
 
 logger = logging.getLogger(__name__)
 
@@ -60,25 +62,35 @@ class EngineLimits:
         return min(bucket, self.max_batch)
 
 
-def step_reserve(config: ModelConfig) -> int:
-    """Scratch bytes for a step of the default size. A compile test checks real steps fit in it."""
-    floats = 0  # for each token
+def step_reserve(model: Transformer, tokens: int) -> int:
+    """Scratch bytes for steps of up to this size. A compile test checks real steps fit in it."""
+    config, floats, fetched = model.config, 0, 0  # floats for each token
     if delta := config.delta:
         floats += delta.heads * 4 * (delta.key_size + delta.value_size)
     if streams := config.streams:
         floats += 8 * streams.count * config.hidden_size
-    return _PLAIN_STEP_BYTES + 4 * _STEP_TOKENS * floats
+    if (experts := model.experts) and experts.host_layers:
+        fetched = experts.host_bytes // experts.host_layers
+    return (
+        _LOGITS_BYTES + fetched + max(tokens, min(_STEP_TOKENS)) * (_BYTES_PER_TOKEN + 4 * floats)
+    )
+
+
+def step_tokens_for(model: Transformer, options: EngineOptions, free: int) -> int:
+    """On an accelerator. Where memory is short, a smaller step leaves more for the cache."""
+    affordable = (one for one in _STEP_TOKENS if step_reserve(model, one) <= _SCRATCH_SHARE * free)
+    return options.step_tokens or max(options.max_batch or 1, next(affordable, _STEP_TOKENS[-1]))
 
 
 def check_weights_fit(model: Transformer, devices: Sequence[Any]) -> None:
-    """Refuse a model that this host's memory cannot hold. `devices` are CPUs, which share it."""
-    needed, device = bytes_per_device(model), devices[0]
-    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // len(devices)
-    if needed > available:
+    """Refuse a model that this host's memory cannot hold. The devices share it."""
+    needed, device = bytes_per_device(model, on_host=True), devices[0]
+    needed += bytes_per_device(model) if device.platform == "cpu" else 0
+    if needed > (available := host_memory() // len(devices)):
         raise StartupError(
-            f"the weights need {needed / 2**30:.1f} GiB on each device ({device.device_kind}), "
-            f"which has {available / 2**30:.1f} GiB. `callwright plan` tells what would fit, with "
-            "--quantize or on more devices"
+            f"the weights need {needed / 2**30:.1f} GiB of host memory for each device "
+            f"({device.device_kind}), and there is {available / 2**30:.1f} GiB. `callwright plan` "
+            "tells what would fit, with --quantize or on more devices"
         )
 
 
@@ -111,7 +123,10 @@ def plan_limits(
     max_context, cache_tokens = options.max_context, options.cache_tokens
     context = max_context or model.config.max_context
     bytes_per_page, bytes_per_slot = page_and_slot_bytes(model, kernels)
-    reserve = step_reserve(model.config) + tower_bytes  # the tower runs beside the steps
+    step_tokens = step_tokens_for(model, options, free)
+    if on_cpu and not options.step_tokens:
+        step_tokens = max(_CPU_STEP_TOKENS, options.max_batch or 1)
+    reserve = step_reserve(model, step_tokens) + tower_bytes  # the tower runs beside the steps
     max_batch, snapshot_count = options.max_batch or (8 if on_cpu else 64), None
     if bytes_per_slot:
         fifth = max(free - reserve, 0) // 5 // bytes_per_slot
@@ -144,9 +159,7 @@ def plan_limits(
     return EngineLimits(
         max_context=min(context, capacity),
         max_batch=max_batch,
-        step_tokens=min(
-            options.step_tokens or max(max_batch, 256 if on_cpu else _STEP_TOKENS), capacity
-        ),
+        step_tokens=min(step_tokens, capacity),
         page_size=attention.page_size,
         page_count=page_count,
         snapshot_count=snapshot_count,

@@ -11,7 +11,13 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from callwright.kernels_pallas.registry import Kernels, compiler_options
 from callwright.model.cache.layout import cache_specs, empty_cache
 from callwright.model.cache.state import copy_slot
-from callwright.model.sharding.parameters import parameters_of, partition_spec, parts_together
+from callwright.model.sharding.parameters import (
+    Parameter,
+    parameters_of,
+    partition_spec,
+    parts_together,
+    sharding_of,
+)
 from callwright.model.sharding.partition import shard_mapped
 from callwright.model.transformer import Transformer
 from callwright.sampling.logprobs import Logprobs, logprobs_of
@@ -33,7 +39,7 @@ class ModelPrograms:
         group_size = model.config.indexer.group_size if model.config.indexer else None
         self.packer = packer = BatchPacker(limits, model.config.vision is not None, group_size)
         structure, cache = jax.tree.structure(model), cache_specs(model)
-        weights = [partition_spec(one) for one in parameters_of(model).values()]
+        weights = self._weight_specs = list(map(partition_spec, parameters_of(model).values()))
         vocabulary = model.output_head.outputs
         by_vocabulary = PartitionSpec(None, vocabulary.mesh_axes or None)
         self.logits_width = vocabulary.held.size
@@ -93,7 +99,12 @@ class ModelPrograms:
         model = self._model
         shape: Any = jax.ShapeDtypeStruct
         parameters, ngrams = parameters_of(model).values(), model.config.ngrams
-        weights = [shape(parts_together(one), one.get_value().dtype) for one in parameters]
+
+        def weight(one: Parameter) -> Any:
+            # A device that is only compiled for knows no kinds of memory, but an abstract one does.
+            sharding = sharding_of(one, self.mesh.abstract_mesh) if one.on_host else None
+            return shape(parts_together(one), one.get_value().dtype, sharding=sharding)
+
         features = feature_shape(model.config, bucket)
         packed = PackedBatch(
             shape((self.packer.size(bucket),), jnp.int32),
@@ -101,7 +112,7 @@ class ModelPrograms:
             ngrams and shape((len(ngrams.layers), bucket, ngrams.size), jnp.float32),
         )
         cache, page_tables, feed = jax.eval_shape(self.empty_state)
-        return weights, cache, page_tables, packed, feed
+        return list(map(weight, parameters)), cache, page_tables, packed, feed
 
     def draft_operands(self, bucket: int) -> tuple[Any, ...]:
         *operands, feed = self.forward_operands(bucket)
@@ -122,8 +133,14 @@ class ModelPrograms:
     def _jit(
         self, function: Any, in_specs: tuple[Any, ...], out_specs: Any, donated: Sequence[int] = ()
     ) -> Any:
+        def placed(spec: Any) -> Any:
+            if spec is not self._weight_specs:
+                return NamedSharding(self.mesh, spec)
+            weights = parameters_of(self._model).values()  # those on the host bring their placement
+            return [None if one.on_host else sharding_of(one, self.mesh) for one in weights]
+
         inputs, outputs = jax.tree.map(
-            lambda spec: NamedSharding(self.mesh, spec), (in_specs, out_specs)
+            placed, (in_specs, out_specs), is_leaf=lambda one: one is self._weight_specs
         )
         return jax.jit(
             function,

@@ -1,0 +1,1 @@
+"""Experts in host memory give the results of experts on the device."""
