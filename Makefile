@@ -4,10 +4,11 @@ PYTHON ?= $(shell scripts/python 11 14)
 EXTRA ?= $(shell scripts/extra)
 SOURCES := kernels_pallas model sampling serve toolcalls
 LINKS := $(addprefix .build/path/callwright/,$(SOURCES))
+PINNED_JAX = $(shell sed -n 's/^jax==\(.*\); python_version >=.*/\1/p' constraints.txt)
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-slow test-distributed test-gguf test-deploy test-browser soak lint test-compile test-install test-clients accelerator accelerator-speed accelerator-wheels
+.PHONY: serve test test-slow test-distributed test-gguf test-deploy test-browser soak lint test-compile test-gpus test-install test-clients accelerator accelerator-speed accelerator-wheels
 
 serve: $(VENV)/.serve
 	$(BIN)/callwright serve $(MODEL) $(ARGS)
@@ -46,11 +47,15 @@ lint: $(VENV)/.dev $(LINKS)
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# The real TPU and H100 compilers, on the oldest JAX that the kernels support and on the pinned one.
+# The real TPU and GPU compilers, on the oldest JAX that the kernels support and on the pinned one.
 # The fused kernels also go through the old one's interpreter.
 test-compile:
 	scripts/test-compile 0.11.2 -m 'not slow' tests/kernels_pallas/test_fused.py
-	scripts/test-compile $(shell sed -n 's/^jax==\(.*\); python_version >=.*/\1/p' constraints.txt)
+	scripts/test-compile $(PINNED_JAX)
+
+# Whole decode and prefill steps for every GPU that has no wgmma. CI compiles two of them.
+test-gpus:
+	ALL_GPUS=1 scripts/test-compile $(PINNED_JAX) -k test_other_gpus
 
 # A wheel and a git URL, installed and served outside the checkout on Python 3.11.
 test-install: $(VENV)/.dev

@@ -21,6 +21,7 @@ from benchmarks.hardware.workloads import Workloads
 from benchmarks.kernels.cases import Attention, Matmul
 from benchmarks.kernels.shapes import FORMATS, QWEN36_35B, TINY, Shapes, config_of
 from benchmarks.kernels.timing import copy_bandwidth, describe_device
+from callwright.kernels_pallas.registry import Kernels
 from callwright.serve.bench.local import stand_in
 from callwright.serve.engine import Engine, EngineOptions
 from callwright.serve.jax_defaults import keep_compiled_steps, take_gpu_memory
@@ -60,11 +61,9 @@ def start_engine(sizes: Sizes) -> Engine:
         return Engine(stand_in(config, Path(name)), options)
 
 
-def kernel_verdicts(engine: Engine) -> dict[str, Any]:
+def kernel_verdicts(kernels: Kernels) -> dict[str, Any]:
     """The start-up check has held each to its reference. A fallback is a failure here."""
-    verdicts = {
-        k: "{implementation}: {reason}".format(**v) for k, v in engine.kernels.report().items()
-    }
+    verdicts = {k: "{implementation}: {reason}".format(**v) for k, v in kernels.report().items()}
     if any("failed its check" in verdict for verdict in verdicts.values()):
         raise RuntimeError(json.dumps(verdicts, indent=2))
     return verdicts
@@ -91,7 +90,7 @@ def measure(report: Report, engine: Engine, sizes: Sizes) -> None:
     work, most = Workloads(engine, sizes.steps), max(sizes.streams)
     decode = {n: functools.partial(work.decode, n, sizes.context_for(n)) for n in sizes.streams}
     prefill = functools.partial(work.prefill, sizes.long_context)
-    report.run("Kernels against their references", lambda: kernel_verdicts(engine))
+    report.run("Kernels against their references", lambda: kernel_verdicts(engine.kernels))
     for streams, stage in decode.items():
         report.run(f"Decode of {streams}, at a context of {sizes.context_for(streams)}", stage)
     report.run(f"Prefill of {sizes.long_context}", prefill)
@@ -104,6 +103,12 @@ def measure(report: Report, engine: Engine, sizes: Sizes) -> None:
         with choice(engine):
             return stage()
 
+    if engine.kernels.grouped_matmul.implementation == "pallas-gpu":
+        report.run("Kernels on mma", lambda: kernel_verdicts(choices.mma_kernels(engine)))
+        for name, timed in ("Decode of 1", decode[1]), ("Prefill", prefill):
+            report.run(
+                f"{name}, on mma", functools.partial(otherwise, choices.without_wgmma, timed)
+            )
     for name, choice, stage in (
         ("Decode of 1, asynchronous scheduling flipped", choices.flipped_scheduling, decode[1]),
         ("Decode of 1, no dependent launch", choices.without_dependent_launch, decode[1]),

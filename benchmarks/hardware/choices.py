@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 from callwright.kernels_pallas.registry import Kernels, with_options
+from callwright.kernels_pallas.selection import select_kernels
+from callwright.model.workload import workload_of
 from callwright.serve.engine import Engine
 from callwright.serve.engine.runner.programs import ModelPrograms
 
@@ -29,6 +32,16 @@ def without_dependent_launch(engine: Engine) -> Any:
 
 def without_8bit_prefill(engine: Engine) -> Any:
     return _with_kernels(engine, dataclasses.replace(engine.kernels, prefill_matmul=None))
+
+
+@functools.cache
+def mma_kernels(engine: Engine) -> Kernels:
+    """The kernels of GPUs that have no wgmma. One that fails its check raises."""
+    return select_kernels("pallas-mma", workload_of(engine.deployment.model))
+
+
+def without_wgmma(engine: Engine) -> Any:
+    return _with_kernels(engine, mma_kernels(engine))
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from callwright.kernels_pallas.common.weight import Weight
 from callwright.kernels_pallas.moe import RoutedExperts
 
 _COPIES_AT_ONCE = 16
+_TIE = 4e-6
 
 
 def fetched(routed: RoutedExperts, tokens: TokenCount) -> RoutedExperts:
@@ -27,15 +28,18 @@ def fetched(routed: RoutedExperts, tokens: TokenCount) -> RoutedExperts:
 
     # The experts are numbered afresh: this device's chosen ones, its others, and then the rest.
     own = jnp.arange(routed.logits.shape[1]) - routed.first_held
-    _, choices = lax.top_k(routed.logits[: tokens.most], routed.chosen)
-    is_chosen = (choices[..., None] == jnp.arange(len(own))).any((0, 1))
+    best, choices = lax.top_k(routed.logits, routed.chosen)
+    chooses = (choices[..., None] == jnp.arange(len(own))).any(1)  # [rows, experts]
+    is_chosen = chooses[: tokens.most].any(0)
+    # With the new numbers, a tie would go another way than on the other devices.
+    logits = jnp.where(chooses, routed.logits, jnp.minimum(routed.logits, best[:, -1:] - _TIE))
     order = jnp.argsort(jnp.where((own >= 0) & (own < held), ~is_chosen, 2))
     gate_up, down = (_copied(one, own[order[:slots]]) for one in (routed.gate_up, routed.down))
     return dataclasses.replace(
         routed,
         gate_up=gate_up,
         down=down,
-        logits=routed.logits[:, order],
+        logits=logits[:, order],
         first_held=jnp.zeros_like(routed.first_held),
     )
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest import mock
 
 import pytest
 
@@ -20,3 +21,17 @@ def test_it_goes_on_past_a_failure_and_saves_every_figure(tmp_path, monkeypatch)
     assert all(stage.get("figures") for stage in stages.values()), stages
     assert stages["Decode of 2, at a context of 16"]["figures"]["ms a token"] > 0
     assert "FAILED" in (tmp_path / "report.md").read_text()
+
+
+def test_a_hopper_also_checks_and_times_the_kernels_of_other_gpus(monkeypatch):
+    engine, stages, asked = mock.MagicMock(), {}, []
+    engine.kernels.grouped_matmul.implementation = "pallas-gpu"
+    monkeypatch.setattr(command, "Workloads", mock.MagicMock())
+    monkeypatch.setattr(choices, "workload_of", mock.Mock())
+    monkeypatch.setattr(choices, "ModelPrograms", lambda _, kernels, *rest: asked.append(kernels))
+    monkeypatch.setattr(choices, "select_kernels", lambda choice, _: choice)
+    command.measure(mock.Mock(run=stages.__setitem__), engine, command.SMALL)
+    assert "Kernels on mma" in stages
+    stages["Decode of 1, on mma"]()
+    stages["Prefill, on mma"]()
+    assert asked == ["pallas-mma"] * 2

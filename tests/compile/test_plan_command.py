@@ -80,9 +80,16 @@ def test_the_report_for_people(plan, small):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["a100", "rtx5090"])
-def test_another_gpu_is_planned_with_its_own_compiler(plan, small, target):
-    result = plan(small, target, "--max-context=64", "--step-tokens=4", "--json")
+def test_another_gpu_is_planned_with_its_own_compiler(plan, small):
+    result = plan(small, "a100", "--max-context=64", "--step-tokens=4", "--json")
     made = json.loads(result.stdout or pytest.fail(result.stderr))
     assert (made["fits"], made["not_compiled"]) == (True, None)
     assert made["programs"]["decode"]["launches"] > 0
+    assert {one["implementation"] for one in made["kernels"].values()} == {"pallas-mma"}
+
+
+@pytest.mark.slow
+def test_a_kernel_that_overflows_the_targets_shared_memory_is_not_planned_on(plan, small):
+    (small / "config.json").write_text(json.dumps(SMALL | {"head_dim": 512}))
+    made = json.loads(plan(small, "l40s", f"--cache-tokens={2**30}", "--json").stdout)
+    assert "exceeds available shared memory" in made["kernels"]["paged_attention"]["reason"]

@@ -1,4 +1,4 @@
-"""Each fused Hopper kernel against its reference, in the interpreter that detects races."""
+"""Each fused GPU kernel against its reference, in the interpreter that detects races."""
 
 import dataclasses
 import functools

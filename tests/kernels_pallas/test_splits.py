@@ -1,4 +1,4 @@
-"""How the Hopper kernels spread a decode step over the whole GPU: split-K and flash decoding."""
+"""How the GPU kernels spread a decode step over the whole GPU: split-K and flash decoding."""
 
 import dataclasses
 import importlib

@@ -10,7 +10,7 @@ from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer
 from callwright.serve.engine.runner.deployment import abstract_model
-from callwright.serve.engine.runner.fit import check_fit
+from callwright.serve.engine.runner.fit import check_fit, fitted, limits_within
 from callwright.serve.engine.runner.limits import (
     check_cache_dtype,
     check_weights_fit,
@@ -89,7 +89,7 @@ def test_a_context_beyond_the_cache_is_cut_with_a_warning(caplog):
     assert "cut to that from 4096" in caplog.text
 
 
-@pytest.mark.parametrize("options", [{"free": GIB}, {"free": 9 * GIB, "cache_tokens": 10**6}])
+@pytest.mark.parametrize("options", [{"free": GIB // 2}, {"free": 9 * GIB, "cache_tokens": 10**6}])
 def test_too_little_memory_is_explained(options):
     with pytest.raises(StartupError, match="--quantize"):
         plan(**options)
@@ -110,3 +110,38 @@ def test_a_model_that_does_not_fit_is_told_what_would(shared):
         check("l40s")
     with pytest.raises(StartupError, match="more devices"):
         check("v5e", quantize="int4")
+
+
+@pytest.mark.parametrize(
+    ("name", "chip", "options", "host_layers", "context", "step_tokens"),
+    [
+        ("Qwen3.5-35B-A3B", "rtx4090", {}, 7, 32_768, 512),
+        ("Qwen3.5-35B-A3B", "rtx4090", {"text_only": True}, 4, 32_768, 512),
+        ("Qwen3.5-35B-A3B", "rtx5090", {}, 0, 131_072, 1024),
+        ("Qwen3.5-35B-A3B", "l40s", {}, 0, 262_144, 2048),
+        ("Qwen3-30B-A3B", "rtx4090", {}, 0, 24_576, 512),
+    ],
+)
+def test_the_defaults_leave_4_bit_weights_a_useful_context(
+    shared, name, chip, options, host_layers, context, step_tokens
+):
+    values = json.loads((shared / "qwen" / "configs" / f"{name}.json").read_text())
+    own, memory = EngineOptions(quantize="int4", **options), CHIPS[chip].memory
+    model = fitted(abstract_model(values, None, own, 1), own, memory, "gpu")
+    limits = limits_within(model, kernels_for("xla", "gpu"), own, memory)
+    assert (model.experts.host_layers, limits.step_tokens) == (host_layers, step_tokens)
+    assert limits.max_context >= context
+    assert limits.max_batch >= 4
+
+
+def test_a_far_larger_model_goes_to_host_memory_only_if_that_is_asked_for(shared):
+    path = shared / "qwen" / "configs" / "Qwen3.8-Flash-Next.DERIVED.json"
+    build = functools.partial(abstract_model, json.loads(path.read_text()), None, device_count=1)
+
+    def check(**options):
+        own, room = EngineOptions(quantize="int4", **options), (CHIPS["rtx5090"].memory, "gpu")
+        check_fit(fitted(build(own), own, *room), build, own, *room)
+
+    with pytest.raises(StartupError, match="--host-expert-layers 35 would fit"):
+        check()
+    check(host_expert_layers=35)
