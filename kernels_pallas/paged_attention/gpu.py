@@ -89,12 +89,12 @@ def attend_splits(
     page_buffers = mosaic.term_buffers(keys_per_step, head_size, page_terms)
     parts = rows // MMA_ROWS
     splits = split_count(gpu, tiles * kv_heads * parts, layout.page_table.shape[1])
-    bounds = _split_bounds(tiled, cache.keys.shape[2], splits)
+    lengths, count = tiled.lengths, tiled.tiling.count[None]
     # At decode most rows are padding, and storing them would cost half as much as reading the keys.
     stored_rows = min(MMA_ROWS, round_up(tiled.rows_in_use, _SWIZZLE_ROWS))
     blocks = tiles, splits, kv_heads, parts
     per_row = jax.ShapeDtypeStruct((*blocks, MMA_ROWS), jnp.float32)
-    plan = layer[None], tiled.tiling.groups, bounds, layout.page_table, tiled.positions
+    plan = layer[None], tiled.tiling.groups, (lengths, count), layout.page_table, tiled.positions
     maxes, sums, accs = mosaic.launch(
         "paged_attention",
         [(math.prod(blocks), functools.partial(_attend, gpu=gpu, scale=scale))],
@@ -104,6 +104,9 @@ def attend_splits(
         gpu=gpu,
         **options,
     )
+    # Each block works its own out too, which spares a prefill, with its one split, a launch.
+    lengths = jnp.where(jnp.arange(tiles) < count, lengths, 0)
+    bounds = _first_page(lengths[:, None], cache.keys.shape[2], jnp.arange(splits + 1), splits)
     return SplitSoftmax(maxes, sums, accs, bounds)
 
 
@@ -112,11 +115,9 @@ def split_count(gpu: Gpu, blocks: int, most_pages: int) -> int:
     return max(1, min(gpu.wanted_blocks // blocks, most_pages // _MIN_SPLIT_PAGES, _MAX_SPLITS))
 
 
-def _split_bounds(tiled: QueryTiles, page_size: int, splits: int) -> jax.Array:
-    """[tiles, splits + 1]: even shares of the pages in use. A spare tile's are all empty."""
-    is_in_use = jnp.arange(len(tiled.positions)) < tiled.tiling.count
-    pages = jnp.where(is_in_use, -(-tiled.lengths // page_size), 0)
-    return pages[:, None] * jnp.arange(splits + 1) // splits
+def _first_page(length: jax.Array, page_size: int, split: jax.Array, splits: int) -> jax.Array:
+    """The splits take even shares of the pages that hold this many keys."""
+    return lax.div(lax.div(length + (page_size - 1), page_size) * split, splits)
 
 
 def _merge(splits: SplitSoftmax) -> jax.Array:
@@ -145,13 +146,15 @@ def _attend(
     gpu: Gpu,
     scale: float,
 ) -> None:
-    layer_ref, sequences_ref, bounds_ref, page_table_ref, positions_ref, queries_ref, cache = refs
+    layer_ref, sequences_ref, sizes, page_table_ref, positions_ref, queries_ref, cache = refs
     maxes_ref, sums_ref, accs_ref = out_refs
     tile, split, head, part = mosaic.unravel(block, *maxes_ref.shape[1:4])
     own_rows = pl.ds(part * MMA_ROWS, MMA_ROWS)
     page_size, head_size = cache.keys.shape[2], queries_ref.shape[3]
     size = _keys_per_step(gpu, page_size, head_size)
-    first, end = bounds_ref[tile, split], bounds_ref[tile, split + 1]
+    (lengths_ref, count_ref), splits = sizes, maxes_ref.shape[1]
+    length = jnp.where(tile < count_ref[0], lengths_ref[tile], 0)
+    first, end = (_first_page(length, page_size, split + side, splits) for side in (0, 1))
     buffers = *query_buffers, *page_buffers
     free = gpu.buffer_bytes() - sum(math.prod(one.shape) * one.dtype.itemsize for one in buffers)
 

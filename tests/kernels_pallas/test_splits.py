@@ -91,10 +91,10 @@ def test_the_start_up_check_notices_a_lost_page(kernels, monkeypatch):
 
     module = gpu_module("paged_attention")
 
-    def faulty(*given, bounds=module._split_bounds):
-        whole = bounds(*given)
-        return whole.at[:, 0].set(whole[:, -1] > 10)  # only a long context loses one
+    def faulty(length, page_size, split, splits, first_page=module._first_page):
+        is_lost = (split == 0) & (length > 10 * page_size)  # only a long context loses one
+        return first_page(length, page_size, split, splits) + is_lost.astype(jnp.int32)
 
-    monkeypatch.setattr(module, "_split_bounds", faulty)
+    monkeypatch.setattr(module, "_first_page", faulty)
     with pytest.raises(KernelError, match="off by"):
         compare.check_kernel(*operands)
