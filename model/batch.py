@@ -1,7 +1,7 @@
 """The inputs of one forward pass."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from callwright.kernels_pallas.gated_delta.schedule import Schedule, schedule_of
 from callwright.kernels_pallas.paged_attention import TokenLayout
 from callwright.kernels_pallas.paged_attention.query_tiles import plan_once
 from callwright.kernels_pallas.registry import Kernels, Operations
+from callwright.model.layers.lora import Adaptation, LowRank
 from callwright.model.layers.rope import RotaryConfig, rotation
 
 
@@ -21,6 +22,26 @@ class ImageInputs(NamedTuple):
     features: jax.Array  # [1 + deep layers, tokens, hidden]; zero for text
     coordinates: jax.Array  # [3, tokens] the time, row and column that M-RoPE uses as positions
     group_coordinates: jax.Array | None = None  # of the first token in each one's indexer group
+
+
+NO_LAYER = -2
+FINAL_NORM = -1
+
+
+class Controls(NamedTuple):
+    """What requests ask of the model besides logits. In a `Batch`, each has a row a sequence."""
+
+    adapters: Any  # [rows] a slot, or NO_ADAPTER
+    tapped_layers: Any  # [rows] whose output is wanted, or FINAL_NORM, or NO_LAYER
+    steered_layers: Any  # [rows] to whose output the vector is added, or NO_LAYER
+    vectors: Any  # [rows, hidden]
+
+
+class Taps(NamedTuple):
+    """What a step with `Controls` reports."""
+
+    hidden: Any  # [tokens, hidden] the output of each token's tapped layer
+    experts: Any  # [layers that have experts, tokens, top-k]
 
 
 class Batch(NamedTuple):
@@ -32,6 +53,7 @@ class Batch(NamedTuple):
     states: StateLayout | None = None  # only for a model with recurrent layers
     images: ImageInputs | None = None
     ngrams: jax.Array | None = None  # [n-gram layers, tokens, size]
+    controls: Controls | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +65,8 @@ class Step:
     tokens: TokenCount
     rotation: jax.Array  # [2, rows, 1, rotated size / 2] the cosines and sines of RoPE
     delta_schedule: Schedule | None
+    controls: Controls | None = None  # with a row for each token
+    adaptation: Adaptation | None = None
 
     @classmethod
     def of(cls, batch: Batch, places: jax.Array, rotary: RotaryConfig, kernels: Kernels) -> "Step":
@@ -51,7 +75,22 @@ class Step:
         tokens = TokenCount(batch.layout.is_real.sum(keepdims=True), most)
         batch = _padded(batch, rows := kernels.rows_for(most))
         turns = rotation(rotary, pad_axis(places, -1, rows))
-        return cls(kernels, batch, tokens, turns, batch.states and schedule_of(batch.states))
+        sequences = jnp.minimum(batch.layout.sequences, len(batch.layout.page_table) - 1)
+        controls = jax.tree.map(lambda one: one[sequences], batch.controls)
+        schedule = batch.states and schedule_of(batch.states)
+        return cls(kernels, batch, tokens, turns, schedule, controls)
+
+    def with_adapters(self, factors: dict[int, LowRank]) -> "Step":
+        """An adapter changes an MLP between its matmuls, so the fused kernel cannot serve."""
+        assert self.controls is not None
+        fused = {name: one for name, one in self.kernels.fused.items() if name != "moe"}
+        adaptation = Adaptation(factors, self.controls.adapters)
+        return replace(self, kernels=replace(self.kernels, fused=fused), adaptation=adaptation)
+
+    def adapted(
+        self, module: Any, product: jax.Array, x: jax.Array, layer: jax.Array | int
+    ) -> jax.Array:
+        return self.adaptation.added(module, product, x, layer) if self.adaptation else product
 
     def with_query_tiles(self, heads_per_kv_head: int) -> "Step":
         layout = plan_once(self.layout, heads_per_kv_head, self.kernels.paged_attention)

@@ -19,6 +19,9 @@ _FORMATS = {
     "int4": (WeightFormat("int4", (1, 32), has_zero_points=True, scale_dtype="bfloat16"), _INT8),
 }
 
+QUANTIZED_TO = frozenset(one for pair in _FORMATS.values() for one in pair)
+"""The formats that floats can be brought into."""
+
 
 @dataclass(frozen=True)
 class Precision:

@@ -15,17 +15,18 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
-from callwright.model.batch import Step
+from callwright.model.batch import FINAL_NORM, Step, Taps
 from callwright.model.cache.state import Cache
 from callwright.model.config import ModelConfig, Precision
 from callwright.model.layers.attention import SelfAttention
 from callwright.model.layers.gated_delta_net import GatedDeltaNet
+from callwright.model.layers.linear import Dense
 from callwright.model.layers.moe import DenseMLP, MoE
 from callwright.model.layers.ngram_embedding import NgramLayer
-from callwright.model.layers.residual import Streams, residual
+from callwright.model.layers.residual import LayerInput, Streams, residual
 from callwright.model.sharding.partition import Partition
 
-_Carry = tuple[Streams, Cache]
+_Carry = tuple[Streams, Cache, Taps | None]
 _Item = TypeVar("_Item")
 
 
@@ -58,7 +59,8 @@ class Decoder(nnx.Module):
         x: jax.Array,  # [rows, hidden]
         cache: Cache,
         step: Step,
-    ) -> tuple[jax.Array, Cache]:  # [tokens, hidden] after the final norm
+    ) -> tuple[jax.Array, Cache, Taps | None]:  # [tokens, hidden] after the final norm
+        """There are taps if the step has controls."""
         config = self.config
         if config.streams:
             streams = Streams(jnp.repeat(x[:, None], config.streams.count, axis=1))
@@ -66,9 +68,15 @@ class Decoder(nnx.Module):
             streams = Streams(x[:, None], jnp.zeros((1, *x.shape), self.precision.dtype))
         step = step.with_query_tiles(self.attention.heads.local // self.attention.kv_heads.local)
         run = self._unrolled if step.kernels.unrolls(step.tokens.most) else self._rolled
-        streams, cache = run(step, (streams, cache))
-        first = jnp.int32(0)
-        return self.before_head(streams, first, step, [], first).x[: step.tokens.most], cache
+        routes = len(config.expert_layers), len(x), config.experts.chosen if config.experts else 0
+        empty = step.controls and Taps(jnp.zeros(x.shape), jnp.zeros(routes, jnp.int32))
+        streams, cache, taps = run(step, (streams, cache, empty))
+        first, count = jnp.int32(0), step.tokens.most
+        hidden = self.before_head(streams, first, step, [], first).x
+        if taps and step.controls:
+            is_final = step.controls.tapped_layers[:, None] == FINAL_NORM
+            taps = Taps(jnp.where(is_final, hidden, taps.hidden)[:count], taps.experts[:, :count])
+        return hidden[:count], cache, taps
 
     def _unrolled(self, step: Step, carry: _Carry) -> _Carry:
         """Without a loop, a GPU runs the step as one CUDA graph. Each kind is traced once."""
@@ -90,10 +98,10 @@ class Decoder(nnx.Module):
             # Computed, because on a GPU each lookup in the table would be a kernel launch.
             strides = indices[(first + len(pattern)) % len(kinds)] - indices[first]
             own = tuple(a + period * b + turn for a, b in zip(indices[first], strides, strict=True))
-            (values, update), cache = self._layer(step, kind, own, carry)
+            (values, update), cache, taps = self._layer(step, kind, own, carry)
             if update is not None:  # a loop's carry must keep its shape
                 update = update.sum(0, keepdims=True).astype(self.precision.dtype)
-            return Streams(values, update), cache
+            return Streams(values, update), cache, taps
 
         def run_period(period: jax.Array, carry: _Carry) -> _Carry:
             first = 0
@@ -109,7 +117,7 @@ class Decoder(nnx.Module):
     def _layer(
         self, step: Step, kind: _Kind, indices: tuple[jax.Array, ...], carry: _Carry
     ) -> _Carry:
-        (streams, cache), (layer, mixer_index, mlp_index) = carry, indices
+        (streams, cache, taps), (layer, mixer_index, mlp_index) = carry, indices
         if self.ngrams is not None and kind.may_have_ngrams:
             values, cache = self.ngrams(streams.values, cache, layer, step)
             streams = streams._replace(values=values)
@@ -118,16 +126,41 @@ class Decoder(nnx.Module):
         assert mixer is not None
         assert mlp is not None
 
-        inputs = self.before_mixer(streams, layer, step, mixer.dense_projections(), mixer_index)
+        def read(norm: Any, streams: Streams, dense: list[Dense], index: jax.Array) -> LayerInput:
+            inputs: LayerInput = norm(streams, layer, step, dense, index)
+            pairs = zip(dense, inputs.dense_outputs, strict=True)
+            return inputs._replace(
+                dense_outputs=[step.adapted(*one, inputs.x, index) for one in pairs]
+            )
+
+        inputs = read(self.before_mixer, streams, mixer.dense_projections(), mixer_index)
         update, cache = mixer(inputs, cache, mixer_index, step)
         streams = inputs.write(self.partition.all_reduce_parts(update, "heads"))
-        inputs = self.before_mlp(streams, layer, step, mlp.dense_projections(), mlp_index)
+        inputs = read(self.before_mlp, streams, mlp.dense_projections(), mlp_index)
         update = mlp(inputs, mlp_index, step)
         streams = inputs.write(self.partition.all_reduce_parts(update, "width"))
         if (images := step.batch.images) is not None and len(images.features) > 1:
             features = jnp.asarray(images.features).at[layer + 1].get(mode="fill", fill_value=0)
             streams = streams._replace(values=streams.values + features[:, None])
-        return streams, cache
+        if taps:
+            streams, taps = self._controlled(step, layer, streams, taps)
+        if taps and kind.has_experts:
+            _, experts = lax.top_k(inputs.dense_outputs[0], taps.experts.shape[-1])
+            taps = taps._replace(experts=taps.experts.at[mlp_index].set(experts))
+        return streams, cache, taps
+
+    def _controlled(
+        self, step: Step, layer: jax.Array, streams: Streams, taps: Taps
+    ) -> tuple[Streams, Taps]:
+        """Steer a layer's output, and then tap it. Of several streams, the tap is the mean."""
+        assert step.controls is not None
+        _, tapped_layers, steered_layers, vectors = step.controls
+        values = streams.values + jnp.where(steered_layers[:, None] == layer, vectors, 0)[:, None]
+        output = values.mean(1)
+        if streams.update is not None:
+            output += self.config.residual_scale * streams.update.sum(0, dtype=output.dtype)
+        hidden = jnp.where(tapped_layers[:, None] == layer, output, taps.hidden)
+        return streams._replace(values=values), taps._replace(hidden=hidden)
 
 
 def _layers_of(config: ModelConfig) -> tuple[list[_Kind], np.ndarray]:

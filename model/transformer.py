@@ -9,11 +9,12 @@ from jax import lax
 from callwright.kernels_pallas.common.operands import MAX_DECODE_TOKENS, TokenCount
 from callwright.kernels_pallas.common.weight import pad_axis
 from callwright.kernels_pallas.registry import Kernels
-from callwright.model.batch import Batch, Step
+from callwright.model.batch import Batch, Step, Taps
 from callwright.model.cache.state import Cache
 from callwright.model.config import ModelConfig, Precision
 from callwright.model.decoder import Decoder
 from callwright.model.layers.linear import Linear, project
+from callwright.model.layers.lora import LowRank
 from callwright.model.layers.mtp import MTPHead
 from callwright.model.layers.vision import VisionTower
 from callwright.model.sharding.partition import ONE_DEVICE, Partition
@@ -37,8 +38,19 @@ class Transformer(Decoder):
 
     def __call__(self, batch: Batch, cache: Cache, kernels: Kernels) -> tuple[jax.Array, Cache]:
         """Return the final hidden states [tokens, hidden] and the updated cache."""
+        return self.controlled(batch, cache, kernels)[:2]
+
+    def controlled(
+        self,
+        batch: Batch,
+        cache: Cache,
+        kernels: Kernels,
+        factors: dict[int, LowRank] | None = None,
+    ) -> tuple[jax.Array, Cache, Taps | None]:
+        """The same, with the taps of a batch that has controls. `factors` are `Adapters.of`."""
         places = batch.images.coordinates if batch.images else batch.layout.positions
         step = Step.of(batch, places, self.config.rotary, kernels)
+        step = step.with_adapters(factors) if factors else step
         x = self.embed(step.batch.tokens)
         if images := step.batch.images:
             x = jnp.where(images.is_image[:, None], images.features[0], x)

@@ -1,5 +1,6 @@
 """The model's own log-probabilities: over all its logits, before any mask or setting."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,15 +18,26 @@ class Logprobs(NamedTuple):
     top_values: jax.Array  # [rows, MAX_TOP_LOGPROBS]
 
 
-def logprobs_of(logits: jax.Array, tokens: jax.Array, with_top: jax.Array | bool) -> Logprobs:
-    """Score tokens [rows]. The top lists mean nothing unless the scalar `with_top` is true."""
+def logprobs_of(
+    logits: jax.Array,  # [rows, vocabulary]
+    tokens: jax.Array,  # [rows]
+    with_top: jax.Array | bool,
+    ranking: Callable[[], jax.Array] | None = None,
+) -> Logprobs:
+    """Score the tokens. The top lists mean nothing unless the scalar `with_top` is true.
+
+    `ranking` gives other logits to choose the top tokens by. Where one is -inf, so is its value.
+    """
     peaks = logits.max(-1, keepdims=True)
     log_mass = jnp.log(jnp.exp(logits - peaks).sum(-1, keepdims=True))
     shape = (len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1]))
-    top_values, top_tokens = lax.cond(
+    ranks, top_tokens = lax.cond(
         with_top,
-        lambda: largest(logits, shape[1]),
+        lambda: largest(ranking() if ranking else logits, shape[1]),
         lambda: (jnp.broadcast_to(peaks, shape), jnp.zeros(shape, jnp.int32)),
     )
-    chosen = jnp.take_along_axis(logits, tokens[:, None], 1) - peaks - log_mass
-    return Logprobs(chosen[:, 0], top_tokens, top_values - peaks - log_mass)
+    chosen, top_values = (
+        jnp.take_along_axis(logits, one, 1, mode="clip") - peaks - log_mass
+        for one in (tokens[:, None], top_tokens)
+    )
+    return Logprobs(chosen[:, 0], top_tokens, jnp.where(ranks == -jnp.inf, ranks, top_values))

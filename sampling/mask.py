@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from callwright.sampling.spans import Array
+from callwright.sampling.spans import MAX_SPANS, Array
 
 WORD_BITS = 32
 
@@ -19,6 +19,13 @@ class Mask(NamedTuple):
     spans: Array  # bool [rows, MAX_SPANS]
     only_if_top: Array | int = -1
     """[rows]: a token, or -1, that is allowed only if it would be the likeliest with no mask."""
+    only_proposes: Array | bool = False
+    """[rows]: whether the drawn token is left out of the state, for the caller to choose one."""
+
+    @classmethod
+    def of(cls, allowed: np.ndarray) -> "Mask":
+        """From bool [rows, vocabulary]. Every span is allowed."""
+        return cls(pack_mask(allowed), np.ones((len(allowed), MAX_SPANS), bool))
 
 
 def pack_mask(allowed: np.ndarray) -> np.ndarray:

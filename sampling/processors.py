@@ -1,19 +1,19 @@
-"""Logits processors: a researcher's own pure functions, run inside the jitted step."""
+"""Logits processors: a researcher's own pure functions. `processing.py` runs them."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from callwright.sampling.spans import Array, Span
+from callwright.sampling.context import Context, Result
+from callwright.sampling.params import SamplingParams
+from callwright.sampling.spans import MAX_SPANS, Array, ByProcessor, Span
 
 _Values = Mapping[str, Any]
-_LARGEST_LOGIT = 1e30  # leaves room to divide by a temperature
+Stage = Literal["before", "after"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -31,6 +31,14 @@ class Processor:
     """(state, token, settings) -> state, for every output token, drawn or injected."""
     spans: Callable[[_Values, Callable[[str], list[int]]], Sequence[Span]] | None = None
     """(settings, encode) -> the request's spans. It runs once, outside the jitted step."""
+    step: Callable[[jax.Array, Context], jax.Array | Result] | None = None
+    """(logits, context) -> logits, or a `Result`. It can see and do more than `apply`."""
+    stage: Stage = "before"
+    """Whether `step` runs before or after temperature, top-k, top-p and min-p."""
+    hidden_layer: int | None = None
+    """The layer whose output `step` gets as `context.hidden`. -1 is after the final norm."""
+    coupled: int = 0
+    """How many coupled requests' logits `step` gets as `context.coupled`."""
 
     def resolve(self, given: _Values) -> dict[str, Any]:
         """A request's settings over the defaults. Raises ValueError if one does not fit."""
@@ -45,55 +53,22 @@ class Processor:
 class ProcessorSettings(NamedTuple):
     is_on: Array
     values: dict[str, Array]
+    span_indices: Array  # [rows, MAX_SPANS] each span's index among those it fires, or -1
 
 
-def make_processor_settings(processor: Processor, given: _Values | None) -> ProcessorSettings:
-    """One row. `given` is None for a request that does not name the processor."""
+def make_processor_settings(processor: Processor, params: SamplingParams) -> ProcessorSettings:
+    """One row."""
+    given = params.processors.get(processor.name)
     values = processor.resolve(given or {})
     arrays = {key: value[None] for key, value in values.items() if not isinstance(value, str)}
-    return ProcessorSettings(np.array([given is not None]), arrays)
+    own = [n for n, span in enumerate(params.spans) if span.trigger == ByProcessor(processor.name)]
+    indices = np.full((1, MAX_SPANS), -1, np.int32)
+    indices[0, own] = range(len(own))
+    return ProcessorSettings(np.array([given is not None]), arrays, indices)
 
 
 def make_processor_state(processor: Processor) -> Any:
     return jax.tree.map(lambda leaf: _as_array(leaf)[None], processor.state)
-
-
-def apply_processor(
-    processor: Processor, logits: jax.Array, state: Any, settings: ProcessorSettings
-) -> tuple[jax.Array, Any]:
-    """Whatever the processor returns, no forbidden token comes back and some token is left."""
-    if (apply := processor.apply) is None:
-        return logits, state
-
-    def run() -> Any:
-        changed, new_state = jax.vmap(apply)(logits, state, settings.values)
-        is_usable = (logits > -jnp.inf) & (changed > -jnp.inf)  # false for NaN
-        changed = jnp.where(is_usable, changed.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT), -jnp.inf)
-        changed = select_rows(settings.is_on & is_usable.any(-1), changed, logits)
-        return changed, select_rows(settings.is_on, new_state, state)
-
-    result: tuple[jax.Array, Any] = lax.cond(settings.is_on.any(), run, lambda: (logits, state))
-    return result
-
-
-def observe_token(
-    processor: Processor, state: Any, tokens: jax.Array, settings: ProcessorSettings, rows: Array
-) -> Any:
-    if (observe := processor.observe) is None:
-        return state
-    rows = rows & settings.is_on
-    return lax.cond(
-        rows.any(),
-        lambda: select_rows(rows, jax.vmap(observe)(state, tokens, settings.values), state),
-        lambda: state,
-    )
-
-
-def select_rows(condition: Array, new: Any, old: Any) -> Any:
-    def select(new: jax.Array, old: jax.Array) -> jax.Array:
-        return jnp.where(condition.reshape(-1, *[1] * (old.ndim - 1)), new, old).astype(old.dtype)
-
-    return jax.tree.map(select, new, old)
 
 
 def _as_array(value: Any) -> np.ndarray:

@@ -1,17 +1,28 @@
 """One sampling step. A row's tokens depend on that row's inputs alone."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from callwright.sampling.context import NO_TOKEN
 from callwright.sampling.filters import apply_top_k_top_p_min_p, penalize
 from callwright.sampling.mask import Mask, unpack_mask
-from callwright.sampling.processors import Processor, apply_processor, observe_token
+from callwright.sampling.processing import (
+    Effects,
+    ProcessorInputs,
+    apply_processors,
+    observe_token,
+    step_processors,
+)
+from callwright.sampling.processors import Processor
 from callwright.sampling.spans import Array, fire
-from callwright.sampling.state import SamplerSettings, SamplerState
+from callwright.sampling.state import SamplerSettings, SamplerState, step_keys
+
+_NO_INPUTS = ProcessorInputs()
 
 
 class Drawn(NamedTuple):
@@ -19,24 +30,30 @@ class Drawn(NamedTuple):
     length: jax.Array  # [rows]
     is_span: jax.Array  # [rows]
     has_failed: jax.Array  # [rows] the logits had a NaN, or left no token to draw
+    logprob: jax.Array  # [rows] under the distribution that was sampled; 0 for a span
+    logits: jax.Array  # [rows, vocabulary] as they were before temperature
+    ends: jax.Array  # [rows] a processor ended the request
+    values: dict[str, dict[str, jax.Array]]  # [rows], by processor and then by name
 
 
 def sample(
     logits: jax.Array,  # [rows, vocabulary]
     state: SamplerState,
     settings: SamplerSettings,
-    mask: Mask,
+    mask: Mask | None = None,
     processors: Sequence[Processor] = (),
+    inputs: ProcessorInputs = _NO_INPUTS,
 ) -> tuple[Drawn, SamplerState]:
     """Draw the next token of each row, or the span that takes its place.
 
     The new state includes a drawn token. It does not include a span: as with any injected text,
     `observe` adds that once the constraint has read it.
     """
+    mask = mask or Mask.of(np.ones(logits.shape, bool))
     raw, logits = logits, constrain(logits, state, settings, mask)
-    logits, processed = process(logits, state.processors, settings, processors)
-    logits = withhold(logits, raw, mask)
-    return choose(logits, state._replace(processors=processed), settings, mask, processors)
+    logits, processed = apply_processors(logits, state.processors, settings, processors)
+    state = state._replace(processors=processed)
+    return choose(logits, raw, state, settings, mask, processors, inputs)
 
 
 def constrain(
@@ -46,23 +63,7 @@ def constrain(
     return jnp.where(unpack_mask(mask.tokens, logits.shape[1]), logits, -jnp.inf)
 
 
-def process(
-    logits: jax.Array,  # [rows, vocabulary]
-    states: dict[str, Any],
-    settings: SamplerSettings,
-    processors: Sequence[Processor],
-    rows: jax.Array | bool = True,
-) -> tuple[jax.Array, dict[str, Any]]:
-    """Run the processors, in these rows."""
-    states = dict(states)
-    for one in processors:
-        own = settings.processors[one.name]
-        own = own._replace(is_on=own.is_on & rows)
-        logits, states[one.name] = apply_processor(one, logits, states[one.name], own)
-    return logits, states
-
-
-def withhold(logits: jax.Array, raw: jax.Array, mask: Mask) -> jax.Array:
+def _withhold(logits: jax.Array, raw: jax.Array, mask: Mask) -> jax.Array:
     """Forbid `mask.only_if_top`, unless the model or a processor puts it above every raw logit."""
     is_marked = jnp.arange(logits.shape[1]) == jnp.reshape(mask.only_if_top, (-1, 1))
     is_top = jnp.maximum(logits, raw) >= raw.max(-1, keepdims=True)
@@ -70,31 +71,57 @@ def withhold(logits: jax.Array, raw: jax.Array, mask: Mask) -> jax.Array:
 
 
 def choose(
-    logits: jax.Array,  # [rows, vocabulary]
+    logits: jax.Array,  # [rows, vocabulary] after the mask and the processors' `apply`
+    raw: jax.Array,
     state: SamplerState,
     settings: SamplerSettings,
     mask: Mask,
     processors: Sequence[Processor],
+    inputs: ProcessorInputs,
 ) -> tuple[Drawn, SamplerState]:
-    """Draw from the final logits, and let a span take the token's place."""
-    peaks = logits.max(-1)
-    drawn = lax.cond(
-        (settings.temperature > 0).any(),
-        lambda: _draw(logits - peaks[:, None], state, settings),
-        lambda: jnp.argmax(logits, axis=-1),
+    """Run the processors' steps around the filters, draw, and let a span take the token's place."""
+    rows, effects = jnp.arange(len(logits)), Effects.none(len(logits))
+    logits, state, effects = step_processors(
+        logits, state, settings, processors, "before", inputs, effects
     )
+    logits = _withhold(logits, raw, mask)
+    peaks = logits.max(-1)
+    if any(one.step for one in processors):
+        final, state, effects = step_processors(
+            _filtered(logits, peaks, settings),
+            state,
+            settings,
+            processors,
+            "after",
+            inputs,
+            effects,
+        )
+        is_allowed = jnp.take_along_axis(logits, effects.token[:, None], 1)[:, 0] > -jnp.inf
+        given = jnp.where(is_allowed, effects.token, NO_TOKEN)
+        drawn, logprob = _draw(final - final.max(-1, keepdims=True), state, settings, given)
+    else:
+        drawn, logprob = lax.cond(
+            (settings.temperature > 0).any(),
+            lambda: _draw(_filtered(logits, peaks, settings), state, settings),
+            lambda: (jnp.argmax(logits, axis=-1), jnp.zeros_like(peaks)),
+        )
 
     is_end = (drawn[:, None] == settings.end_tokens).any(-1)
-    span, spans = fire(settings.spans, state.spans, mask.spans, state.step, drawn, is_end)
-    is_span, entry = span >= 0, (jnp.arange(len(logits)), span)
+    allowed = mask.spans & ~effects.withheld_spans
+    span, spans = fire(settings.spans, state.spans, allowed, state.step, drawn, is_end)
+    is_span, entry = span >= 0, (rows, span)
     choice = Drawn(
         jnp.where(is_span[:, None], jnp.asarray(settings.spans.tokens)[entry], drawn[:, None]),
         jnp.where(is_span, jnp.asarray(settings.spans.length)[entry], 1),
         is_span,
         ~is_span & ~jnp.isfinite(peaks),
+        jnp.where(is_span, 0, logprob),
+        logits,
+        effects.ends,
+        effects.values,
     )
-    state = state._replace(spans=spans)
-    return choice, _add_token(state, settings, drawn, ~is_span, processors)
+    state, is_added = state._replace(spans=spans), ~(is_span | mask.only_proposes)
+    return choice, _add_token(state, settings, drawn, is_added, processors)
 
 
 def observe(
@@ -123,6 +150,10 @@ def _add_token(
 ) -> SamplerState:
     counts = jnp.asarray(state.output_counts).at[jnp.arange(len(tokens)), tokens].add(rows)
     is_due = state.spans.is_due | (rows[:, None] & (settings.spans.after == tokens[:, None]))
+    if state.tokens is not None:
+        place = jnp.arange(len(tokens)), state.position
+        history = jnp.asarray(state.tokens).at[place].set(jnp.where(rows, tokens, NO_TOKEN))
+        state = state._replace(tokens=history)
     return state._replace(
         step=state.step + rows,
         output_counts=counts,
@@ -136,14 +167,24 @@ def _add_token(
     )
 
 
-def _draw(logits: jax.Array, state: SamplerState, settings: SamplerSettings) -> jax.Array:
-    """The Gumbel-max draw of `jax.random.categorical`, from logits whose largest is 0."""
+def _filtered(logits: jax.Array, peaks: jax.Array, settings: SamplerSettings) -> jax.Array:
+    """After temperature and truncation, with a largest of 0. A greedy row has neither."""
     # A tiny temperature sends the rest to -inf, and nothing to +inf.
     temperature, is_random = settings.temperature[:, None], settings.temperature[:, None] > 0
-    scaled = logits / jnp.where(is_random, jnp.maximum(temperature, 1e-20), 1)
-    keys = jax.random.wrap_key_data(jnp.asarray(settings.key), impl="threefry2x32")
-    keys = jax.vmap(jax.random.fold_in)(keys, state.step)
+    scaled = (logits - peaks[:, None]) / jnp.where(is_random, jnp.maximum(temperature, 1e-20), 1)
+    return jnp.where(is_random, apply_top_k_top_p_min_p(scaled, settings), scaled)
+
+
+def _draw(
+    logits: jax.Array,  # [rows, vocabulary] whose largest is 0
+    state: SamplerState,
+    settings: SamplerSettings,
+    given: jax.Array | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The Gumbel-max draw of `jax.random.categorical`, or a given token, with its score."""
+    is_random, keys = settings.temperature > 0, step_keys(settings, state)
     noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], logits.dtype))(keys)
-    return jnp.argmax(
-        jnp.where(is_random, noise + apply_top_k_top_p_min_p(scaled, settings), scaled), axis=-1
-    )
+    drawn = jnp.argmax(jnp.where(is_random[:, None], noise + logits, logits), axis=-1)
+    drawn = drawn if given is None else jnp.where(given >= 0, given, drawn)
+    chosen = jnp.take_along_axis(logits, drawn[:, None], 1, mode="promise_in_bounds")[:, 0]
+    return drawn, jnp.where(is_random, chosen - jnp.log(jnp.exp(logits).sum(-1)), 0)

@@ -47,7 +47,14 @@ class InsteadOfEnd:
     """The model chose to end the turn, and the span takes the end token's place."""
 
 
-Trigger = AtStart | AtBudget | AfterToken | InsteadOfToken | InsteadOfEnd
+@dataclass(frozen=True)
+class ByProcessor:
+    """The processor of this name asked for it, through `Result.span`."""
+
+    name: str
+
+
+Trigger = AtStart | AtBudget | AfterToken | InsteadOfToken | InsteadOfEnd | ByProcessor
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,8 @@ class Span:
     def __post_init__(self) -> None:
         if not isinstance(self.trigger, Trigger):
             raise wrong_type("spans", "given a trigger, such as AtStart()", self.trigger)
-        as_ints("spans", [self.times, self.before, *vars(self.trigger).values()])
+        numbers = () if isinstance(self.trigger, ByProcessor) else vars(self.trigger).values()
+        as_ints("spans", [self.times, self.before, *numbers])
         if not 0 < (length := len(as_ints("spans", self.tokens))) <= MAX_SPAN_TOKENS:
             message = f"spans have 1 to {MAX_SPAN_TOKENS} tokens, not {length}"
             raise RequestError(message, param="spans")

@@ -14,8 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from callwright.sampling.mask import Mask
-from callwright.sampling.processors import Processor, observe_token, select_rows
-from callwright.sampling.sampler import Drawn, choose, constrain, process, withhold
+from callwright.sampling.processing import (
+    ProcessorInputs,
+    apply_processors,
+    observe_token,
+    select_rows,
+)
+from callwright.sampling.processors import Processor
+from callwright.sampling.sampler import Drawn, choose, constrain
 from callwright.sampling.state import SamplerSettings, SamplerState
 
 MAX_DRAFT_TOKENS = 15
@@ -35,9 +41,13 @@ def verify(
     settings: SamplerSettings,
     mask: Mask,
     drafts: DraftRows,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[Processor],
+    inputs: ProcessorInputs,
 ) -> tuple[Drawn, SamplerState, jax.Array, jax.Array]:
-    """As `sample`. Also returns which rows are accepted, and each request's last accepted row."""
+    """As `sample`. Also returns which rows are accepted, and each request's last accepted row.
+
+    A request whose processors have a `step` must have no draft tokens.
+    """
     is_together, depth = drafts.request[:, None] == drafts.request, drafts.depth
     is_child = is_together & (depth[:, None] + 1 == depth)
     is_before = is_together & (depth[:, None] >= depth) & (depth > 0)
@@ -53,13 +63,13 @@ def verify(
         for one in processors:
             own = settings.processors[one.name]
             states[one.name] = observe_token(one, states[one.name], drafts.token, own, inherits)
-        return process(logits, states, settings, processors, is_due)
+        return apply_processors(logits, states, settings, processors, is_due)
 
-    if processors:  # their state may depend on the logits, so they run one depth at a time
+    if any(not one.step for one in processors):  # a state may depend on the logits before
         levels = min(len(logits), MAX_DRAFT_TOKENS + 1)
         logits, states = lax.fori_loop(0, levels, process_depth, (logits, state.processors))
         state = state._replace(processors=states)
-    choice, state = choose(withhold(logits, raw, mask), state, settings, mask, processors)
+    choice, state = choose(logits, raw, state, settings, mask, processors, inputs)
 
     is_rejected = (choice.is_span | choice.has_failed)[parent] | (
         choice.tokens[parent, 0] != drafts.token

@@ -36,6 +36,11 @@ class EngineOptions:
     mmproj: str | None = None
     video_tokens: int = 8192
     host_expert_layers: int | None = None
+    introspect: bool = False
+    lora: Sequence[str] = ()  # each is NAME=PATH
+    max_loras: int | None = None
+    lora_rank: int | None = None
+    lora_expert_rank: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -44,6 +49,16 @@ class EngineOptions:
                 raise StartupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
             if type(value) is int and value < (least := int(name != "host_expert_layers")):
                 raise StartupError(f"{flag} must be at least {least}, not {value}")
+        object.__setattr__(self, "lora", (self.lora,) if type(self.lora) is str else (*self.lora,))
+        if len(self.adapters) < len(self.lora) or not all(map(all, self.adapters.items())):
+            raise StartupError(
+                f"each --lora must be NAME=PATH, with a name of its own: {self.lora}"
+            )
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The paths of `lora`, by name."""
+        return dict(one.partition("=")[::2] for one in self.lora)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +97,7 @@ class ServerOptions:
     step_timeout: float | None = None
     drain_timeout: float = 20
     log_prompts: bool = False
+    allow_updates: bool = False
 
     def __post_init__(self) -> None:
         for name in ("max_queue", "step_timeout", "drain_timeout"):
@@ -91,6 +107,8 @@ class ServerOptions:
             raise StartupError(f"--max-connections must be at least 1, not {count}")
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise StartupError("--api-key must be printable ASCII, with no spaces, and not empty")
+        if self.allow_updates and self.api_key is None:
+            raise StartupError("--allow-updates needs --api-key, as its routes read local files")
         for origin in self.allow_origin:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]*", origin):
                 example = "https://example.com:8443"

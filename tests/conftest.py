@@ -10,7 +10,7 @@ from tests.fixtures.templates import write_stand_in
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
-COSTLY_FIXTURES = ("async_engine", "qwen_tokenizer")  # built once for the tests of many modules
+COSTLY_FIXTURES = ("async_engine", "qwen_tokenizer", "research_engine")  # each serves many modules
 
 # Most of the tests' time is XLA's, and many of them compile the same program.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path.home() / ".cache/callwright/tests"))

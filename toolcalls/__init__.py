@@ -1,7 +1,7 @@
 """Dialects of tool calls, and the parser that reads them. Pure Python: no JAX."""
 
 from callwright.toolcalls.dialects import DIALECTS, Dialect
-from callwright.toolcalls.events import Call, Content, Diagnostic, Reasoning
+from callwright.toolcalls.events import Call, Content, Diagnostic, Parsed, Reasoning
 from callwright.toolcalls.parser.streaming import Parser, parse
 from callwright.toolcalls.toolbox import Toolbox
 
@@ -11,6 +11,7 @@ __all__ = [
     "Content",
     "Diagnostic",
     "Dialect",
+    "Parsed",
     "Parser",
     "Reasoning",
     "Toolbox",

@@ -21,6 +21,11 @@ def dot_transposed(left: jax.Array, right: jax.Array) -> jax.Array:
     )
 
 
+def einsum(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    precision = precision_for(left.dtype)
+    return jnp.einsum(pattern, left, right, precision=precision, preferred_element_type=jnp.float32)
+
+
 def term_count(dtype: DTypeLike) -> int:
     return 2 if dtype == jnp.float32 else 1
 

@@ -1,8 +1,8 @@
 """The experts as grouped matmuls, over tokens that are sorted into tiles by expert."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from callwright.kernels_pallas.common.tiling import Tiling, tile_by_group
 from callwright.kernels_pallas.grouped_matmul import MatmulKernel, TiledMatmul
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
 from callwright.kernels_pallas.projection.reference import as_rows, as_tiles
+
+Adapter = Callable[[int, jax.Array, jax.Array, Any], Any]
+"""(0 for gate and up or 1 for down, tiles, each row's token, each tile's expert) -> an addend."""
 
 
 class SortedTokens(NamedTuple):
@@ -46,8 +49,20 @@ def moe(
     *,
     matmul: MatmulKernel,
     sort: Callable[[RoutedExperts, TokenCount, int], SortedTokens] = sort_by_expert,
+    adapters: Sequence[Adapter] = (),
 ) -> jax.Array:  # [1, rows, hidden]
-    gate_ups = []
+    """`adapters` has one for each kind of expert that there is, or is empty."""
+    gate_ups: list[TiledMatmul] = []
+
+    def run_all(matmuls: list[TiledMatmul], stage: int) -> list[jax.Array]:
+        products = matmul.run_all(matmuls)
+        for index, adapter in enumerate(adapters):
+            (tiles, rows, _), sources = matmuls[index].tiled_shape, gate_ups[index].sources
+            sources = jnp.arange(tiles * rows).reshape(tiles, rows) if sources is None else sources
+            change = adapter(stage, matmuls[index].tiles(), sources, matmuls[index].groups)
+            products[index] = (products[index] + change).astype(x.dtype)
+        return products
+
     if routed:
         height = matmul.best_tile_rows(len(x) * routed.chosen, routed.logits.shape[1])
         tiling, weights, is_local = sort(routed, tokens, height)
@@ -59,9 +74,9 @@ def moe(
     downs = [experts.down for experts in (routed, shared) if experts]
     down_matmuls = [
         replace(one, x=wide, matrices=down, sources=None, swiglu=True)
-        for one, wide, down in zip(gate_ups, matmul.run_all(gate_ups), downs, strict=True)
+        for one, wide, down in zip(gate_ups, run_all(gate_ups, 0), downs, strict=True)
     ]
-    results, total = matmul.run_all(down_matmuls), jnp.zeros(x.shape)
+    results, total = run_all(down_matmuls, 1), jnp.zeros(x.shape)
     if routed:
         weighted = tiling.untile(results[0]).reshape(*weights.shape, -1) * weights[..., None]
         # A pair in no tile reads another request's row. Multiplying by zero would let NaN through.

@@ -1,10 +1,12 @@
 """The paged KV cache and the recurrent state, as one pytree that each step donates."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 
 from callwright.kernels_pallas.paged_attention import KVPages
+
+_Arrays = TypeVar("_Arrays")
 
 
 class IndexPages(NamedTuple):
@@ -29,10 +31,12 @@ class Cache(NamedTuple):
     drafter: KVPages | None = None
 
 
-def copy_slot(recurrent: Recurrent, source: jax.Array, target: jax.Array) -> Recurrent:
+def copy_entry(arrays: _Arrays, source: jax.Array, target: jax.Array) -> _Arrays:
+    """Copy a slot of recurrent state, or a page, in every layer of a pytree of the cache."""
+
     def copy(part: jax.Array) -> jax.Array:
-        # The barrier makes XLA read the slot first. Without it, XLA copies the whole array.
+        # The barrier makes XLA read the entry first. Without it, XLA copies the whole array.
         return part.at[:, target].set(jax.lax.optimization_barrier(part[:, source]))
 
-    copied: Recurrent = jax.tree.map(copy, recurrent)
+    copied: _Arrays = jax.tree.map(copy, arrays)
     return copied

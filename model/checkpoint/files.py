@@ -13,6 +13,7 @@ from callwright.model.checkpoint.formats.orbax.manifest import MANIFEST, Manifes
 from callwright.model.checkpoint.formats.safetensors import Tensor, tensors_in
 from callwright.model.checkpoint.hub import Repository, files_in
 from callwright.model.checkpoint.storage import Store, cache_folder, is_url
+from callwright.model.checkpoint.tensor_names import plain_name
 from callwright.model.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -25,15 +26,6 @@ UNFINISHED = "callwright.unfinished"  # marks the output of `convert` while it i
 WEIGHTS = "weights"  # the folder that holds the Orbax checkpoint
 _SINGLE = "model.safetensors"
 _USUAL_HEADER = 1 << 24
-# What torch.compile, PEFT, DDP and other training tools leave in the names of tensors.
-_TRAINING_MARKS = {
-    r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\.": "",
-    r"^(module\.|base_model\.model\.)+": "",
-    r"(language_model\.)+": "language_model.",
-    r"^(model\.)?(language_model\.)?visual\.": "model.visual.",
-    r"^(model\.)?(language_model\.)?(?=lm_head\.|mtp\.)": "",
-    r"^(model\.)?language_model\.(model\.)?": "model.language_model.",
-}
 
 
 class Checkpoint:
@@ -92,7 +84,7 @@ class Checkpoint:
         tensors: dict[str, Tensor] = {}
         for file, path in zip(names, self.fetch(names), strict=True):
             for tensor in tensors_in(path):
-                first = tensors.setdefault(name := _plain_name(tensor.name), tensor)
+                first = tensors.setdefault(name := plain_name(tensor.name), tensor)
                 if first.name != tensor.name:
                     raise CheckpointError(f"the checkpoint has both {first.name} and {tensor.name}")
                 if index.get(tensor.name) == file:  # if two files have it, the index decides
@@ -198,12 +190,6 @@ def _place_and_choice(name: str) -> tuple[str, str | None]:
     if choice.is_gguf_name(name):
         raise CheckpointError(f"the file {path} is missing")
     return name, None
-
-
-def _plain_name(name: str) -> str:
-    for mark, plain in _TRAINING_MARKS.items():
-        name = re.sub(mark, plain, name)
-    return name
 
 
 def read_text(path: Path) -> str:

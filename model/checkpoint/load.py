@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import product
 from typing import TypeVar
 
@@ -44,9 +44,7 @@ def load_model(checkpoint: Checkpoint, model: Transformer, mesh: Mesh) -> Transf
 
 
 def _load_tensors(checkpoint: Checkpoint, model: _Model, mesh: Mesh) -> _Model:
-    reader = next(one for one in FORMATS if one.recognizes(checkpoint))
-    tensors = dict(reader.named_tensors(checkpoint, functools.partial(is_used, model)))
-    tensors = dict(separated(model.config, tensors))
+    tensors = tensors_of(checkpoint, model)
     shapes = {name: one.shape for name, one in tensors.items()}
     optional = {name for name, one in tensors.items() if one.is_optional}
     model = with_formats(model, _formats_of(tensors, map_tensors(model, shapes, optional)))
@@ -56,17 +54,24 @@ def _load_tensors(checkpoint: Checkpoint, model: _Model, mesh: Mesh) -> _Model:
     total = sum(math.prod(mapping.shape) for mapping in mappings.values())
     with tqdm(total=total, desc="Loading weights", unit="", unit_scale=True) as progress:
         for name in filter(mappings.__contains__, tensors):
-            tensor = tensors[name]
-            mapping: WeightMapping = mappings[name]
-            if isinstance(owner := mapping.owner, Linear):
-                _load_matrices(loader, owner, mapping, tensor)
-            else:
-                array = tensor.read()
-                shape: Sequence[int] = whole_shape(owner)[1:]
-                array = array.transpose(mapping.axes) if mapping.axes else array
-                loader.write(owner, array.reshape(shape), (*mapping.index, *[0] * len(shape)))
-            progress.update(math.prod(mapping.shape))
+            load_tensor(loader, mappings[name], tensors[name])
+            progress.update(math.prod(mappings[name].shape))
     return loader.finish(model)
+
+
+def tensors_of(checkpoint: Checkpoint, model: _Model) -> dict[str, SourceTensor]:
+    reader = next(one for one in FORMATS if one.recognizes(checkpoint))
+    tensors = dict(reader.named_tensors(checkpoint, functools.partial(is_used, model)))
+    return dict(separated(model.config, tensors))
+
+
+def load_tensor(loader: WeightLoader, mapping: WeightMapping, tensor: SourceTensor) -> None:
+    if isinstance(owner := mapping.owner, Linear):
+        _load_matrices(loader, owner, mapping, tensor)
+        return
+    array, shape = tensor.read(), whole_shape(owner)[1:]
+    array = array.transpose(mapping.axes) if mapping.axes else array
+    loader.write(owner, array.reshape(shape), (*mapping.index, *[0] * len(shape)))
 
 
 def _formats_of(

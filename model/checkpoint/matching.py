@@ -21,12 +21,18 @@ def map_tensors(
     model: Transformer | MTPHead,
     shapes: Mapping[str, tuple[int, ...]],
     optional: Collection[str] = (),
+    *,
+    is_whole: bool = True,
 ) -> dict[str, WeightMapping]:
-    """Map each tensor to its parameter. A missing, misshapen or unexpected one is an error."""
+    """Map each tensor to its parameter. A misshapen or unexpected one is an error.
+
+    So is a missing one, if they are to be the whole model's.
+    """
     family = FAMILIES[model.config.family]
     stored = {family.common_name(name): name for name in shapes if is_used(model, name)}
-    fused = any(name.endswith("experts.gate_up_proj") for name in stored)
+    fused = any(name.endswith(("experts.gate_up_proj", "experts.down_proj")) for name in stored)
     targets = dict(weight_mappings(model, fused_experts=fused))
+    targets = {name: one for name, one in targets.items() if is_whole or name in stored}
     _refuse("lacks", [name for name in targets if name not in stored])
     others = (own for name, own in stored.items() if name not in targets)
     _refuse("has unexpected", [name for name in others if name not in optional])

@@ -25,18 +25,22 @@ _Module = TypeVar("_Module")
 class WeightLoader:
     """Each device receives only its own shard of a piece, so hosts never wait for each other."""
 
-    def __init__(self, parameters: Iterable[Parameter], mesh: Mesh) -> None:
+    def __init__(
+        self, parameters: Iterable[Parameter], mesh: Mesh, *, in_place: bool = False
+    ) -> None:
+        """Arrays start as zeros, or `in_place` as the loaded parameters', which are used up."""
         self._mesh, self._parameters = mesh, list(parameters)
         self._coordinates = {
             device: dict(zip(mesh.axis_names, place, strict=True))
             for place, device in np.ndenumerate(mesh.devices)
             if device in mesh.local_devices
         }
-        self._parts = {
-            (device, id(one)): _allocate(one, device)
-            for device in self._coordinates
-            for one in self._parameters
-        }
+        self._parts: dict[tuple[Any, int], _InDevice | _InHost] = {}
+        for one in self._parameters:
+            shards = one.get_value().addressable_shards if in_place else ()
+            old = {shard.device: shard.data for shard in shards}
+            for device in self._coordinates:
+                self._parts[device, id(one)] = _allocate(one, device, old.get(device))
 
     def holder(self, parameter: Parameter, index: Sequence[int]) -> Any:
         """A device of this host that holds `parameter[index]`, or None."""
@@ -88,10 +92,10 @@ class WeightLoader:
 
 
 class _InDevice:
-    def __init__(self, like: Any, device: Any) -> None:
+    def __init__(self, like: Any, device: Any, old: jax.Array | None) -> None:
         self._device = device
         with jax.default_device(device):  # this avoids a copy from the first device
-            self._array: jax.Array = jax.device_put(jnp.zeros_like(like), device)
+            self._array = jax.device_put(jnp.zeros_like(like), device) if old is None else old
 
     def write(self, part: Any, place: Sequence[int]) -> None:
         part = part if isinstance(part, jax.Array) else np.asarray(part)
@@ -107,11 +111,14 @@ class _InDevice:
 class _InHost:
     """Builds an array in NumPy, which uses huge pages. A CPU adopts it without a copy."""
 
-    def __init__(self, like: Any, placement: Any) -> None:
+    def __init__(self, like: Any, placement: Any, old: jax.Array | None) -> None:
         size = math.prod(like.shape) * like.dtype.itemsize
         memory = np.zeros(size + _HOST_ALIGNMENT, np.uint8)
         aligned = memory[-memory.ctypes.data % _HOST_ALIGNMENT :][:size]
         self._array, self._placement = aligned.view(like.dtype).reshape(like.shape), placement
+        if old is not None:
+            self._array[...] = old
+            old.delete()
 
     def write(self, part: Any, place: Sequence[int]) -> None:
         lacking = len(place) - len(part.shape)
@@ -128,12 +135,13 @@ class _InHost:
         return array
 
 
-def _allocate(parameter: Parameter, device: Any) -> _InDevice | _InHost:
+def _allocate(parameter: Parameter, device: Any, old: jax.Array | None) -> _InDevice | _InHost:
     like = local_part(parameter)
     if parameter.on_host:
         alone = Mesh([device], ("device",))
-        return _InHost(like, NamedSharding(alone, PartitionSpec(), memory_kind=sharded.HOST_MEMORY))
-    return (_InHost if device.platform == "cpu" else _InDevice)(like, device)
+        placement = NamedSharding(alone, PartitionSpec(), memory_kind=sharded.HOST_MEMORY)
+        return _InHost(like, placement, old)
+    return (_InHost if device.platform == "cpu" else _InDevice)(like, device, old)
 
 
 @functools.cache

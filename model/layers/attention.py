@@ -9,7 +9,7 @@ from callwright.kernels_pallas.gated_attention.reference import apply_gate, rota
 from callwright.model.batch import Step
 from callwright.model.cache.state import Cache
 from callwright.model.config import ModelConfig, Precision
-from callwright.model.layers.linear import Dense, Linear, project
+from callwright.model.layers.linear import Dense, Linear, project_adapted
 from callwright.model.layers.residual import LayerInput
 from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.layers.sparse_attention import Indexer
@@ -52,7 +52,7 @@ class SelfAttention(nnx.Module):
         self, inputs: LayerInput, cache: Cache, layer: jax.Array, step: Step
     ) -> tuple[jax.Array, Cache]:  # [parts, rows, hidden] partial sums over this device's heads
         config, operations = self.config, step.operations
-        queries, keys, values = project(self.projections, inputs.x, layer, operations, step.tokens)
+        queries, keys, values = project_adapted(self.projections, inputs.x, layer, step)
         heads = AttentionHeads(
             *(queries, keys, values),
             query_norm=self.query_norm.weights if self.query_norm else None,

@@ -8,7 +8,7 @@ from callwright.model.batch import Step
 from callwright.model.cache.state import Cache
 from callwright.model.config import DeltaConfig, ModelConfig, Precision
 from callwright.model.layers.convolution import Convolution
-from callwright.model.layers.linear import Dense, Linear, project
+from callwright.model.layers.linear import Dense, Linear, project_adapted
 from callwright.model.layers.residual import LayerInput
 from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.sharding.parameters import parameter
@@ -48,7 +48,7 @@ class GatedDeltaNet(nnx.Module):
     ) -> tuple[jax.Array, Cache]:  # [parts, rows, hidden] partial sums over this device's heads
         recurrent, operations = cache.recurrent, step.operations
         assert recurrent is not None
-        qkv_and_gate = project(self.projections, inputs.x, layer, operations, step.tokens)
+        qkv_and_gate = project_adapted(self.projections, inputs.x, layer, step)
         weights = DeltaWeights(
             self.convolution.taps[...],
             self.time_step_bias[...],

@@ -17,14 +17,17 @@ _COPIES_AT_ONCE = 16
 _TIE = 4e-6
 
 
-def fetched(routed: RoutedExperts, tokens: TokenCount) -> RoutedExperts:
-    """The same experts to the step's tokens, with their matrices on the device."""
-    if jax.typeof(routed.down.stack.values).memory_space != jax.memory.Space.Host:
-        return routed
+def fetched(routed: RoutedExperts, tokens: TokenCount) -> tuple[RoutedExperts, jax.Array]:
+    """The same experts to the step's tokens, with their matrices on the device.
+
+    Also returns the index that each of those matrices had.
+    """
     held, slots = routed.down.count, tokens.most * routed.chosen
+    if jax.typeof(routed.down.stack.values).memory_space != jax.memory.Space.Host:
+        return routed, jnp.arange(held)
     if 2 * slots > held:
         gate_up, down = (_copied(one, None) for one in (routed.gate_up, routed.down))
-        return dataclasses.replace(routed, gate_up=gate_up, down=down)
+        return dataclasses.replace(routed, gate_up=gate_up, down=down), jnp.arange(held)
 
     # The experts are numbered afresh: this device's chosen ones, its others, and then the rest.
     own = jnp.arange(routed.logits.shape[1]) - routed.first_held
@@ -34,14 +37,16 @@ def fetched(routed: RoutedExperts, tokens: TokenCount) -> RoutedExperts:
     # With the new numbers, a tie would go another way than on the other devices.
     logits = jnp.where(chooses, routed.logits, jnp.minimum(routed.logits, best[:, -1:] - _TIE))
     order = jnp.argsort(jnp.where((own >= 0) & (own < held), ~is_chosen, 2))
-    gate_up, down = (_copied(one, own[order[:slots]]) for one in (routed.gate_up, routed.down))
-    return dataclasses.replace(
+    indices = own[order[:slots]]
+    gate_up, down = (_copied(one, indices) for one in (routed.gate_up, routed.down))
+    renumbered = dataclasses.replace(
         routed,
         gate_up=gate_up,
         down=down,
         logits=logits[:, order],
         first_held=jnp.zeros_like(routed.first_held),
     )
+    return renumbered, indices
 
 
 def _copied(matrices: Matrices, experts: jax.Array | None) -> Matrices:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.operands import Matrices, TokenCount
-from callwright.kernels_pallas.common.precision import dot_transposed, precision_for
+from callwright.kernels_pallas.common.precision import dot_transposed
 from callwright.kernels_pallas.common.weight import Weight, WeightFormat, dequantize_rows
 from callwright.kernels_pallas.registry import Operations
 from callwright.model.batch import Step
@@ -141,7 +141,8 @@ class Linear(nnx.Module):
 
     def in_parts(self, x: jax.Array, layer: jax.Array | int, step: Step) -> jax.Array:
         """Return split-K partial sums [parts, rows, out], which the next RMSNorm adds up."""
-        return _project([self], x, layer, step.operations, step.tokens, self.bias is None)[0]
+        (parts,) = _project([self], x, layer, step.operations, step.tokens, self.bias is None)
+        return step.adapted(self, parts, x, layer)
 
     def pad_input(self, x: jax.Array) -> jax.Array:  # [rows, in] -> [rows, padded in]
         return self.inputs.into_bands(x.astype(self.dtype))
@@ -170,6 +171,14 @@ def project(
     tokens: TokenCount,
 ) -> list[jax.Array]:  # [rows, out] for each linear, from one fused matmul
     return [one[0] for one in _project(linears, x, layer, operations, tokens, False)]
+
+
+def project_adapted(
+    linears: Sequence[Linear], x: jax.Array, layer: jax.Array, step: Step
+) -> list[jax.Array]:
+    """`project`, with each token's adapter."""
+    products = project(linears, x, layer, step.operations, step.tokens)
+    return [step.adapted(*pair, x, layer) for pair in zip(linears, products, strict=True)]
 
 
 def with_matrices(
@@ -227,11 +236,6 @@ def with_formats(model: _Value, formats: Mapping[tuple[Linear, int], WeightForma
         return old.replace(formats=[formats[old, layer] for layer in range(old.layer_count)])
 
     return replace_nodes(model, [(old, changed(old)) for old, layer in formats if layer == 0])
-
-
-def einsum(pattern: str, left: jax.Array, right: jax.Array) -> jax.Array:
-    precision = precision_for(left.dtype)
-    return jnp.einsum(pattern, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
 def linears_of(model: nnx.Module) -> dict[str, Linear]:

@@ -1,5 +1,7 @@
 """The SwiGLU MLP, dense or as a mixture of experts (MoE) with its router."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,6 +10,7 @@ from flax import nnx
 
 from callwright.kernels_pallas.common.operands import Matrices
 from callwright.kernels_pallas.moe import RoutedExperts, SharedExpert
+from callwright.kernels_pallas.moe.reference import Adapter
 from callwright.model.batch import Step
 from callwright.model.config import ExpertsConfig, Precision
 from callwright.model.layers.host_experts import fetched
@@ -38,6 +41,16 @@ class SwiGLU(nnx.Module):
     def linears(self) -> list[Linear]:
         return [self.gate_up, self.down]
 
+    def adapter(self, step: Step, layer: jax.Array, indices: jax.Array | None = None) -> Adapter:
+        """`indices` has each expert's place among this device's."""
+
+        def change(stage: int, tiles: jax.Array, sources: jax.Array, experts: Any) -> Any:
+            assert step.adaptation is not None
+            index = (layer,) if indices is None else (layer, indices[experts])
+            return step.adaptation.of_tiles((self.gate_up, self.down)[stage], tiles, sources, index)
+
+        return change
+
 
 class DenseMLP(SwiGLU):
     def __init__(
@@ -54,7 +67,8 @@ class DenseMLP(SwiGLU):
 
         def run(gate_up: Matrices, down: Matrices) -> jax.Array:
             x, expert = self.gate_up.pad_input(inputs.x), SharedExpert(gate_up, down, None)
-            return self.down.outputs.unpad(step.operations.moe(x, None, expert, step.tokens))
+            moe = _moe(step, [self.adapter(step, layer)])
+            return self.down.outputs.unpad(moe(x, None, expert, step.tokens))
 
         return with_matrices(self.linears, layer, run)
 
@@ -108,7 +122,15 @@ class MoE(SwiGLU):
         def run(gate_up: Matrices, down: Matrices, *rest: Any) -> jax.Array:
             routed = RoutedExperts(gate_up, down, *routing, config.chosen, config.norm_topk_prob)
             shared = SharedExpert(*rest, *shared_logits) if rest else None
-            parts = step.operations.moe(x, fetched(routed, step.tokens), shared, step.tokens)
+            routed, indices = fetched(routed, step.tokens)
+            adapters = [self.adapter(step, layer, indices)]
+            adapters += [self.shared.adapter(step, layer)] if self.shared else []
+            parts = _moe(step, adapters)(x, routed, shared, step.tokens)
             return self.down.outputs.unpad(parts)
 
         return with_matrices(self.linears, layer, run)
+
+
+def _moe(step: Step, adapters: list[Adapter]) -> Callable[..., jax.Array]:
+    moe = step.operations.moe
+    return functools.partial(moe, adapters=adapters) if step.adaptation else moe

@@ -41,7 +41,7 @@ class MTPHead(Decoder):
     ) -> tuple[jax.Array, KVPages]:  # [tokens, hidden] the next position's predicted state
         hidden = pad_axis(hidden, 0, len(following))
         both = jnp.concatenate([self.token_norm(following, 0), self.hidden_norm(hidden, 0)], -1)
-        hidden, own = self.decode(self.merge(both, 0, step), Cache(pages), step)
+        hidden, own, _ = self.decode(self.merge(both, 0, step), Cache(pages), step)
         return hidden, own.attention
 
 

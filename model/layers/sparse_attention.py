@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from callwright.kernels_pallas.common.precision import einsum
 from callwright.kernels_pallas.common.tile_loop import map_tiles
 from callwright.kernels_pallas.common.tiling import tile_by_group
 from callwright.kernels_pallas.common.weight import pad_axis
@@ -17,7 +18,7 @@ from callwright.kernels_pallas.paged_attention.writing import page_of, write_tok
 from callwright.model.batch import Step
 from callwright.model.cache.state import Cache, IndexPages
 from callwright.model.config import IndexerConfig, ModelConfig, Precision
-from callwright.model.layers.linear import Linear, einsum
+from callwright.model.layers.linear import Linear
 from callwright.model.layers.rms_norm import RMSNorm
 from callwright.model.layers.rope import rotation
 

@@ -10,9 +10,10 @@ from flax import nnx
 from jax import lax
 from jax.typing import DTypeLike
 
+from callwright.kernels_pallas.common.precision import einsum
 from callwright.kernels_pallas.gated_attention.reference import rotate
 from callwright.model.config import VisionConfig
-from callwright.model.layers.linear import Dense, einsum
+from callwright.model.layers.linear import Dense
 from callwright.model.layers.rope import RotaryConfig, rotation
 from callwright.model.sharding.parameters import parameter
 

@@ -25,7 +25,8 @@ from callwright.serve.api.completions.route import CompletionHandler
 from callwright.serve.api.messages.route import MessagesHandler, count_tokens
 from callwright.serve.api.responses import route as responses
 from callwright.serve.api.service import SHUT_DOWN, Service, ready_service
-from callwright.serve.api.tokenize import apply_template, detokenize, tokenize
+from callwright.serve.api.tokenize import apply_template, detokenize, tokenize, tokenizer_info
+from callwright.serve.api.updates import update_routes
 from callwright.serve.errors import GenerationError, RequestError
 from callwright.serve.limits import LIMITS
 from callwright.serve.options import ServerOptions
@@ -65,6 +66,8 @@ def create_app(options: ServerOptions | None = None) -> Starlette:
             Route("/v1/responses/{id}", responses.stored_response, methods=["GET", "DELETE"]),
             Route("/v1/models", _list_models),
             Route("/v1/models/{name:path}", _get_model),
+            *(update_routes() if options.allow_updates else ()),
+            Route("/tokenizer_info", _tokenizer_info),
             Route("/props", _props),
             Route("/health", _health),
             Route("/metrics", _metrics),
@@ -91,26 +94,34 @@ async def _metrics(request: Request) -> Response:
     return Response(text, media_type=CONTENT_TYPE)
 
 
+async def _tokenizer_info(request: Request) -> Response:
+    return AsciiJsonResponse(tokenizer_info(ready_service(request)))
+
+
 async def _list_models(request: Request) -> Response:
-    model = _model_card(ready_service(request))
-    page = {"has_more": False, "first_id": model["id"], "last_id": model["id"]}
-    return AsciiJsonResponse({"object": "list", "data": [model], **page})
+    service = ready_service(request)
+    cards = [_model_card(service, name) for name in (service.model_name, *service.engine.adapters)]
+    page = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+    return AsciiJsonResponse({"object": "list", "data": cards, **page})
 
 
 async def _get_model(request: Request) -> Response:
-    return AsciiJsonResponse(_model_card(ready_service(request)))
+    service, name = ready_service(request), request.path_params["name"]
+    name = name if name in service.engine.adapters else service.model_name
+    return AsciiJsonResponse(_model_card(service, name))
 
 
-def _model_card(service: Service) -> Json:
+def _model_card(service: Service, name: str) -> Json:
     """Has the fields of both OpenAI's and Anthropic's model objects."""
     return {
-        "id": service.model_name,
+        "id": name,
+        "parent": None if name == service.model_name else service.model_name,
         "object": "model",
         "created": service.started,
         "owned_by": "callwright",
         "max_model_len": service.engine.limits.max_context,
         "type": "model",
-        "display_name": service.model_name,
+        "display_name": name,
         "created_at": datetime.datetime.fromtimestamp(service.started, datetime.UTC).isoformat(),
         "lifecycle": "active",
         "max_input_tokens": service.engine.limits.max_context,
@@ -138,6 +149,8 @@ async def _props(request: Request) -> Response:
             "chat_template": service.prompts.template,
             "auto_constraint": service.prompts.auto_constraint,
             "processors": [processor.name for processor in engine.processors],
+            "adapters": engine.adapters,
+            "weights_version": engine.weights_version,
             "speculate": engine.options.speculate,
             "max_context": limits.max_context,
             "max_batch": limits.max_batch,

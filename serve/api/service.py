@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from callwright.serve.api.common.errors import CLOSING
+from callwright.serve.api.common.fields import SamplingFields
 from callwright.serve.api.responses.store import ResponseStore
 from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.engine import Engine
@@ -31,6 +32,10 @@ class Service:
     @property
     def model_name(self) -> str:
         return self.engine.checkpoint.name
+
+    def name_for(self, body: SamplingFields) -> str:
+        """The `model` of a request's reply."""
+        return body.adapter(self.engine) or self.model_name
 
 
 def ready_service(request: Request) -> Service:

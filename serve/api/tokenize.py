@@ -1,4 +1,4 @@
-"""POST /tokenize, /detokenize and /apply-template."""
+"""POST /tokenize, /detokenize and /apply-template, and GET /tokenizer_info."""
 
 from pydantic import AliasChoices, Field
 
@@ -9,6 +9,7 @@ from callwright.serve.api.service import Service
 from callwright.serve.errors import RequestError
 from callwright.serve.limits import check_limit
 from callwright.serve.offload import yielding
+from callwright.serve.tokenizer import named_tokens
 
 
 class TokenizeBody(Fields):
@@ -52,6 +53,11 @@ def detokenize(service: Service, fields: Json) -> Json:
 
 def apply_template(service: Service, fields: Json) -> Json:
     return {"prompt": service.engine.tokenizer.decode(yielding(_prompt_tokens(service, fields)))}
+
+
+def tokenizer_info(service: Service) -> Json:
+    """What lm-evaluation-harness asks of a remote tokenizer."""
+    return {**named_tokens(service.engine.checkpoint), "chat_template": service.prompts.template}
 
 
 def _prompt_tokens(service: Service, fields: Json) -> list[int]:

@@ -93,6 +93,8 @@ class Conversation:
     """Whether the prompt ends with the header of the assistant's next message."""
     diagnostics: Sequence[Diagnostic] = ()
     """What was left out or changed while the request was read."""
+    past_tokens: Sequence[int] = ()
+    """The last prompt and its reply. They stand for the messages up to the assistant's last."""
 
     @property
     def all_tools(self) -> list[Mapping[str, Any]]:

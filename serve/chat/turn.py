@@ -8,9 +8,9 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from callwright.sampling.params import SamplingParams
 from callwright.serve.chat.blocks import Block, BlockBuilder, Change
@@ -33,15 +33,8 @@ Finish = Literal["stop", "length", "calls"]
 class ReplyOptions:
     samplings: Sequence[SamplingParams]
     """One for each reply."""
-    max_tokens: int | None = None
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    min_tokens: int = 0
-    bad_words: Sequence[Sequence[int]] = ()
-    ignore_eos: bool = False
-    cache_salt: str = ""
-    top_logprobs: int | None = None
-    """None if log-probabilities are not wanted at all."""
+    request_fields: Mapping[str, Any]
+    """The other fields of each reply's `Request`."""
     previewed: Collection[str] = ()
     """The tools whose arguments are streamed while they are being written."""
 
@@ -73,22 +66,11 @@ class ChatTurn:
             for _ in options.samplings
         ]
         self._requests = [
-            prompt.request(
-                parser=reply.parser,
-                sampling=sampling,
-                max_tokens=options.max_tokens,
-                stop=options.stop,
-                stop_token_ids=options.stop_token_ids,
-                min_tokens=options.min_tokens,
-                bad_words=options.bad_words,
-                ignore_eos=options.ignore_eos,
-                cache_salt=options.cache_salt,
-                logprobs=options.top_logprobs is not None,
-                top_logprobs=options.top_logprobs or 0,
-            )
+            prompt.request(parser=reply.parser, sampling=sampling, **options.request_fields)
             for reply, sampling in yielding(zip(self._replies, options.samplings, strict=True))
         ]
         engine.engine.check(self._requests[0])
+        self.prompt_tokens = prompt.tokens
         self.usage = Usage(len(prompt.tokens), len(self._requests))
         self.diagnostics: list[Diagnostic] = []
         """Those of the request and of every reply, so far."""

@@ -24,6 +24,11 @@ _HELP = {
     "(default: none, unless a 4-bit model nearly fits its GPU)",
     "--image-tokens": "the token limit of an image; a larger image is scaled down",
     "--video-tokens": "the token limit of a video's frames; a longer video gets smaller frames",
+    "--introspect": "compile a second set of steps, for steering, layers' outputs and routing",
+    "--lora": "serve a PEFT adapter, which requests choose by giving NAME as model; repeatable",
+    "--max-loras": "how many adapters can be loaded at once (default: as many as --lora names)",
+    "--lora-rank": "the highest rank of an adapter (default: that of --lora, or else 16)",
+    "--lora-expert-rank": "the same for adapters of routed experts (default: that of --lora)",
     "--text-only": "do not load the vision tower",
     "--random-weights": "use random weights and load none, for benchmarks",
     "--revision": "the branch, tag or commit of a model on the hub (default: main)",
@@ -52,6 +57,8 @@ def add_engine_flags(parser: argparse._ActionsContainer, only: Collection[str] =
             add(flag_name(name), action="store_true")
         elif choices := option_choices(name):
             add(flag_name(name), default=default, choices=choices)
+        elif name == "lora":
+            add(flag_name(name), action="append", default=[], metavar="NAME=PATH")
         elif name in _TEXT_METAVARS:
             add(flag_name(name), metavar=_TEXT_METAVARS[name])
         else:
@@ -66,9 +73,10 @@ def engine_options(arguments: argparse.Namespace) -> EngineOptions:
 def as_flags(options: EngineOptions) -> list[str]:
     """The flags for the options that differ from their defaults."""
     return [
-        flag_name(name) + ("" if value is True else f"={value}")
+        flag_name(name) + ("" if one is True else f"={one}")
         for name, value in vars(options).items()
         if value != getattr(EngineOptions, name)
+        for one in (value if isinstance(value, tuple) else [value])
     ]
 
 

@@ -33,6 +33,7 @@ _HELP = {
     "--api-key": "require this as a bearer token or in x-api-key (default: $CALLWRIGHT_API_KEY)",
     "--allow-origin": "let web pages of this origin, or of any with '*', call the API; repeatable",
     "--log-prompts": "also log request bodies, diagnostics' text and exceptions' messages",
+    "--allow-updates": "add the routes that replace weights, load adapters and free the cache",
     "--chat-template": "a Jinja template to use in place of the checkpoint's",
     "--tool-format": f"if the template shows no call format: {', '.join(DIALECTS)} or file.py:NAME",
     "--no-history-repair": "do not repair malformed tool calls in a conversation's history",
@@ -62,6 +63,7 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key", type=str.strip, default=_variable("API_KEY"), metavar="KEY")
     add("--allow-origin", action="append", default=[], metavar="ORIGIN")
     add("--log-prompts", action="store_true")
+    add("--allow-updates", action="store_true")
 
     add_engine_flags(parser.add_argument_group("model and memory"))
 

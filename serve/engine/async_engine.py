@@ -2,18 +2,25 @@
 
 import asyncio
 import collections
+import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
-from callwright.serve.engine.engine import Engine
-from callwright.serve.engine.request import Output, Request
-from callwright.serve.errors import GenerationError
+from callwright.serve.engine.engine import Engine, InFlight, check_in_flight
+from callwright.serve.engine.groups import check_ends_by_itself, is_twin, scoring_requests
+from callwright.serve.engine.request import Output, Request, fold
+from callwright.serve.errors import GenerationError, RequestError
 
+_Result = TypeVar("_Result")
+_DRAIN_POLL_SECONDS = 0.01
 _Deliver = Callable[[Output], None]
 # Submitting takes the engine's time for each token of the prompt, and for starting a constraint.
 # The choices of a request that has more than this are submitted over several steps.
@@ -44,6 +51,60 @@ class AsyncEngine:
         if stall_seconds:
             threading.Thread(target=self._watch, args=(stall_seconds,), daemon=True).start()
 
+    async def __aenter__(self) -> "AsyncEngine":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.fail("the engine was stopped", ShutdownError)
+        await asyncio.to_thread(self.stop)
+
+    async def results(self, requests: Sequence[Request]) -> list[Output]:
+        """As `Engine.generate`, beside any other callers' requests."""
+        pieces: list[list[Output]] = [[] for _ in requests]
+        async with contextlib.aclosing(self.generate(requests)) as outputs:
+            async for index, output in outputs:
+                pieces[index].append(output)
+        return list(map(fold, pieces))
+
+    async def score(
+        self, prompt: Sequence[int], continuations: Iterable[Sequence[int]], **fields: Any
+    ) -> list[Output]:
+        return await self.results(scoring_requests(prompt, continuations, **fields))
+
+    async def update_weights(
+        self,
+        weights: Mapping[str, Any] | str | Path,
+        *,
+        in_flight: InFlight = "finish",
+        version: str | None = None,
+    ) -> str:
+        """As `Engine.update_weights`. Requests that are to finish go on streaming meanwhile."""
+        check_in_flight(in_flight)
+        try:
+            while in_flight == "finish" and await self.call(Engine.drain):
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            update = functools.partial(Engine.update_weights, in_flight=in_flight, version=version)
+            return await self.call(lambda engine: update(engine, weights))
+        finally:
+            self._commands.put(lambda: setattr(self.engine.scheduler, "is_draining", False))
+
+    async def call(self, function: Callable[[Engine], _Result]) -> _Result:
+        """Run `function(engine)` on the engine's thread, between steps."""
+        if self.failure:
+            raise self._failure_kind(self.failure)
+        result: concurrent.futures.Future[_Result] = concurrent.futures.Future()
+
+        def run() -> None:
+            self._last_progress = None  # loading weights may take longer than a step may
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(function(self.engine))
+                except Exception as error:
+                    result.set_exception(error)
+
+        self._commands.put(run)
+        return await asyncio.wrap_future(result)
+
     def stop(self, seconds: float | None = None) -> bool:
         """Returns False if a step is still running after `seconds`."""
         self._commands.put(None)
@@ -58,7 +119,9 @@ class AsyncEngine:
             deliver(_error(self.failure))
 
     async def generate(
-        self, requests: Sequence[Request], observe: Callable[[int, Output], None]
+        self,
+        requests: Sequence[Request],
+        observe: Callable[[int, Output], None] = lambda index, output: None,
     ) -> AsyncGenerator[tuple[int, Output]]:
         """Yields each output with its request's index. Closing it cancels the requests.
 
@@ -82,12 +145,16 @@ class AsyncEngine:
             try:
                 while unsubmitted and tokens < _SUBMITTED_TOKENS:
                     index, request = unsubmitted.popleft()
-                    ids.append(self.engine.submit(request))
+                    check_ends_by_itself(request)
+                    is_alike = index > 0 and is_twin(requests[index - 1], request)
+                    ids.append(self.engine.submit(request, beside=ids[-1] if is_alike else None))
                     self._listeners[ids[-1]] = functools.partial(deliver, index)
                     tokens += len(request.prompt) + len(request.sampling.logit_bias)
                     tokens += _CONSTRAINT_TOKENS if request.constraint else 0
                 if unsubmitted:
                     self._deferred.append(submit)
+            except RequestError as error:
+                client(dataclasses.replace(_error(str(error)), refusal=error))
             except Exception as error:  # the engine rejected this request, and is still sound
                 logger.exception("A request could not be submitted")
                 client(_error(f"the request could not be started: {error}"))
@@ -129,7 +196,7 @@ class AsyncEngine:
         """Blocks while the engine is idle. Returns False once it is told to stop."""
         while self._deferred:
             self._commands.put(self._deferred.pop(0))
-        while (is_idle := self.failure or self.engine.is_idle) or not self._commands.empty():
+        while (is_idle := self.failure or not self.engine.can_step) or not self._commands.empty():
             if is_idle:
                 self._last_progress = None
             if (command := self._commands.get()) is None:
@@ -139,6 +206,7 @@ class AsyncEngine:
         return True
 
     def _step(self) -> None:
+        self._last_progress = self._last_progress or time.monotonic()
         running = self.engine.scheduler.running
         before = [seq.computed for seq in running]
         outputs = self.engine.step()

@@ -1,14 +1,28 @@
 """The inference engine: it loads a model, takes requests as token ids, and steps them."""
 
+import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal, get_args
 
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.ngram_table import ngram_tables
+from callwright.model.checkpoint.update import WeightUpdate
+from callwright.model.errors import CheckpointError
+from callwright.sampling.errors import as_int
 from callwright.sampling.processors import Processor
+from callwright.serve.engine.adapters import AdapterRegistry
 from callwright.serve.engine.checks import RequestChecker, check_processors
 from callwright.serve.engine.defaults import default_sampling, end_tokens
+from callwright.serve.engine.groups import (
+    check_ends_by_itself,
+    couple,
+    coupled_requests,
+    is_twin,
+    scoring_requests,
+)
 from callwright.serve.engine.images import image_format
 from callwright.serve.engine.loop import StepLoop
 from callwright.serve.engine.request import Output, Request, fold
@@ -20,16 +34,19 @@ from callwright.serve.engine.runner.deployment import (
 )
 from callwright.serve.engine.runner.hosts import Hosts
 from callwright.serve.engine.runner.model_runner import ModelRunner
+from callwright.serve.engine.runner.worker import own_copy
 from callwright.serve.engine.sampler.batch_sampler import BatchSampler
 from callwright.serve.engine.sampler.programs import SamplerPrograms
 from callwright.serve.engine.sampler.slot_sampler import SlotSampler
 from callwright.serve.engine.scheduler.scheduler import Scheduler
 from callwright.serve.engine.scheduler.snapshots import Snapshots
-from callwright.serve.engine.sequence import SequenceState
+from callwright.serve.engine.sequence import RequestPlan, SequenceState
 from callwright.serve.engine.speculative.speculator import Speculator
-from callwright.serve.errors import GenerationError
+from callwright.serve.errors import GenerationError, RequestError
 from callwright.serve.options import EngineOptions
 from callwright.serve.tokenizer import tokenizer_of
+
+InFlight = Literal["finish", "pause"]
 
 
 class Engine:
@@ -56,7 +73,8 @@ class Engine:
         self.config = config = described.config
         self.image_format = image_format(checkpoint, options)
         self.processors = tuple(processors)
-        check_processors(processors, config.vocabulary_size)
+        check_processors(processors, config.vocabulary_size, config.hidden_size, config.layer_count)
+        self.vocabulary_size, self.weights_version = config.vocabulary_size, "0"
         self.tokenizer = tokenizer_of(checkpoint)
         self.default_sampling = default_sampling(checkpoint)
         self.end_tokens = end_tokens(checkpoint)
@@ -68,16 +86,23 @@ class Engine:
         self.kernels = self.deployment.kernels
         self.limits = limits = self.deployment.limits
         known_tokens = self.tokenizer.known_tokens(config.vocabulary_size)
-        runner = ModelRunner(self.deployment, tables)
+        self._runner = runner = ModelRunner(self.deployment, tables)
         worker, encoder = self.deployment.worker, self.deployment.encoder
+        self._adapters = AdapterRegistry(worker, runner)
+        for name, folder in options.adapters.items():
+            self._adapters.load(name, folder, ())
+        reads_layers = any(one.hidden_layer is not None for one in processors)
+        has_controls = options.introspect or reads_layers or worker.adapters is not None
         vocabulary = config.vocabulary_size, worker.programs.logits_width, worker.logits_placement
-        programs = SamplerPrograms(limits.max_batch, *vocabulary, self.end_tokens, processors)
+        programs = SamplerPrograms(
+            limits.max_batch, *vocabulary, self.end_tokens, processors, limits.max_context
+        )
         slots = SlotSampler(programs, known_tokens)
         # Every shape is dispatched before any is sampled, so that running overlaps with tracing.
-        dummy = self._new_sequence(0, Request([0]))
         with explaining_first_steps():
-            for logits in {len(one): one for one in runner.warm_up(dummy)}.values():
-                slots.warm_up(logits)
+            passes = runner.warm_up(self._new_sequence(0, Request([0])), with_controls=has_controls)
+            for one in {len(one.logits): one for one in passes}.values():
+                slots.warm_up(one.logits, one.tapped_rows)
         sampler = BatchSampler(slots)
 
         self.scheduler = Scheduler(
@@ -93,62 +118,215 @@ class Engine:
         )
         self._checker = RequestChecker(
             limits.max_context,
-            config.vocabulary_size,
+            config,
             processors,
             self.tokenizer,
             self.image_format,
+            self._adapters.find,
+            has_controls,
         )
         self._speculator = Speculator(options.speculate, self.scheduler, runner)
         self.speculation = self._speculator.policy
         self._loop = StepLoop(self.scheduler, runner, sampler, self._speculator)
-        self._ids = itertools.count()
+        self._ids, self._updates = itertools.count(), itertools.count(1)
+        self._has_cache = True
 
     @property
     def is_idle(self) -> bool:
-        return not self._loop.sequences
+        return not self._loop.sequences and not self._loop.unread
+
+    @property
+    def can_step(self) -> bool:
+        """False if it is idle, if its cache is released, or if all requests wait for `extend`."""
+        return self._has_cache and self._loop.has_work
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._adapters.loaded)
 
     def generate(self, requests: Sequence[Request]) -> list[Output]:
         """Run requests together to their ends, and return each one's whole result."""
         if not self.is_idle:
             raise RuntimeError("generate() would take the output of requests submitted earlier")
-        pieces: dict[int, list[Output]] = {}
+        ids: list[int] = []
         try:
+            last = None
             for request in requests:
-                pieces[self.submit(request)] = []
-            while not self.is_idle:
-                for piece in self.step():
-                    if piece.error:
-                        raise piece.refusal or GenerationError(piece.error)
-                    pieces[piece.request_id].append(piece)
+                check_ends_by_itself(request)
+                ids.append(self.submit(request, beside=ids[-1] if is_twin(last, request) else None))
+                last = request
+            outputs = {one.request_id: one for one in self.run()}
         finally:
-            for request_id in pieces:
+            for request_id in ids:
                 self.cancel(request_id)
-        return [fold(own) for own in pieces.values()]
+        return [outputs[request_id] for request_id in ids]
+
+    def score(
+        self, prompt: Sequence[int], continuations: Iterable[Sequence[int]], **fields: Any
+    ) -> list[Output]:
+        """Each continuation's log-probabilities, as `prompt_scores`. The prompt runs once."""
+        return self.generate(scoring_requests(prompt, continuations, **fields))
+
+    def run(self) -> list[Output]:
+        """Step until every request has ended or waits for `extend`, and join each one's outputs."""
+        pieces: dict[int, list[Output]] = collections.defaultdict(list)
+        while self._loop.has_work:
+            for piece in self.step():
+                if piece.error:
+                    raise piece.refusal or GenerationError(piece.error)
+                pieces[piece.request_id].append(piece)
+        return [fold(own) for _, own in sorted(pieces.items())]
 
     def check(self, request: Request) -> None:
         """Raise RequestError unless this model can run the request."""
-        self._checker.check(request)
+        self._plans(request)
 
-    def submit(self, request: Request) -> int:
-        """Queue a request. Its outputs from `step` carry the id that this returns."""
-        spans = self._checker.check(request)
-        seq = self._new_sequence(next(self._ids), request)
-        seq.images = self._checker.place_images(request)
+    def submit(self, request: Request, *, beside: int | None = None) -> int:
+        """Queue a request. Its outputs from `step` carry the id that this returns.
+
+        `beside` is the id of one whose prompt starts alike. Their common part is computed once.
+        """
+        request_id, plans = next(self._ids), self._plans(request)
+        seq, *coupled = (self._new_sequence(request_id, *pair) for pair in plans)
+        couple(seq, coupled, self.limits)
         try:
-            seq.start(spans, self.config.vocabulary_size)
+            seq.start(seq.plan.spans, self.vocabulary_size)
         except Exception as error:  # a constraint is the caller's code, and can fail in any way
             seq.fail(error)
-        self._loop.add(seq)
-        return seq.id
+        self._loop.add(seq, None if beside is None else self._loop.sequences.get(beside))
+        return request_id
+
+    def fork(self, request_id: int, token: int | None = None, *, seed: int | None = None) -> int:
+        """Copy a request as it is now, and return the copy's id. Its outputs repeat the reply.
+
+        A stepwise copy may be given its next `token`. Without a `seed`, the copy of a seeded
+        request draws as that one does.
+        """
+        parent = self._open(request_id)
+        if parent.request.parser or parent.coupled:
+            raise RequestError("a request with a parser or coupled requests cannot be forked")
+        token = None if token is None else self._checked_token(parent, token)
+        request = parent.request
+        if seed is not None:
+            request = replace(request, sampling=replace(request.sampling, seed=seed))
+        child = self._new_sequence(next(self._ids), request, parent.plan)
+        child.start_from(parent, self.vocabulary_size)
+        self._loop.fork(parent, child)
+        if token is not None:
+            child.extend(token)
+        self._loop.announce(child)
+        return child.id
+
+    def extend(self, request_id: int, token: int) -> None:
+        """Give a stepwise request its next token, after its proposal."""
+        seq = self._open(request_id)
+        seq.extend(self._checked_token(seq, token))
+        self._loop.announce(seq)
 
     def cancel(self, request_id: int) -> None:
         """Drop a request and free its pages. One that has ended is ignored."""
         self._loop.remove(request_id)
+        if self._loop.unread:
+            self._loop.unread = [one for one in self._loop.unread if one.request_id != request_id]
 
     def step(self) -> list[Output]:
         """Run one batch. Each request that got tokens, or ended, gives one output."""
+        if not self._has_cache and not self.is_idle:
+            raise RuntimeError("the cache is released; call restore_cache() first")
         return self._loop.step()
 
-    def _new_sequence(self, request_id: int, request: Request) -> SequenceState:
+    def update_weights(
+        self,
+        weights: Mapping[str, Any] | str | Path,
+        *,
+        in_flight: InFlight = "finish",
+        version: str | None = None,
+    ) -> str:
+        """Replace weights from arrays by name, or from a checkpoint. Returns their version.
+
+        Requests that have started finish first, with their outputs left for `step`, or they pause
+        and go on under the new weights.
+        """
+        check_in_flight(in_flight)
+        source = weights if isinstance(weights, Mapping) else Checkpoint(weights)
+        if isinstance(source, Mapping) and self.deployment.hosts.count > 1:
+            raise CheckpointError("on several hosts, weights must come from a checkpoint")
+        WeightUpdate(self.deployment.model, source)  # so that a refusal changes nothing
+        try:
+            while in_flight == "finish" and self.drain():
+                self._loop.unread = self._loop.step()
+        finally:
+            self.scheduler.is_draining = False
+        self._loop.clear_cache()
+        if encoder := self.deployment.encoder:
+            encoder.forget()
+        self.weights_version = str(next(self._updates) if version is None else version)
+        for seq in self._loop.sequences.values():
+            seq.weights_version = self.weights_version
+        try:
+            self._runner.call("update_weights", source if source is weights else str(weights))
+        finally:
+            if encoder:
+                encoder.tower = own_copy(self.deployment.model.vision)
+        return self.weights_version
+
+    def drain(self) -> bool:
+        """Start no new request until the next update. Returns whether some have yet to finish."""
+        self.scheduler.is_draining = True
+        sequences = self._loop.sequences.values()
+        return self._has_cache and any(seq.has_started and not seq.proposal for seq in sequences)
+
+    def release_cache(self) -> None:
+        """Free the cache's device memory. Requests pause until `restore_cache`."""
+        if self._has_cache:
+            self._loop.clear_cache()
+            self._runner.call("release_cache")
+            self._has_cache = False
+
+    def restore_cache(self) -> None:
+        if not self._has_cache:
+            self._runner.call("restore_cache")
+            self._has_cache = True
+
+    def load_adapter(self, name: str, folder: str | Path) -> None:
+        """From a folder in PEFT's format. Requests choose it with `adapter=name`."""
+        in_use = {one.plan.adapter for seq in self._loop.sequences.values() for one in seq.group}
+        self._adapters.load(name, folder, in_use)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that are open keep it until they end."""
+        self._adapters.unload(name)
+
+    def knows_adapter(self, name: str) -> bool:
+        """Whether an adapter of this name is loaded, or once was."""
+        return name in self._adapters.loaded or name in self._adapters.dropped
+
+    def _plans(self, request: Request) -> list[tuple[Request, RequestPlan]]:
+        """For the request, and for each that is coupled to it."""
+        own = self._checker.check(request)
+        coupled = coupled_requests(request, self.limits)
+        return [(request, own), *((one, self._checker.check(one)) for one in coupled)]
+
+    def _open(self, request_id: int) -> SequenceState:
+        if (seq := self._loop.sequences.get(request_id)) is None or seq.error:
+            raise RequestError(f"the request {request_id} has ended, or was never submitted")
+        return seq
+
+    def _checked_token(self, seq: SequenceState, token: Any) -> int:
+        if not 0 <= (token := as_int("token", token)) < self.vocabulary_size:
+            raise RequestError(f"token ids run from 0 to {self.vocabulary_size - 1}", param="token")
+        seq.check_extension(token)
+        return int(token)
+
+    def _new_sequence(
+        self, request_id: int, request: Request, plan: RequestPlan | None = None
+    ) -> SequenceState:
         context = self.limits.max_context
-        return SequenceState(request_id, request, context, self.tokenizer, self.end_tokens)
+        seq = SequenceState(request_id, request, context, self.tokenizer, self.end_tokens, plan)
+        seq.weights_version = self.weights_version
+        return seq
+
+
+def check_in_flight(choice: str) -> None:
+    if choice not in get_args(InFlight):
+        raise RequestError(f"in_flight must be finish or pause, not {choice!r}", param="in_flight")

@@ -9,6 +9,7 @@ import jax
 
 from callwright.serve.engine.request import Output
 from callwright.serve.engine.runner.model_runner import ModelRunner
+from callwright.serve.engine.runner.worker import ForwardPass
 from callwright.serve.engine.sampler.batch_sampler import BatchSampler, PendingSample
 from callwright.serve.engine.scheduler.scheduler import Chunk, Scheduler
 from callwright.serve.engine.sequence import SequenceState
@@ -24,8 +25,7 @@ class _RunningBatch:
     chunks: list[Chunk]
     is_decode: bool
     started: float
-    logits: jax.Array  # [rows, vocabulary]
-    hidden: jax.Array  # [tokens, hidden]
+    result: ForwardPass
 
 
 class StepLoop:
@@ -50,20 +50,69 @@ class StepLoop:
         self._scheduler, self._runner = scheduler, runner
         self._sampler, self._speculator = sampler, speculator
         self._next: _RunningBatch | None = None
+        self._parents: dict[SequenceState, SequenceState] = {}  # of twins that wait to be forked
+        self.unread: list[Output] = []  # made between steps, and returned by the next
 
-    def add(self, seq: SequenceState) -> None:
+    @property
+    def has_work(self) -> bool:
+        """False if every request waits for its caller."""
+        return bool(self.unread) or any(not seq.proposal for seq in self.sequences.values())
+
+    def add(self, seq: SequenceState, beside: SequenceState | None = None) -> None:
+        """A sequence that starts as `beside` does waits for that one to compute what they share."""
         self.sequences[seq.id] = seq
-        self._scheduler.add(seq)
+        parent = beside and self._parents.get(beside, beside)
+        if parent and (position := _shared_length(parent, seq)) > parent.computed:
+            parent.twins[seq], self._parents[seq] = position, parent
+            return
+        for one in seq.group:
+            self._scheduler.add(one)
+
+    def fork(self, parent: SequenceState, child: SequenceState) -> None:
+        """With no room to run now, the child waits, and is then computed from the prefix cache."""
+        self.add(child)
+        self._sampler.copy_row(parent, child)
+        position, logits = parent.computed, self._sampler.deferred.get(parent)
+        for row, chunk in enumerate(self._next.chunks if self._next else ()):
+            if chunk.seq is parent and self._next:  # the device is a step ahead of the host
+                position, logits = chunk.end, (self._next.result, row)
+        if parent.slot >= 0 and self._fork_at(parent, child, position):
+            child.image_features, child.replay_count = (
+                {**parent.image_features},
+                parent.replay_count,
+            )
+            if logits:
+                self._sampler.deferred[child] = logits
+
+    def announce(self, seq: SequenceState) -> None:
+        """Report a sequence that has changed between steps, if no step will."""
+        if seq.proposal or (not seq.is_generating and seq.score_from is None):
+            self.unread += self._report([seq])
 
     def remove(self, request_id: int) -> None:
         if seq := self.sequences.pop(request_id, None):
-            self._scheduler.remove(seq)
+            if parent := self._parents.pop(seq, None):
+                del parent.twins[seq]
+            for one in () if parent else seq.group:
+                self._scheduler.remove(one)
             self._sampler.forget(seq)
+            for twin in list(seq.twins):
+                self._queue_twin(seq, twin)
         if not self._scheduler.running:
             self._next = None
 
+    def clear_cache(self) -> None:
+        """Stop every request where it is. Each is computed again when it goes on."""
+        concurrent.futures.wait(self._sampler.pending_masks())
+        self._next = None
+        self._scheduler.clear()
+        for seq in self.sequences.values():
+            for one in seq.group:
+                one.image_features.clear()
+
     def step(self) -> list[Output]:
-        outputs = self._report(self._sampler.sample_deferred())
+        outputs, self.unread = self.unread, []
+        outputs += self._report(self._sampler.sample_deferred())
         outputs += self._report(self._scheduler.failed())
         if batch := self._next or self._run(*self._schedule()):
             return outputs + self._report(self._sample(batch))
@@ -84,7 +133,7 @@ class StepLoop:
             return None
         started = time.perf_counter()
         self._speculator.reserve_pages(chunks)
-        return _RunningBatch(chunks, is_decode, started, *self._runner.forward(chunks, feed))
+        return _RunningBatch(chunks, is_decode, started, self._runner.forward(chunks, feed))
 
     def _sample(self, batch: _RunningBatch) -> list[SequenceState]:
         """Returns the sequences that have something to report. Only `wait` waits for the device."""
@@ -92,7 +141,7 @@ class StepLoop:
         live = {row: one for row, one in enumerate(chunks) if one.seq.id in self.sequences}
         self._commit(batch, live)
         drafts = {row: self._scheduler.verifiable(one) for row, one in live.items() if one.is_last}
-        sample = self._sampler.start(batch.logits, chunks, drafts)
+        sample = self._sampler.start(batch.result, chunks, drafts)
         drafted = self._speculator.run_mtp(chunks, sample)
         self._next = self._run_next(chunks, sample, drafted)
 
@@ -112,12 +161,31 @@ class StepLoop:
     def _commit(self, batch: _RunningBatch, chunks: dict[int, Chunk]) -> None:
         """The host's bookkeeping for a forward pass, done while the device runs it."""
         for row, chunk in chunks.items():
-            self._sampler.prepare_slot(chunk)
-            if chunk.seq.score_from is not None:
+            seq = chunk.seq
+            self._sampler.prepare_slot(seq, is_new=chunk.admitted)
+            if seq.score_from is not None or seq.trace:
                 offset = sum(one.size for one in batch.chunks[:row])
-                chunk.seq.add_scores(self._runner.score_chunk(chunk, batch.hidden, offset))
+                if seq.trace:
+                    self._runner.trace_chunk(chunk, batch.result, offset)
+                if seq.score_from is not None and seq.score_from < chunk.end:
+                    seq.add_scores(self._runner.score_chunk(chunk, batch.result.hidden, offset))
             if (snapshot := self._scheduler.commit(chunk)) is not None:
-                self._runner.copy_state(chunk.seq.slot, snapshot)
+                self._runner.copy_state(seq.slot, snapshot)
+            for twin, position in [*seq.twins.items()]:
+                if position <= seq.computed:
+                    self._queue_twin(seq, twin)
+                    if self._scheduler.can_fork_at(seq, position):
+                        self._fork_at(seq, twin, position)
+
+    def _queue_twin(self, parent: SequenceState, twin: SequenceState) -> None:
+        del parent.twins[twin], self._parents[twin]
+        self._scheduler.add(twin)
+
+    def _fork_at(self, parent: SequenceState, child: SequenceState, position: int) -> bool:
+        if has_room := self._scheduler.fork(parent, child, position):
+            self._runner.fork(parent, child)
+            self._sampler.prepare_slot(child, is_new=True)
+        return has_room
 
     def _run_next(
         self, chunks: list[Chunk], sample: PendingSample, drafted: jax.Array | None
@@ -140,3 +208,14 @@ class StepLoop:
         futures = [*self._sampler.pending_masks(), *self._runner.pending_images()]
         if unfinished := [one for one in futures if not one.done()]:
             concurrent.futures.wait(unfinished, _IDLE_SECONDS, "FIRST_COMPLETED")
+
+
+def _shared_length(parent: SequenceState, seq: SequenceState) -> int:
+    """How many of the first tokens `seq` could take from the parent's cache entries."""
+    if parent.salt != seq.salt or parent.images != seq.images or seq.coupled or seq.error:
+        return 0
+    ours, theirs = seq.request.prompt, parent.request.prompt
+    length = min(seq.reusable_tokens, len(ours), len(theirs))
+    if ours is not theirs:
+        length = next((index for index in range(length) if ours[index] != theirs[index]), length)
+    return 0 if any(image.end > length for image in seq.images) else length

@@ -1,7 +1,7 @@
 """Turns a request's tokens into the pieces of `Output` that the engine returns."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from callwright.serve.engine.detokenizer import Detokenizer, StopStrings
@@ -16,6 +16,7 @@ class _Piece:
     token: ScoredToken
     text: str
     events: list[Any]
+    version: str
 
 
 class OutputProcessor:
@@ -36,8 +37,9 @@ class OutputProcessor:
         self._pieces: list[_Piece] = []
         self._reported = 0
         self.finish_reason: FinishReason | None = None
+        self.reason_at_limit: FinishReason = "length"
 
-    def append(self, token: ScoredToken, *, is_at_limit: bool) -> None:
+    def append(self, token: ScoredToken, version: str, *, is_at_limit: bool) -> None:
         if len(token.top) > self._top:  # another request in the batch asked for more
             token = dataclasses.replace(token, top=token.top[: self._top])
         parser, stops = self._parser, self._stops
@@ -50,17 +52,19 @@ class OutputProcessor:
         is_end |= is_stop and self._may_stop_at(token.token)  # as when it is a call's closer
         if is_end or is_at_limit or stops.found:
             events += parser.scan_end(not is_end) if parser else []
-            self.finish_reason = "stop" if is_end or stops.found else "length"
-        self._pieces.append(_Piece(token, text, events))
+            self.finish_reason = "stop" if is_end or stops.found else self.reason_at_limit
+        self._pieces.append(_Piece(token, text, events, version))
 
     def set_score(self, position: int, score: ScoredToken) -> None:
         """For a token that was not sampled: one of the prompt, or an injected one."""
         if (index := position - self._prompt_length) < 0:
             self._prompt_scores.append(score)
         else:
-            self._pieces[index].token = dataclasses.replace(score, is_forced=True)
+            self._pieces[index].token = dataclasses.replace(
+                score, is_forced=True, sampled_logprob=0.0
+            )
 
-    def take(self, position: int, cached_tokens: int) -> Output:
+    def take(self, position: int, **fields: Any) -> Output:
         """What is new before this position in the sequence."""
         first = self._reported
         pieces = self._pieces[first : max(position - self._prompt_length, 0)]
@@ -72,10 +76,16 @@ class OutputProcessor:
             tokens=tuple(piece.token for piece in pieces),
             events=tuple(event for piece in pieces for event in piece.events),
             prompt_scores=() if first else tuple(self._prompt_scores),
-            cached_tokens=cached_tokens,
+            token_versions=tuple(piece.version for piece in pieces),
             finish_reason=self.finish_reason if is_last else None,
             stop_string=self._stops.found if is_last else None,
+            **fields,
         )
+
+    def continue_from(self, other: "OutputProcessor") -> Iterator[tuple[ScoredToken, str]]:
+        """Take another's scores of the prompt. Yields its tokens and their versions, to append."""
+        self._prompt_scores, self.reason_at_limit = [*other._prompt_scores], other.reason_at_limit
+        return ((piece.token, piece.version) for piece in other._pieces)
 
     def _may_stop_at(self, token: int) -> bool:
         """A control token ends a reply anywhere. Any other token ends it only in the answer."""

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 import numpy as np
 
+from callwright.sampling.context import Phase
 from callwright.sampling.errors import RequestError, as_int, as_ints, wrong_type
 from callwright.sampling.logprobs import Logprobs
 from callwright.sampling.params import SamplingParams
@@ -16,6 +17,7 @@ from callwright.serve.engine.detokenizer import StopStrings
 from callwright.serve.engine.images import Image
 
 FinishReason = Literal["stop", "length", "error"]
+Returned = Literal["logits", "hidden", "routed_experts"]
 
 
 class ReplyParser(Protocol):
@@ -30,6 +32,35 @@ class ReplyParser(Protocol):
     def scan(self, text: str) -> list[Any]: ...
 
     def scan_end(self, is_at_limit: bool) -> list[Any]: ...
+
+
+class PhaseReader(Protocol):
+    """Follows one reply, and says where in it the next token will stand."""
+
+    @property
+    def phase(self) -> Phase: ...
+
+    def push(self, data: bytes) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Steering:
+    """A vector that is added to the residual stream after one layer, at every token."""
+
+    layer: int
+    vector: Any
+    """[hidden size]."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "layer", _count("steering", self.layer))
+        try:
+            with np.errstate(over="ignore"):
+                vector = np.array(self.vector, np.float32)
+        except (TypeError, ValueError, OverflowError):
+            vector = np.array(np.nan)
+        if vector.ndim != 1 or not np.isfinite(vector).all():
+            raise RequestError("steering needs a vector of finite numbers", param="steering")
+        object.__setattr__(self, "vector", vector)
 
 
 @dataclass(frozen=True)
@@ -63,6 +94,21 @@ class Request:
     """How many of the likeliest tokens to report at each position."""
     prompt_logprobs: bool = field(default=False, kw_only=True)
     """Also score the prompt. All of it then runs through the model, cached or not."""
+    scored_from: int = field(default=1, kw_only=True)
+    """With `prompt_logprobs`, the first token of the prompt to score."""
+    returns: Collection[Returned] = field(default=(), kw_only=True)
+    """The arrays of `Output` that are wanted."""
+    hidden_layer: int = field(default=-1, kw_only=True)
+    """The layer whose output is returned as `hidden`. -1 is after the final norm."""
+    adapter: str | None = field(default=None, kw_only=True)
+    """The name of a loaded LoRA adapter."""
+    steering: Steering | None = field(default=None, kw_only=True)
+    coupled: Sequence["Request"] = field(default=(), kw_only=True)
+    """These are given this request's tokens, and its processors see their logits."""
+    stepwise: bool = field(default=False, kw_only=True)
+    """Each draw is only proposed, and the request waits for `Engine.extend`."""
+    phases: Callable[[], PhaseReader] | None = field(default=None, kw_only=True)
+    """From `PromptBuilder`. Without it, a processor sees every reply as prose."""
 
     def __post_init__(self) -> None:
         """Make every value plain Python, so that no later step meets a type that it cannot use."""
@@ -76,6 +122,8 @@ class Request:
             raise wrong_type("sampling", "a SamplingParams", self.sampling)
         if self.constraint is not None and not callable(self.constraint):
             raise wrong_type("constraint", "the `constraint` of a Prompt", self.constraint)
+        if not isinstance(self.steering, Steering | None):
+            raise wrong_type("steering", "a Steering", self.steering)
         if not self.prompt:
             raise RequestError("the prompt is empty", param="prompt")
 
@@ -106,13 +154,23 @@ def _token_lists(name: str, values: Any) -> list[list[int]]:
     return [tokens for one in values if (tokens := as_ints(name, one))]
 
 
+def _returned(name: str, values: Any) -> frozenset[str]:
+    names = frozenset(_list_of(str, name, [values] if isinstance(values, str) else values))
+    if not names.issubset(known := get_args(Returned)):
+        raise RequestError(f"{name} may have only {', '.join(known)}", param=name)
+    return names
+
+
 _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
     **dict.fromkeys(("prompt", "stop_token_ids", "boundaries"), as_ints),
-    **dict.fromkeys(("max_tokens", "min_tokens", "top_logprobs"), _count),
+    **dict.fromkeys(("max_tokens", "min_tokens", "top_logprobs", "scored_from"), _count),
     "stop": functools.partial(_list_of, str),
     "images": functools.partial(_list_of, Image),
     "bad_words": _token_lists,
-    "cache_salt": _text,
+    **dict.fromkeys(("cache_salt", "adapter"), _text),
+    "hidden_layer": as_int,
+    "returns": _returned,
+    "coupled": functools.partial(_list_of, Request),
 }
 
 
@@ -124,6 +182,10 @@ class ScoredToken:
     """The likeliest tokens at this position, with their log-probabilities."""
     is_forced: bool = False
     """A span or a constraint injected it, in place of a draw."""
+    sampled_logprob: float | None = None
+    """After the mask, processors, temperature and truncation. 0 if forced; None in a prompt."""
+    values: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """What processors emitted with it, as `processor.name`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,10 +206,25 @@ class Output:
     error: str | None = None
     refusal: RequestError | None = None
     """Beside `error`, if the request itself was at fault, as when its grammar leads nowhere."""
+    proposal: ScoredToken | None = None
+    """A stepwise request's draw. Its `top` has only tokens that are allowed."""
+    weights_version: str = "0"
+    token_versions: tuple[str, ...] = ()
+    """The weights that gave each of `tokens`. They differ if an update paused the request."""
+    logits: np.ndarray | None = field(default=None, compare=False)
+    """[tokens, vocabulary], from those that precede the first token that is scored or drawn."""
+    hidden: np.ndarray | None = field(default=None, compare=False)
+    """[tokens, hidden size], for the prompt and for each output token but the last."""
+    routed_experts: np.ndarray | None = field(default=None, compare=False)
+    """[the same tokens, layers that have experts, top-k]."""
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [one.token for one in self.tokens]
 
 
 def scored_tokens(
-    tokens: np.ndarray, logprobs: Logprobs, top: int, is_forced: np.ndarray
+    tokens: np.ndarray, logprobs: Logprobs, top: int, *more_fields: np.ndarray
 ) -> list[ScoredToken]:
     """From arrays on the host, with a row for each token."""
     alternatives: Iterable[tuple[tuple[int, float], ...]] = itertools.repeat(())
@@ -155,10 +232,14 @@ def scored_tokens(
         columns = logprobs.top_tokens[:, :top].tolist(), logprobs.top_values[:, :top].tolist()
         alternatives = map(tuple, map(zip, *columns))
     scores = tokens.tolist(), logprobs.chosen.tolist()
-    return list(map(ScoredToken, *scores, alternatives, is_forced.tolist()))
+    return list(map(ScoredToken, *scores, alternatives, *(one.tolist() for one in more_fields)))
 
 
 def fold(pieces: Sequence[Output]) -> Output:
+    def joined(name: str) -> Any:
+        arrays = [one for piece in pieces if (one := getattr(piece, name)) is not None]
+        return np.concatenate(arrays) if arrays else None
+
     return Output(
         request_id=pieces[0].request_id,
         text="".join(piece.text for piece in pieces),
@@ -170,4 +251,8 @@ def fold(pieces: Sequence[Output]) -> Output:
         stop_string=pieces[-1].stop_string,
         error=pieces[-1].error,
         refusal=pieces[-1].refusal,
+        proposal=pieces[-1].proposal,
+        weights_version=pieces[-1].weights_version,
+        token_versions=tuple(one for piece in pieces for one in piece.token_versions),
+        **{name: joined(name) for name in get_args(Returned)},
     )

@@ -1,6 +1,7 @@
 """Builds all that a chat turn needs: prompt tokens, the constraint, and how to parse the reply."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple
 
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.families import read_config
+from callwright.sampling.errors import as_ints
 from callwright.serve.chat.conversation import Conversation, Grammar, JsonAnswer, Message
 from callwright.serve.constraints.compiler import GrammarCompiler
 from callwright.serve.constraints.matcher import TurnConstraint
+from callwright.serve.constraints.phases import PhaseTracker
 from callwright.serve.constraints.plan import ReplyStart
 from callwright.serve.constraints.planner import plan_turn, plan_whole_output
 from callwright.serve.engine.constraint import Constraint
@@ -22,6 +25,7 @@ from callwright.serve.limits import check_prompt_text
 from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.boundaries import message_boundaries, stable_prefix
 from callwright.serve.prompts.capabilities import probe_template
+from callwright.serve.prompts.continuation import text_after_last_reply
 from callwright.serve.prompts.control_tokens import ControlTokens
 from callwright.serve.prompts.history import order_results, repair_calls
 from callwright.serve.prompts.pictures import PictureReader
@@ -51,7 +55,8 @@ class Prompt:
         if constraint and (parser := fields.get("parser")):
             constraint = constraint.for_reply(parser, fields.get("stop", ()))
         fields |= {"images": self.images, "boundaries": self.boundaries}
-        return Request(self.tokens, constraint=constraint, **fields)
+        phases = functools.partial(PhaseTracker, self.new_parser)
+        return Request(self.tokens, constraint=constraint, phases=phases, **fields)
 
 
 class _Renderers(NamedTuple):
@@ -179,25 +184,36 @@ class PromptBuilder:
         if begun:  # a prefill follows the header of the assistant's turn
             arguments["add_generation_prompt"] = True
 
-        def render(more: Sequence[Message]) -> str:
-            return renderer.render([*messages, *more], shown, arguments)
+        def render_all(own: Sequence[Message]) -> str:
+            return renderer.render(own, shown, arguments)
 
-        history = render([])
-        text, prefill = renderer.continue_reply(history, begun) if begun else (history, "")
+        def render(more: Sequence[Message]) -> str:
+            return render_all([*messages, *more])
+
+        history = text = render([])
+        if past := as_ints("past_token_ids", conversation.past_tokens):
+            text = text_after_last_reply(messages, render_all, self._closers(), past[-1])
+        text, prefill = renderer.continue_reply(text, begun) if begun else (text, "")
         start = ReplyStart(
             control.unmark(text), control.unmark(prefill), capabilities.thinks_by_default
         )
         check_prompt_text(len(start.prompt) + len(start.prefill), "messages")
         tokens = control.encode(text + prefill, max_context)
-        if self._pictures.form and images:
-            tokens = self._pictures.form.expand(tokens, images)
-            if max_context and len(tokens) > max_context:
-                raise too_long(len(tokens), max_context - 1)
+        if (form := self._pictures.form) and images:
+            new = tokens.count(form.vision.image_token) if past else len(images)
+            tokens = form.expand(tokens, images[len(images) - new :])
+        tokens[:0] = past
+        if max_context and len(tokens) > max_context:
+            raise too_long(len(tokens), max_context - 1)
         stable = stable_prefix(history, render) if self._is_recurrent else ""
         return _Rendered(tokens, start, diagnostics, images, self._boundaries(tokens, stable))
 
+    def _closers(self) -> dict[int, str]:
+        """The end tokens, as a template's text has them."""
+        decode = self._tokenizer.decode
+        return {one: self._control.mark(decode([one])) for one in self._compiler.end_tokens}
+
     def _boundaries(self, tokens: Sequence[int], stable: str) -> list[int]:
-        if not (end := self._compiler.end_tokens[:1]):
-            return []
-        closer = self._control.mark(self._tokenizer.decode(end))
-        return message_boundaries(tokens, end[0], stable.count(closer))
+        for end, closer in self._closers().items():
+            return message_boundaries(tokens, end, stable.count(closer))
+        return []

@@ -65,6 +65,7 @@ class Parser:
         self._held = HeldCalls(tools, self._events)
         self._in_block = False
         self._block_tail = ""
+        self._block_start = 0
         self._last_character = ""
         self._quotes_think = False  # whether the answer has an opening <think>
         self._fenced_opener: str | None = None
@@ -85,6 +86,11 @@ class Parser:
     def is_settled(self) -> bool:
         """Whether all the text so far has been read, with none of it held for what may follow."""
         return self._settled == self.length
+
+    @property
+    def block_start(self) -> int | None:
+        """Where the block of calls that is being read begins, among all the text so far."""
+        return self._block_start if self._in_block else None
 
     @property
     def has_call(self) -> bool:
@@ -247,7 +253,7 @@ class Parser:
         is_previewed = not self.in_reasoning and self._held.unclosed is None
         stream = ArgumentStream(self._previewed if is_previewed else (), self._events.add)
         reader = BlockReader(cursor, self._tools, self.dialect, stream, self.in_reasoning, is_exact)
-        self._in_block, self._block_tail = True, ""
+        self._in_block, self._block_tail, self._block_start = True, "", cursor.offset
         calls = yield from reader.read(opener)
         self._in_block, cursor.at_line_start = False, True  # another block may follow directly
         is_closed = bool(closer) and calls[-1].text.endswith(closer)

@@ -12,6 +12,7 @@ from callwright.serve.api.common.completions import (
     reply_header,
     usage_json,
 )
+from callwright.serve.api.common.rollout import prompt_fields, token_fields, token_fields_of
 from callwright.serve.api.common.tools import custom_input
 from callwright.serve.api.common.wire import Json, new_id, validated
 from callwright.serve.api.service import Service
@@ -40,20 +41,24 @@ class ChatHandler(BaseCompletionHandler):
         )
         self._turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        self.header = reply_header("chatcmpl-", kind, service.model_name)
+        self.header = reply_header("chatcmpl-", kind, service.name_for(body))
         self.is_streamed, self._tokenizer = body.stream, service.engine.tokenizer
         self._calls: list[list[Block]] = [[] for _ in range(body.n)]
         self._unfinished, self.choices = set(range(body.n)), body.n
 
     async def stream(self) -> AsyncGenerator[Json]:
+        prompt = prompt_fields(self._body, self._turn.prompt_tokens)
         for reply in range(self._body.n):
-            yield self._chunk(reply, {"role": "assistant", "content": ""})
+            yield self._chunk(reply, {"role": "assistant", "content": ""}) | (
+                {} if reply else prompt
+            )
         async with contextlib.aclosing(self._turn.run()) as steps:
             async for progress in steps:
                 reply = progress.reply
                 delta = self._delta(progress.changes, self._calls[reply])
-                if delta or self._body.logprobs:
-                    yield self._chunk(reply, delta, logprobs=self._logprobs([progress]))
+                tokens = token_fields(self._body, [progress.output])
+                if delta or tokens or self._body.logprobs:
+                    yield self._chunk(reply, delta, logprobs=self._logprobs([progress]), **tokens)
                 if progress.finish:
                     last = self._chunk(reply, {}, finish_reason=self._finish_reason(progress))
                     # The very last chunk is held back, so that it can carry the diagnostics.
@@ -77,11 +82,13 @@ class ChatHandler(BaseCompletionHandler):
                 if self._body.logprobs
                 else None,
                 "finish_reason": self._finish_reason(reply[-1]),
+                **await token_fields_of(self._body, [one.output for one in reply]),
             }
             for index, reply in enumerate(replies)
         ]
         usage, diagnostics = usage_json(self._turn.usage), as_json(self._turn.diagnostics)
-        return {**self.header, "choices": choices, "usage": usage, "diagnostics": diagnostics}
+        header = self.header | prompt_fields(self._body, self._turn.prompt_tokens)
+        return {**header, "choices": choices, "usage": usage, "diagnostics": diagnostics}
 
     def keep_alive(self) -> Json:
         return self._chunk(min(self._unfinished), {})

@@ -1,5 +1,6 @@
 """The parts of a reply that OpenAI's routes have in common."""
 
+import math
 import time
 
 from callwright.serve.api.common.errors import ErrorInfo
@@ -42,7 +43,14 @@ def logprob_json(tokenizer: Tokenizer, score: ScoredToken) -> Json:
         return {"token": label, "logprob": finite(logprob), "bytes": list(data)}
 
     top = [entry(*alternative) for alternative in score.top]
-    return entry(score.token, score.logprob) | {"top_logprobs": top, "forced": score.is_forced}
+    fields = {"top_logprobs": top, "forced": score.is_forced}
+    values = {"values": values_json(score)} if score.values else {}
+    return entry(score.token, score.logprob) | fields | values
+
+
+def values_json(score: ScoredToken) -> Json:
+    """JSON has only finite numbers, so any other is null."""
+    return {name: value if math.isfinite(value) else None for name, value in score.values.items()}
 
 
 def finite(logprob: float) -> float:

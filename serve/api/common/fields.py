@@ -13,8 +13,9 @@ from callwright.serve.api.common.wire import DictOf, Fields, Json, ListOf, limit
 from callwright.serve.chat.conversation import Message
 from callwright.serve.chat.turn import ReplyOptions
 from callwright.serve.engine.engine import Engine
+from callwright.serve.engine.request import Request, Steering
 from callwright.serve.errors import RequestError
-from callwright.serve.limits import check_limit
+from callwright.serve.limits import check_limit, check_prompt_text
 
 _Phrase = Annotated[str, limited("stop_characters")]
 _DROP_EMPTY = AfterValidator(lambda strings: list(filter(None, strings)))
@@ -30,8 +31,15 @@ _UNSET_VALUES = {
 }
 
 
+class SteeringFields(Fields):
+    layer: int = Field(ge=0)
+    vector: ListOf[float]
+
+
 class SamplingFields(AnswerFields):
-    """The fields of every route that generates. `model` is ignored, since there is only one."""
+    """The fields of every route that generates."""
+
+    model: Any = None  # an adapter's name; anything else means the model itself
 
     temperature: float | None = None
     top_k: int | None = None
@@ -52,6 +60,10 @@ class SamplingFields(AnswerFields):
     cache_salt: Annotated[str, limited("cache_salt_characters")] = ""
     ignore_eos: bool = False
     stream: bool = False
+    return_token_ids: bool = False
+    return_routed_experts: bool = False
+    steering: SteeringFields | None = None
+    coupled_prompts: Annotated[ListOf[str | ListOf[int]], limited("choices")] = Field([])
 
     @model_validator(mode="before")
     @classmethod
@@ -77,13 +89,27 @@ class SamplingFields(AnswerFields):
             return [params] * n
         return [dataclasses.replace(params, seed=self.seed + i) for i in range(n)]
 
+    def adapter(self, engine: Engine) -> str | None:
+        """A dropped adapter's name is refused later, or the model would answer in its place."""
+        is_adapter = isinstance(self.model, str) and engine.knows_adapter(self.model)
+        return self.model if is_adapter else None
+
     def request_fields(self, engine: Engine, max_tokens: int | None) -> Json:
-        """The fields that `ReplyOptions` and the engine's `Request` have in common."""
+        """Fields of the engine's `Request` that are the same for every choice."""
         size, encode = engine.config.vocabulary_size, engine.tokenizer.encode
         # A word has other tokens after a space than at the start of a line, so ban both forms.
         words = filter(None, (word.lstrip(" ") for word in self.bad_words))
         forms = {tuple(encode(space + word)) for word in words for space in ("", " ")}
-        return {
+        shared: Json = {"adapter": self.adapter(engine), "cache_salt": self.cache_salt}
+        check_prompt_text(sum(map(len, self.coupled_prompts)), "coupled_prompts")
+        coupled = (
+            encode(one, max_context=engine.limits.max_context) if isinstance(one, str) else one
+            for one in self.coupled_prompts
+        )
+        return shared | {
+            "coupled": [Request(one, **shared) for one in coupled],
+            "steering": self.steering and Steering(self.steering.layer, self.steering.vector),
+            "returns": ["routed_experts"] * self.return_routed_experts,
             "max_tokens": max_tokens,
             "min_tokens": self.min_tokens,
             "stop": self.stop,
@@ -91,8 +117,12 @@ class SamplingFields(AnswerFields):
             "stop_token_ids": [token for token in self.stop_token_ids if 0 <= token < size],
             "bad_words": sorted(forms),
             "ignore_eos": self.ignore_eos,
-            "cache_salt": self.cache_salt,
         }
+
+    def score_fields(self, top_logprobs: int | None) -> Json:
+        """`top_logprobs` is None if the protocol's own log-probabilities are not wanted."""
+        is_scored = top_logprobs is not None or self.return_token_ids
+        return {"logprobs": is_scored, "top_logprobs": top_logprobs or 0}
 
     def reply_options(
         self,
@@ -105,9 +135,9 @@ class SamplingFields(AnswerFields):
     ) -> ReplyOptions:
         return ReplyOptions(
             samplings=self.sampling_params(engine.default_sampling, n),
-            top_logprobs=top_logprobs,
             previewed=streamed_tools if self.stream else (),
-            **self.request_fields(engine, max_tokens),
+            request_fields=self.request_fields(engine, max_tokens)
+            | self.score_fields(top_logprobs),
         )
 
 
@@ -119,6 +149,7 @@ class ConversationFields(ThinkingFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     tools: ToolList = Field([])
+    past_token_ids: ListOf[int] = Field([])
 
     def conversation_fields(self, last: Message, *, continues_by_default: bool = True) -> Json:
         """`last` is the last message. The model may continue it, if it is the assistant's."""
@@ -132,6 +163,7 @@ class ConversationFields(ThinkingFields):
         return {
             "auto_constraint": self.auto_constraint,
             "continue_last": continues,
+            "past_tokens": self.past_token_ids,
             "add_generation_prompt": continues or self.add_generation_prompt is not False,
         }
 

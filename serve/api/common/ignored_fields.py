@@ -10,7 +10,7 @@ _MAX_NAME_LENGTH = 100
 
 # These serve billing, routing, tracing or caching, and never change a reply.
 _BOOKKEEPING = {
-    *("model", "user", "metadata", "client_metadata", "safety_identifier", "store"),
+    *("user", "metadata", "client_metadata", "safety_identifier", "store"),
     *("service_tier", "priority", "inference_geo", "betas", "anthropic_version", "anthropic_beta"),
     *("request_id", "rid", "session_id", "custom_labels", "id_slot", "stream_options"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
@@ -25,7 +25,7 @@ _NEUTRAL_VALUES: dict[str, Any] = {
     **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p"), 1),
     **dict.fromkeys(("echo", "logprobs", "use_beam_search", "early_stopping"), False),
     **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "skip_special_tokens"), False),
-    **dict.fromkeys(("return_token_ids", "return_hidden_states", "reasoning.exclude"), False),
+    **dict.fromkeys(("return_hidden_states", "reasoning.exclude"), False),
     **dict.fromkeys(("include_reasoning", "separate_reasoning", "stream_reasoning"), True),
     **{name: [] for name in ("lora", "documents", "mcp_servers")},
     "top_n_sigma": -1,

@@ -3,7 +3,7 @@
 import codecs
 import contextlib
 import functools
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from callwright.serve.api.common.completions import (
     BaseCompletionHandler,
@@ -12,6 +12,7 @@ from callwright.serve.api.common.completions import (
     usage_json,
 )
 from callwright.serve.api.common.ignored_fields import ignored_field_diagnostics
+from callwright.serve.api.common.rollout import prompt_fields, token_fields
 from callwright.serve.api.common.wire import Json, validated
 from callwright.serve.api.completions.request import CompletionBody
 from callwright.serve.api.service import Service
@@ -39,15 +40,15 @@ class CompletionHandler(BaseCompletionHandler):
         answer = body.answer_format()
         constraint, notes = service.prompts.constrain(answer) if answer else (None, [])
         diagnostics = [*ignored_field_diagnostics(body), *notes]
-        shared_fields = body.request_fields(engine, body.max_tokens)
+        shared_fields = body.request_fields(engine, body.max_tokens) | body.score_fields(
+            body.logprobs
+        )
         self._requests = [
             Request(
                 prompt,
                 **shared_fields,
                 sampling=sampling,
                 constraint=constraint,
-                logprobs=body.logprobs is not None,
-                top_logprobs=body.logprobs or 0,
                 prompt_logprobs=body.echo and body.logprobs is not None,
             )
             for prompt in prompts
@@ -57,12 +58,12 @@ class CompletionHandler(BaseCompletionHandler):
             engine.check(request)
         self.choices = len(self._requests)
         stats.add_diagnostics(diagnostics)
-        self.header = reply_header("cmpl-", "text_completion", service.model_name)
+        self.header = reply_header("cmpl-", "text_completion", service.name_for(body))
         self.is_streamed, self._async_engine, self._stats = body.stream, service.async_engine, stats
         self._usage, self._diagnostics = Usage(sum(map(len, prompts)), body.n), as_json(diagnostics)
         texts = [one if isinstance(one, str) else tokenizer.decode(one) for one in body.prompt]
         self._encoders = [
-            _ChoiceEncoder(index, texts[index // body.n], request.prompt[0], body, tokenizer)
+            _ChoiceEncoder(index, texts[index // body.n], request.prompt, body, tokenizer)
             for index, request in enumerate(self._requests)
         ]
 
@@ -98,22 +99,31 @@ class _ChoiceEncoder:
     """Encodes one choice's outputs in order, counting characters for `text_offset`."""
 
     def __init__(
-        self, index: int, prompt: str, first_token: int, body: CompletionBody, tokenizer: Tokenizer
+        self,
+        index: int,
+        prompt: str,
+        tokens: Sequence[int],
+        body: CompletionBody,
+        tokenizer: Tokenizer,
     ) -> None:
-        self._index, self._tokenizer = index, tokenizer
+        self._index, self._tokenizer, self._body = index, tokenizer, body
+        self._prompt_fields = prompt_fields(body, tokens)
         self._wants_logprobs = body.logprobs is not None
-        self._echo = (prompt, [first_token]) if body.echo else None
+        self._echo = (prompt, [tokens[0]]) if body.echo else None
         self._offset = 0 if body.echo else len(prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def encode(self, output: Output) -> Json:
         prompt, unscored = self._echo or ("", [])
         self._echo, scores = None, [*output.prompt_scores, *output.tokens]
+        once, self._prompt_fields = self._prompt_fields, {}
         return {
             "index": self._index,
             "text": prompt + output.text,
             "logprobs": self._logprobs(unscored, scores) if self._wants_logprobs else None,
             "finish_reason": output.finish_reason,
+            **once,
+            **token_fields(self._body, [output]),
         }
 
     def _logprobs(self, unscored: list[int], scores: list[ScoredToken]) -> Json:

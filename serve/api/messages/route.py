@@ -1,17 +1,19 @@
 """POST /v1/messages: runs a chat turn, and writes its events in Anthropic's format."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 
 from callwright.serve.api.common.content import encode_reasoning
 from callwright.serve.api.common.errors import ErrorInfo
 from callwright.serve.api.common.handler import GenerationHandler
+from callwright.serve.api.common.rollout import prompt_fields, token_fields_of
 from callwright.serve.api.common.wire import Json, new_id, validated
 from callwright.serve.api.messages.reader import MessagesReader
 from callwright.serve.api.messages.request import MessagesBody
 from callwright.serve.api.service import Service
 from callwright.serve.chat.blocks import Block, Change
 from callwright.serve.chat.turn import ChatTurn, Progress
+from callwright.serve.engine.request import Output
 from callwright.serve.telemetry.request_stats import RequestStats
 from callwright.toolcalls.events import as_json
 
@@ -30,13 +32,13 @@ def count_tokens(service: Service, fields: Json) -> Json:
 
 class MessagesHandler(GenerationHandler):
     def __init__(self, service: Service, stats: RequestStats, fields: Json) -> None:
-        body = validated(MessagesBody, fields)
+        self._body = body = validated(MessagesBody, fields)
         reader = MessagesReader(body)
         conversation = reader.read()
         streamed = reader.tools.function_names if body.stream_arguments else reader.eager_tools
         options = body.reply_options(service.engine, streamed, body.max_tokens)
         self._turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
-        model, self.is_streamed = service.model_name, body.stream
+        model, self.is_streamed = service.name_for(body), body.stream
         self.header = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._shows_thinking = body.thinking.display != "omitted"
         self._index = -1  # of the content block that is being streamed
@@ -44,20 +46,21 @@ class MessagesHandler(GenerationHandler):
     async def stream(self) -> AsyncGenerator[Json]:
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield {"type": "message_start", "message": {**self.header, **empty, "usage": self._usage()}}
+        outputs = []
         async with contextlib.aclosing(self._turn.run()) as steps:
             async for progress in steps:
+                outputs.append(progress.output)
                 for change in progress.changes:
                     for event in self._block_events(change):
                         yield event | {"index": self._index}
-        ending = {"delta": _stop(progress), "usage": self._usage()}
-        yield {"type": "message_delta", **ending, "diagnostics": self._diagnostics()}
+        yield {"type": "message_delta", "delta": _stop(progress), **await self._ending(outputs)}
         yield {"type": "message_stop"}
 
     async def full_reply(self) -> Json:
-        *_, last = [progress async for progress in self._turn.run()]
+        steps = [progress async for progress in self._turn.run()]
         content = [self._content(block, is_whole=True) for block in self._turn.blocks(0)]
-        ending = {"usage": self._usage(), "diagnostics": self._diagnostics()}
-        return {**self.header, "content": content, **_stop(last), **ending}
+        ending = await self._ending([one.output for one in steps])
+        return {**self.header, "content": content, **_stop(steps[-1]), **ending}
 
     def keep_alive(self) -> Json:
         return {"type": "ping"}
@@ -91,6 +94,11 @@ class MessagesHandler(GenerationHandler):
             }
         arguments = block.call.arguments if is_whole and block.call else {}
         return {"type": "tool_use", "id": new_id("toolu_"), "name": block.name, "input": arguments}
+
+    async def _ending(self, outputs: Sequence[Output]) -> Json:
+        prompt = prompt_fields(self._body, self._turn.prompt_tokens)
+        tokens = await token_fields_of(self._body, outputs)
+        return {"usage": self._usage(), "diagnostics": self._diagnostics(), **prompt, **tokens}
 
     def _usage(self) -> Json:
         usage = self._turn.usage

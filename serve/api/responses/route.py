@@ -12,6 +12,7 @@ from starlette.responses import Response
 
 from callwright.serve.api.common.errors import ErrorInfo
 from callwright.serve.api.common.handler import GenerationHandler, json_reply
+from callwright.serve.api.common.rollout import prompt_fields, token_fields_of
 from callwright.serve.api.common.wire import (
     AsciiJsonResponse,
     Json,
@@ -54,7 +55,7 @@ def count_input_tokens(service: Service, fields: Json) -> Json:
 
 class ResponsesHandler(GenerationHandler):
     def __init__(self, service: Service, stats: RequestStats, fields: Json) -> None:
-        body = validated(ResponsesBody, fields)
+        self._body = body = validated(ResponsesBody, fields)
         self._reader = reader = ResponsesReader(body, service.responses)
         with _errors_name_input():
             conversation = reader.read()
@@ -71,7 +72,7 @@ class ResponsesHandler(GenerationHandler):
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.model_name,
+            "model": service.name_for(body),
             **_echoed_fields(body),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -87,11 +88,15 @@ class ResponsesHandler(GenerationHandler):
     async def stream(self) -> AsyncGenerator[Json]:
         yield self._status_event("created", status="in_progress")
         yield self.keep_alive()
+        outputs = []
         async with contextlib.aclosing(self._turn.run()) as steps:
             async for progress in steps:
+                outputs.append(progress.output)
                 for event in self._item_events(progress):
                     yield event
         ending = {"usage": self._usage(), "diagnostics": as_json(self._turn.diagnostics)}
+        ending |= prompt_fields(self._body, self._turn.prompt_tokens)
+        ending |= await token_fields_of(self._body, outputs)
         if progress.finish == "length":
             details = {"reason": "max_output_tokens"}
             last = self._status_event("incomplete", **ending, incomplete_details=details)

@@ -9,18 +9,22 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 
 from callwright.kernels_pallas.registry import Kernels
 from callwright.kernels_pallas.selection import check_choice, select_kernels
+from callwright.model.adapters import Adapters, AdapterSizes
 from callwright.model.checkpoint.describe import describe_model
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.formats.orbax.manifest import Manifest
 from callwright.model.checkpoint.load import load_model
+from callwright.model.checkpoint.peft import PeftAdapter
 from callwright.model.checkpoint.random_weights import with_random_weights
+from callwright.model.checkpoint.weight_loader import WeightLoader
 from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.sharding.mesh import choose_partition
-from callwright.model.sharding.parameters import bytes_per_device
+from callwright.model.sharding.parameters import bytes_per_device, parameters_of
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
 from callwright.serve.engine.images import ImageFormat
@@ -46,17 +50,22 @@ from callwright.serve.engine.runner.worker import Worker, own_copy
 from callwright.serve.options import EngineOptions
 from callwright.serve.startup_errors import StartupError
 
+_LORA_RANK = 16
+
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Deployment:
     hosts: Hosts
-    model: Transformer
     kernels: Kernels
     limits: EngineLimits
     worker: Worker
     encoder: ImageEncoder | None
+
+    @property
+    def model(self) -> Transformer:
+        return self.worker.model
 
 
 def abstract_model(
@@ -141,6 +150,7 @@ def deploy(
             "fetches %d MB from there",
             *(layers, host_bytes_per_token(model) // 10**6),
         )
+    adapters = _empty_adapters(model, options, mesh)
     if options.random_weights:
         logger.warning("The weights are random, so replies mean nothing")
         model = with_random_weights(model, mesh)
@@ -153,7 +163,8 @@ def deploy(
         logger.info("Kernel %s: %s (%s)", operation, entry["implementation"], entry["reason"])
     hosts.agree(kernels=[entry["implementation"] for entry in kernels.report().values()])
 
-    encoder = ImageEncoder(own_copy(model.vision), image_format) if image_format else None
+    with explaining_first_steps():
+        encoder = ImageEncoder(own_copy(model.vision), image_format) if image_format else None
     tower_bytes = max(hosts.gather(encoder.working_bytes if encoder else 0))
     free = free_bytes(mesh.local_devices)
     limits = plan_limits(model, kernels, options, free and min(hosts.gather(free)), tower_bytes)
@@ -163,8 +174,20 @@ def deploy(
     if step_cache and hosts.count == 1 and not options.kernels.startswith("interpret"):
         settings = jax.tree.structure(model), kernels.report(), limits, options, mesh.shape
         executables = ExecutableCache(step_cache, list(mesh.devices.flat), *settings)
-    worker = Worker(model, kernels, limits, mesh, executables)
-    return Deployment(hosts, model, kernels, limits, worker, encoder)
+    worker = Worker(model, kernels, limits, mesh, executables, adapters)
+    return Deployment(hosts, kernels, limits, worker, encoder)
+
+
+def _empty_adapters(model: Transformer, options: EngineOptions, mesh: Mesh) -> Adapters | None:
+    """With room for those of `--lora`, which are checked here and loaded by the engine."""
+    ranks = [PeftAdapter(path, model).ranks() for path in options.adapters.values()]
+    if not (slots := max(options.max_loras or 0, len(ranks))):
+        return None
+    rank, expert_rank = map(max, zip((0, 0), *ranks, strict=True))
+    rank = options.lora_rank or rank or _LORA_RANK
+    adapters = Adapters(model, AdapterSizes(slots, rank, options.lora_expert_rank or expert_rank))
+    logger.info("Room for %d adapters takes %d MiB", slots, bytes_per_device(adapters) >> 20)
+    return WeightLoader(parameters_of(adapters).values(), mesh).finish(adapters)
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
-"""The inputs of a step that only some models have: image features and n-gram embeddings."""
+"""The inputs of a step that not every step has: image features, n-gram embeddings and controls."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from callwright.model.batch import NO_LAYER, Controls
 from callwright.model.checkpoint.ngram_table import NgramTable
 from callwright.model.config import ModelConfig
+from callwright.model.layers.lora import NO_ADAPTER
 from callwright.serve.engine.runner.packing import ACCEPTED, SAMPLED
 from callwright.serve.engine.scheduler.scheduler import Chunk
 
@@ -34,6 +36,19 @@ def pack_features(chunks: Sequence[Chunk], bucket: int) -> np.ndarray | None:
                     del chunk.seq.image_features[placed.start]
         offset += chunk.size
     return features
+
+
+def pack_controls(chunks: Sequence[Chunk], rows: int, hidden_size: int) -> Controls:
+    numbers = (np.full(rows, one, np.int32) for one in (NO_ADAPTER, NO_LAYER, NO_LAYER))
+    controls = Controls._make([*numbers, np.zeros((rows, hidden_size), np.float32)])
+    for row, seq in enumerate(chunk.seq for chunk in chunks):
+        controls.adapters[row], controls.tapped_layers[row] = (
+            seq.plan.adapter,
+            seq.plan.tapped_layer,
+        )
+        if steering := seq.request.steering:
+            controls.steered_layers[row], controls.vectors[row] = steering.layer, steering.vector
+    return controls
 
 
 def pack_ngrams(

@@ -19,7 +19,7 @@ _KEPT = 4
 class ImageEncoder:
     def __init__(self, tower: VisionTower, form: ImageFormat) -> None:
         """It compiles without running: on a CPU, the largest image takes minutes."""
-        self._tower, self._form = tower, form
+        self.tower, self._form = tower, form
         self._kept: OrderedDict[bytes, Future[np.ndarray]] = OrderedDict()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="vision")
         run = jax.jit(
@@ -27,7 +27,7 @@ class ImageEncoder:
         )
         smallest = np.zeros((form.token_side, form.token_side, 3), np.uint8)
         self._compiled = {
-            size: run.lower(self._tower, self._patches(smallest, size)).compile()
+            size: run.lower(self.tower, self._patches(smallest, size)).compile()
             for size in tqdm(form.buckets, desc="Compiling the vision tower", unit="shape")
         }
 
@@ -49,6 +49,11 @@ class ImageEncoder:
                 seq.fail(GenerationError(f"an image could not be encoded: {error}"))
         return not seq.error and all(future.done() for future in futures)
 
+    def forget(self) -> None:
+        """Let the encodings that have begun end, and drop them. The tower is then not in use."""
+        self._thread.submit(int).result()
+        self._kept.clear()
+
     def pending(self) -> list[Future[np.ndarray]]:
         return list(self._kept.values())
 
@@ -63,7 +68,7 @@ class ImageEncoder:
         """[1 + deep layers, tokens and then padding, hidden]."""
         tokens = self._form.tokens_in(image)
         size = next(size for size in self._compiled if size >= tokens)
-        return np.asarray(self._compiled[size](self._tower, self._patches(image.pixels, size)))
+        return np.asarray(self._compiled[size](self.tower, self._patches(image.pixels, size)))
 
     def _patches(self, pixels: np.ndarray, size: int) -> Patches:
         form = self._form

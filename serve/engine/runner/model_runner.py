@@ -12,8 +12,9 @@ from tqdm import tqdm
 from callwright.model.checkpoint.ngram_table import NgramTable
 from callwright.serve.engine.request import ScoredToken, scored_tokens
 from callwright.serve.engine.runner.deployment import Deployment
-from callwright.serve.engine.runner.extra_inputs import pack_features, pack_ngrams
+from callwright.serve.engine.runner.extra_inputs import pack_controls, pack_features, pack_ngrams
 from callwright.serve.engine.runner.packing import FEED_WIDTH, NEWEST_PAGES, PackedBatch
+from callwright.serve.engine.runner.worker import ForwardPass
 from callwright.serve.engine.scheduler.scheduler import Chunk
 from callwright.serve.engine.sequence import SequenceState
 
@@ -26,27 +27,31 @@ class ModelRunner:
         self._packer = deployment.worker.programs.packer
         self._page_counts = [0] * deployment.limits.max_batch  # in each slot's table on the device
 
-    def warm_up(self, seq: SequenceState) -> Iterator[jax.Array]:
-        """Compile every shape by running a dummy sequence in page 0. Yields each one's logits."""
+    def warm_up(self, seq: SequenceState, *, with_controls: bool) -> Iterator[ForwardPass]:
+        """Compile every shape by running a dummy sequence in page 0."""
         limits = self._deployment.limits
         seq.pages, seq.slot = array("i", [0]), 0
         chunks = [Chunk(seq, 0, 1, admitted=True)]
         for bucket in tqdm(limits.buckets[::-1], desc="Compiling", unit="shape"):
-            logits, hidden = self.forward(chunks, bucket=bucket)
+            for is_controlled in range(1 + with_controls):
+                result = self.forward(chunks, bucket=bucket, is_controlled=bool(is_controlled))
             if self._deployment.model.drafter is not None:
                 self.draft(np.zeros((limits.max_batch, FEED_WIDTH), np.int32), is_wanted=False)
-            yield logits
-        self._score(np.asarray(hidden), [0], 0)
+            yield result
+        self._score(np.asarray(result.hidden), [0], 0)
+        self.call("copy_page", 0, 0)
         if limits.state_slots:
             self.copy_state(0, 0)
 
     def forward(
-        self, chunks: Sequence[Chunk], feed: Any = None, *, bucket: int | None = None
-    ) -> tuple[jax.Array, jax.Array]:
-        """Logits, a row for each chunk and draft token, and the hidden states of their tokens.
-
-        `feed`, from the sampler, is for chunks whose tokens have not reached the host yet.
-        """
+        self,
+        chunks: Sequence[Chunk],
+        feed: Any = None,
+        *,
+        bucket: int | None = None,
+        is_controlled: bool = False,
+    ) -> ForwardPass:
+        """`feed`, from the sampler, is for chunks whose tokens have not reached the host yet."""
         for chunk in chunks:
             self._prepare_slot(chunk)
         bucket = bucket or self._packer.bucket_for(chunks)
@@ -56,19 +61,32 @@ class ModelRunner:
             # The n-gram table is in host memory, so this waits for the last step's tokens.
             on_host = None if feed is None else np.asarray(feed)
             packed = packed._replace(ngrams=pack_ngrams(chunks, tables, bucket, on_host))
-        logits, hidden = self._call("forward", packed, self._for_all_hosts(feed))
-        return logits, hidden
+        controls = None
+        if is_controlled or any(chunk.seq.plan.is_controlled for chunk in chunks):
+            rows, config = self._deployment.limits.rows_for(bucket), self._deployment.model.config
+            controls = pack_controls(chunks, rows, config.hidden_size)
+        result: ForwardPass = self.call("forward", packed, self._for_all_hosts(feed), controls)
+        return result
+
+    def fork(self, parent: SequenceState, child: SequenceState) -> None:
+        """Copy what the child cannot share: recurrent state, and a page that is not full."""
+        limits = self._deployment.limits
+        page, offset = divmod(child.computed, limits.page_size)
+        if offset:
+            self.call("copy_page", parent.pages[page], child.pages[page])
+        state = parent.slot if limits.state_slots else None
+        self._prepare_slot(Chunk(child, 0, 0, admitted=True, restore_from=state))
 
     def draft(self, feed: Any, *, is_wanted: bool) -> jax.Array:
         """Run the MTP head on the last forward pass, and add its drafts to the feed if wanted."""
-        drafted: jax.Array = self._call("draft", self._for_all_hosts(feed), is_wanted)
+        drafted: jax.Array = self.call("draft", self._for_all_hosts(feed), is_wanted)
         return drafted
 
     def pending_images(self) -> list[Future[Any]]:
         return self._deployment.encoder.pending() if self._deployment.encoder else []
 
     def copy_state(self, source: int, target: int) -> None:
-        self._call("copy_state", source, target)
+        self.call("copy_state", source, target)
 
     def score_chunk(self, chunk: Chunk, hidden: jax.Array, offset: int) -> list[ScoredToken]:
         """Log-probabilities for a chunk's known tokens. Its hidden states start at `offset`."""
@@ -78,28 +96,53 @@ class ModelRunner:
         own = np.asarray(hidden)[offset + first - chunk.start :]
         return self._score(own, seq.tokens[first + 1 : chunk.end + 1], seq.request.top_logprobs)
 
+    def trace_chunk(self, chunk: Chunk, result: ForwardPass, offset: int) -> None:
+        """Give a sequence's trace the rows that it lacks. The chunk's tokens start at `offset`."""
+        seq, taps = chunk.seq, result.taps
+        assert seq.trace is not None
+        for name, first, end in seq.trace.wanted(chunk.start, min(chunk.end, seq.last_read)):
+            own = slice(offset + first - chunk.start, offset + end - chunk.start)
+            if name == "routed_experts" and taps:
+                rows = np.asarray(taps.experts)[:, own].swapaxes(0, 1).copy()
+            elif name == "hidden":
+                is_tapped = taps and seq.request.hidden_layer >= 0
+                rows = np.array(
+                    np.asarray(taps.hidden if taps and is_tapped else result.hidden)[own]
+                )
+            else:
+                hidden = np.asarray(result.hidden)[own]
+                groups = [logits for _, _, logits in self._groups(hidden, [0] * len(hidden))]
+                size = self._deployment.model.config.vocabulary_size
+                rows = np.concatenate(groups)[: len(hidden), :size].copy()
+            seq.trace.add(name, rows)
+
     def _score(self, hidden: np.ndarray, tokens: Sequence[int], top: int) -> list[ScoredToken]:
+        scored = []
+        for targets, logprobs, _ in self._groups(hidden, tokens):
+            scored += scored_tokens(targets, jax.device_get(logprobs), top)
+        return scored[: len(tokens)]
+
+    def _groups(self, hidden: np.ndarray, tokens: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+        """Some tokens at a time, with padding: those, their log-probabilities, and the logits."""
         spare = -len(tokens) % _SCORED_AT_ONCE
         hidden = np.pad(hidden[: len(tokens)], [(0, spare), (0, 0)])
         targets = np.array([*tokens, *[0] * spare], np.int32)
-        scored = []
         for start in range(0, len(targets), _SCORED_AT_ONCE):
             span = slice(start, start + _SCORED_AT_ONCE)
-            logprobs = jax.device_get(self._call("score", hidden[span], targets[span]))
-            scored += scored_tokens(targets[span], logprobs, top, np.zeros(_SCORED_AT_ONCE, bool))
-        return scored[: len(tokens)]
+            yield targets[span], *self.call("score", hidden[span], targets[span])
 
     def _prepare_slot(self, chunk: Chunk) -> None:
         slot, pages = chunk.seq.slot, chunk.seq.pages
         if chunk.restore_from is not None:
             self.copy_state(chunk.restore_from, slot)
         if chunk.admitted or len(pages) > self._page_counts[slot] + NEWEST_PAGES:
-            self._call("set_page_table", slot, np.array(pages, np.int32))
+            self.call("set_page_table", slot, np.array(pages, np.int32))
         self._page_counts[slot] = len(pages)
 
     def _for_all_hosts(self, feed: Any) -> Any:
         return feed if feed is None or self._deployment.hosts.count == 1 else np.asarray(feed)
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: Any) -> Any:
+        """A method of every host's `Worker`."""
         self._deployment.hosts.send((method, arguments))
         return getattr(self._deployment.worker, method)(*arguments)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from callwright.kernels_pallas.registry import Kernels, compiler_options
+from callwright.model.adapters import Adapters
 from callwright.model.cache.layout import cache_specs, empty_cache
-from callwright.model.cache.state import copy_slot
+from callwright.model.cache.state import copy_entry
 from callwright.model.sharding.parameters import (
     Parameter,
     parameters_of,
@@ -20,7 +21,7 @@ from callwright.model.sharding.parameters import (
 )
 from callwright.model.sharding.partition import shard_mapped
 from callwright.model.transformer import Transformer
-from callwright.sampling.logprobs import Logprobs, logprobs_of
+from callwright.sampling.logprobs import logprobs_of
 from callwright.serve.engine.runner import steps
 from callwright.serve.engine.runner.extra_inputs import feature_shape
 from callwright.serve.engine.runner.limits import EngineLimits
@@ -33,7 +34,12 @@ class ModelPrograms:
     """Each program takes the weights as a flat list, so that no call has to flatten the model."""
 
     def __init__(
-        self, model: Transformer, kernels: Kernels, limits: EngineLimits, mesh: Mesh
+        self,
+        model: Transformer,
+        kernels: Kernels,
+        limits: EngineLimits,
+        mesh: Mesh,
+        adapters: Adapters | None = None,
     ) -> None:
         self.mesh, self._model, self._limits = mesh, model, limits
         group_size = model.config.indexer.group_size if model.config.indexer else None
@@ -56,14 +62,19 @@ class ModelPrograms:
             return run
 
         inputs = weights, cache, REPLICATED, REPLICATED, REPLICATED
-        forward = shard_mapped(
-            flat(steps.forward, packer=packer),
-            mesh,
-            inputs,
-            (by_vocabulary, REPLICATED, cache, REPLICATED),
+
+        def forward(step: Callable[..., Any], more_inputs: Any, more_outputs: Any) -> Any:
+            own, rest = (*inputs, *more_inputs), (REPLICATED, cache, REPLICATED, *more_outputs)
+            mapped = shard_mapped(flat(step, packer=packer), mesh, own, (by_vocabulary, *rest))
+            return self._jit(mapped, own, (self.logits_placement.spec, *rest), donated=[1, 2])
+
+        factors = adapters and jax.tree.unflatten(
+            jax.tree.structure(adapters), map(partition_spec, parameters_of(adapters).values())
         )
-        outputs = self.logits_placement.spec, REPLICATED, cache, REPLICATED
-        self.forward = self._jit(forward, inputs, outputs, donated=[1, 2])
+        self.forward = forward(steps.forward, (), ())
+        self.forward_controlled = forward(
+            steps.forward_controlled, (REPLICATED, factors), (REPLICATED, REPLICATED)
+        )
         self.draft = self.jit_per_device(
             flat(steps.draft, packer=packer),
             (*inputs, REPLICATED, REPLICATED),
@@ -74,13 +85,17 @@ class ModelPrograms:
             flat(Transformer.own_logits), mesh, (weights, REPLICATED), by_vocabulary
         )
 
-        def score(leaves: list[jax.Array], hidden: jax.Array, tokens: jax.Array) -> Logprobs:
-            """The log-probability of each token, given the hidden state that precedes it."""
-            return logprobs_of(logits(leaves, hidden), tokens, with_top=True)
+        def score(leaves: list[jax.Array], hidden: jax.Array, tokens: jax.Array) -> Any:
+            """Each token's log-probability, given the hidden state before it; and the logits."""
+            return logprobs_of(own := logits(leaves, hidden), tokens, with_top=True), own
 
-        self.score = self._jit(score, (weights, REPLICATED, REPLICATED), REPLICATED)
+        scored = REPLICATED, self.logits_placement.spec
+        self.score = self._jit(score, (weights, REPLICATED, REPLICATED), scored)
+        self.copy_page = self.jit_per_device(
+            steps.copy_page, (cache, REPLICATED, REPLICATED), cache, donated=[0]
+        )
         self.copy_slot = self.jit_per_device(
-            copy_slot, (cache.recurrent, REPLICATED, REPLICATED), cache.recurrent, donated=[0]
+            copy_entry, (cache.recurrent, REPLICATED, REPLICATED), cache.recurrent, donated=[0]
         )
         self.set_page_table = self.jit_per_device(
             steps.set_page_table, (REPLICATED,) * 3, REPLICATED, donated=[0]

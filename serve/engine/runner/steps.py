@@ -5,7 +5,9 @@ import jax.numpy as jnp
 
 from callwright.kernels_pallas.registry import Kernels
 from callwright.model import mtp_draft
-from callwright.model.cache.state import Cache
+from callwright.model.adapters import Adapters
+from callwright.model.batch import Controls, Taps
+from callwright.model.cache.state import Cache, copy_entry
 from callwright.model.transformer import Transformer
 from callwright.serve.engine.runner.packing import (
     ACCEPTED,
@@ -30,6 +32,34 @@ def forward(
     batch, page_tables, *_ = packer.unpack(packed, page_tables, feed)
     hidden, cache = model(batch, cache, kernels)
     return model.own_logits(hidden[batch.logit_tokens], kernels), hidden, cache, page_tables
+
+
+def forward_controlled(
+    model: Transformer,
+    cache: Cache,
+    page_tables: jax.Array,
+    packed: PackedBatch,
+    feed: jax.Array,
+    controls: Controls,
+    adapters: Adapters | None,
+    *,
+    kernels: Kernels,
+    packer: BatchPacker,
+) -> tuple[jax.Array, jax.Array, Cache, jax.Array, Taps | None, jax.Array]:
+    """`forward`'s results, the taps, and the tapped hidden state for each row of logits."""
+    batch, page_tables, *_ = packer.unpack(packed, page_tables, feed)
+    factors = adapters.of(model) if adapters else None
+    hidden, cache, taps = model.controlled(
+        batch._replace(controls=controls), cache, kernels, factors
+    )
+    assert taps is not None
+    logits = model.own_logits(hidden[batch.logit_tokens], kernels)
+    return logits, hidden, cache, page_tables, taps, taps.hidden[batch.logit_tokens]
+
+
+def copy_page(cache: Cache, source: jax.Array, target: jax.Array) -> Cache:
+    paged = copy_entry(cache._replace(recurrent=None), source, target)
+    return paged._replace(recurrent=cache.recurrent)
 
 
 def draft(

@@ -1,7 +1,7 @@
 """This host's part of the weights and the cache. Every host makes the same calls, in order."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from callwright.kernels_pallas.registry import Kernels
+from callwright.model.adapters import Adapters
+from callwright.model.batch import Controls, Taps
+from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.peft import PeftAdapter
+from callwright.model.checkpoint.update import WeightSource, WeightUpdate
 from callwright.model.transformer import Transformer
 from callwright.sampling.logprobs import Logprobs
 from callwright.serve.engine.runner.executables import ExecutableCache
@@ -16,6 +21,15 @@ from callwright.serve.engine.runner.extra_inputs import feature_shape
 from callwright.serve.engine.runner.limits import EngineLimits
 from callwright.serve.engine.runner.packing import PackedBatch
 from callwright.serve.engine.runner.programs import REPLICATED, ModelPrograms
+
+
+class ForwardPass(NamedTuple):
+    """Row i of the logits is for chunk i, and the rows of draft tokens follow."""
+
+    logits: jax.Array  # [rows, vocabulary]
+    hidden: jax.Array  # [tokens, hidden] after the final norm
+    taps: Taps | None = None
+    tapped_rows: jax.Array | None = None  # [rows, hidden]
 
 
 class Worker:
@@ -28,8 +42,10 @@ class Worker:
         limits: EngineLimits,
         mesh: Mesh,
         executables: ExecutableCache | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
-        self.programs = programs = ModelPrograms(model, kernels, limits, mesh)
+        self.model, self.adapters = model, adapters
+        self.programs = programs = ModelPrograms(model, kernels, limits, mesh, adapters)
         self._weights, self._replicated = jax.tree.leaves(model), NamedSharding(mesh, REPLICATED)
         self._cache, self._page_tables, self._no_feed = programs.empty_state()
         self._executables, self._forward_for = executables, functools.cache(self._forward_program)
@@ -50,19 +66,23 @@ class Worker:
             return placement
         return NamedSharding(Mesh(self.programs.mesh.local_devices[:1], ("device",)), REPLICATED)
 
-    def forward(self, packed: PackedBatch, feed: Any) -> tuple[jax.Array, jax.Array]:
+    def forward(self, packed: PackedBatch, feed: Any, controls: Controls | None) -> ForwardPass:
         if self._no_images:
             blank = self._no_images[len(packed.integers)]
             features = blank if packed.features is None else self._placed(packed.features)
             packed = packed._replace(features=features)
         feed = self._no_feed if feed is None else self._placed(feed)
-        logits, hidden, self._cache, self._page_tables = self._forward_for(len(packed.integers))(
-            self._weights, self._cache, self._page_tables, packed, feed
-        )
-        self._last = packed, feed, hidden
+        operands = self._weights, self._cache, self._page_tables, packed, feed
+        if controls is None:
+            results = self._forward_for(len(packed.integers))(*operands)
+        else:
+            results = self.programs.forward_controlled(*operands, controls, self.adapters)
+        logits, hidden, self._cache, self._page_tables, *taps = results
+        self._last, whole = (packed, feed, hidden), ForwardPass(logits, hidden, *taps)
         if self._is_single_host:
-            return logits, hidden
-        return jax.device_put(own_copy(logits), self.logits_placement), own_copy(hidden)
+            return whole
+        own: ForwardPass = own_copy(whole)
+        return own._replace(logits=jax.device_put(own.logits, self.logits_placement))
 
     def draft(self, feed: Any, is_wanted: bool) -> jax.Array:
         packed, last_feed, hidden = self._last
@@ -74,9 +94,31 @@ class Worker:
         own.copy_to_host_async()
         return own
 
-    def score(self, hidden: np.ndarray, tokens: np.ndarray) -> Logprobs:
-        logprobs: Logprobs = own_copy(self.programs.score(self._weights, hidden, tokens))
-        return logprobs
+    def score(self, hidden: np.ndarray, tokens: np.ndarray) -> tuple[Logprobs, jax.Array]:
+        logprobs, logits = self.programs.score(self._weights, hidden, tokens)
+        return own_copy(logprobs), logits if self._is_single_host else own_copy(logits)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._cache = self.programs.copy_page(self._cache, np.int32(source), np.int32(target))
+
+    def release_cache(self) -> None:
+        for array in jax.tree.leaves(self._cache):
+            array.delete()
+
+    def restore_cache(self) -> None:
+        self._cache, self._page_tables, _ = self.programs.empty_state()
+
+    def update_weights(self, source: WeightSource | str) -> None:
+        update = WeightUpdate(self.model, Checkpoint(source) if isinstance(source, str) else source)
+        try:
+            update.apply(self.programs.mesh)
+        finally:
+            self.model, self._weights = update.model, jax.tree.leaves(update.model)
+
+    def load_adapter(self, slot: int, folder: str) -> None:
+        assert self.adapters is not None
+        adapter = PeftAdapter(folder, self.model)
+        self.adapters = adapter.write(self.adapters, slot, self.programs.mesh)
 
     def copy_state(self, source: int, target: int) -> None:
         slots = np.int32(source), np.int32(target)

@@ -9,7 +9,10 @@ from typing import Any
 
 import jax
 
+from callwright.sampling.context import Phase
+from callwright.sampling.state import key_of
 from callwright.serve.engine.constraint import ConstraintState
+from callwright.serve.engine.runner.worker import ForwardPass
 from callwright.serve.engine.sampler.masks import MaskWorkers
 from callwright.serve.engine.sampler.slot_sampler import SampleRow, SlotSampler
 from callwright.serve.engine.scheduler.scheduler import Chunk
@@ -36,13 +39,17 @@ class PendingSample:
             return
         self._rows_of[seq] = rows = rows[: len(masks)]
         self.drafts[rows[0]] = drafts[: len(rows) - 1]
+        phase = seq.phases.phase if seq.phases else Phase.PROSE
+        more = seq.request.stepwise, phase, [one.slot for one in seq.coupled]
         for depth, row in enumerate(rows):
             draft = drafts[depth - 1] if depth else 0
-            self._rows[row] = SampleRow(seq.slot, masks[depth], depth, draft)
+            self._rows[row] = SampleRow(seq.slot, masks[depth], depth, draft, *more)
 
-    def dispatch(self, logits: jax.Array) -> None:
+    def dispatch(self, result: ForwardPass) -> None:
         top = max((seq.request.top_logprobs for seq in self._rows_of), default=0)
-        self.feed, self._fetch = self._sampler.sample(logits, self._rows, top)
+        self.feed, self._fetch = self._sampler.sample(
+            result.logits, self._rows, top, result.tapped_rows
+        )
 
     def wait(self) -> dict[int, int]:
         """Append the tokens when they come. Returns how many drafts each chunk accepted."""
@@ -52,8 +59,8 @@ class PendingSample:
             own = [sampled[row] for row in rows if row in sampled]
             accepted[chunk] = len(own) - 1
             try:
-                for token, rest_of_span in own:
-                    seq.append_sampled(token, rest_of_span)
+                for one in own:
+                    seq.append_sampled(*one)
             except Exception as error:  # a constraint is the caller's code
                 seq.fail(error)
                 accepted[chunk] = 0
@@ -64,16 +71,17 @@ class BatchSampler:
     """A request whose grammar mask is late is deferred, so that it delays no other.
 
     Its logits are kept, it sits out the next steps, and it is sampled alone when the mask comes.
+    So is a request that waits for the logits of those that are coupled to it.
     """
 
     def __init__(self, sampler: SlotSampler) -> None:
         self._sampler, self._workers = sampler, MaskWorkers(sampler.slot_count)
-        self.deferred: dict[SequenceState, tuple[jax.Array, int]] = {}  # logits, and the row
+        self.deferred: dict[SequenceState, tuple[ForwardPass, int]] = {}  # with its row
 
     @property
     def blocked(self) -> list[SequenceState]:
-        """The deferred sequences whose masks have still not come."""
-        return [seq for seq in self.deferred if not seq.constraint.is_ready]
+        """The deferred sequences that still cannot be sampled."""
+        return [seq for seq in self.deferred if not _is_ready(seq)]
 
     def pending_masks(self) -> list[Future[Any]]:
         return [seq.constraint.pending for seq in self.deferred if seq.constraint.pending]
@@ -83,13 +91,21 @@ class BatchSampler:
 
     def preempt(self, seq: SequenceState) -> None:
         """Save its row. A processor's state may come from logits, so tokens cannot restore it."""
-        seq.saved_sampler_row = self._sampler.read(seq.slot)
+        seq.saved_sampler_row = None if seq.leader else self._sampler.read(seq.slot)
         self.forget(seq)
 
-    def prepare_slot(self, chunk: Chunk) -> None:
+    def copy_row(self, parent: SequenceState, child: SequenceState) -> None:
+        """With the child's own seed."""
+        if row := parent.saved_sampler_row if parent.slot < 0 else self._sampler.read(parent.slot):
+            settings = row.settings._replace(key=key_of(child.seed))
+            child.saved_sampler_row = row._replace(settings=settings)
+
+    def prepare_slot(self, seq: SequenceState, *, is_new: bool) -> None:
         """Bring the sequence's row on the device up to date."""
-        seq, sampler = chunk.seq, self._sampler
-        if chunk.admitted:
+        sampler = self._sampler
+        if seq.leader:
+            return
+        if is_new:
             row, seq.saved_sampler_row = seq.saved_sampler_row, None
             try:
                 params = dataclasses.replace(seq.request.sampling, spans=seq.constraint.spans)
@@ -103,33 +119,36 @@ class BatchSampler:
             seq.unobserved.clear()
 
     def start(
-        self, logits: jax.Array, chunks: Sequence[Chunk], drafts: Mapping[int, Sequence[int]]
+        self, result: ForwardPass, chunks: Sequence[Chunk], drafts: Mapping[int, Sequence[int]]
     ) -> PendingSample:
         """`drafts` has the draft tokens to verify, for each chunk that is to be sampled."""
+        if held := {row: seq.slot for row in drafts if (seq := chunks[row].seq).leader}:
+            self._sampler.hold(result.logits, held)
+            drafts = {row: own for row, own in drafts.items() if row not in held}
         constrained = {row: one for row in drafts if (one := chunks[row].seq.constraint).matcher}
         if constrained:
             # A preempted request may still have a mask on the way, for other draft tokens.
             drafts = {**drafts, **{row: () for row, one in constrained.items() if one.pending}}
-            self._compute_masks(constrained, drafts, logits)
+            self._compute_masks(constrained, drafts, result.logits)
 
         sample, counts = PendingSample(self._sampler), (len(chunk.drafts) for chunk in chunks)
         draft_rows = list(itertools.accumulate(counts, initial=len(chunks)))
         for row, own in drafts.items():
-            if row in constrained and not constrained[row].is_ready:
-                self.deferred[chunks[row].seq] = logits, row
+            if not _is_ready(chunks[row].seq):
+                self.deferred[chunks[row].seq] = result, row
             else:
                 rows = [row, *range(draft_rows[row], draft_rows[row] + len(own))]
                 sample.add(chunks[row].seq, rows, own)
-        sample.dispatch(logits)
+        sample.dispatch(result)
         return sample
 
     def sample_deferred(self) -> list[SequenceState]:
-        """Sample each deferred sequence whose mask has come."""
-        ready = [seq for seq in self.deferred if seq.constraint.is_ready]
+        """Sample each deferred sequence that no longer waits."""
+        ready = list(filter(_is_ready, self.deferred))
         for seq in ready:
-            (logits, row), sample = self.deferred.pop(seq), PendingSample(self._sampler)
+            (result, row), sample = self.deferred.pop(seq), PendingSample(self._sampler)
             sample.add(seq, [row], ())
-            sample.dispatch(logits)
+            sample.dispatch(result)
             sample.wait()
             seq.replay_count = 0
         return ready
@@ -146,3 +165,10 @@ class BatchSampler:
             constraints[row].pending = future
         if not all(constraint.is_ready for constraint in constraints.values()):
             logits.block_until_ready()  # until the logits exist, a slow mask costs nothing
+
+
+def _is_ready(seq: SequenceState) -> bool:
+    has_partners = (
+        not seq.coupled or not seq.is_generating or all(one.is_caught_up for one in seq.coupled)
+    )
+    return has_partners and seq.constraint.is_ready

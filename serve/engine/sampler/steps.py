@@ -9,6 +9,7 @@ import numpy as np
 
 from callwright.sampling.logprobs import Logprobs, logprobs_of
 from callwright.sampling.mask import Mask
+from callwright.sampling.processing import ProcessorInputs
 from callwright.sampling.processors import Processor
 from callwright.sampling.sampler import observe
 from callwright.sampling.spans import MAX_SPAN_TOKENS, MAX_SPANS
@@ -23,6 +24,17 @@ class SamplerSlots(NamedTuple):
     settings: SamplerSettings
     state: SamplerState
 
+    def without_processors(self) -> "SamplerSlots":
+        state = self.state._replace(processors={}, tokens=None, prompt_length=None)
+        return SamplerSlots(self.settings._replace(processors={}), state)
+
+    def with_plain_state(self, plain: SamplerState) -> "SamplerSlots":
+        """With the state from a step `without_processors`."""
+        own = {
+            name: getattr(self.state, name) for name in ("processors", "tokens", "prompt_length")
+        }
+        return SamplerSlots(self.settings, plain._replace(**own))
+
 
 class RowTable(NamedTuple):
     """How to sample each row of logits. It reaches the device as one int32 [rows, fields]."""
@@ -33,6 +45,8 @@ class RowTable(NamedTuple):
     allowed_spans: Any  # one bit for each span
     only_if_top: Any
     wants_top: Any
+    only_proposes: Any
+    phase: Any
 
 
 class SampleResults(NamedTuple):
@@ -41,6 +55,8 @@ class SampleResults(NamedTuple):
     tokens: np.ndarray
     lengths: np.ndarray
     is_span: np.ndarray
+    ends: np.ndarray
+    sampled_logprobs: np.ndarray
     logprobs: Logprobs
 
 
@@ -75,10 +91,13 @@ def sample_slots(
     logits: jax.Array,  # [rows, vocabulary]
     table: jax.Array,  # [rows, RowTable's fields]
     token_mask: jax.Array,  # [rows, vocabulary / 32]
+    hidden: jax.Array | None = None,  # [rows, hidden size]
+    held_logits: jax.Array | None = None,  # [slots, vocabulary]
+    coupled_slots: jax.Array | None = None,  # [rows, coupled requests]
     *,
     processors: Sequence[Processor] = (),
-) -> tuple[jax.Array, jax.Array, SamplerState]:
-    """Returns the table for `read_results`, the next step's feed, and the slots' new state."""
+) -> tuple[jax.Array, jax.Array, SamplerState, Any]:
+    """The table for `read_results`, the next step's feed, the slots' state, and `Drawn.values`."""
     plan, slot_count = RowTable(*table.T), len(state.step)
     is_used, slot = plan.slot < slot_count, jnp.minimum(plan.slot, slot_count - 1)
     rows = jax.tree.map(
@@ -87,15 +106,23 @@ def sample_slots(
     # Padding rows are greedy, so that they never send the batch down a slower branch.
     own = rows.settings._replace(temperature=jnp.where(is_used, rows.settings.temperature, 0))
     spans = plan.allowed_spans[:, None] >> jnp.arange(MAX_SPANS) & 1 > 0
-    mask = Mask(token_mask, spans, plan.only_if_top)
+    mask = Mask(token_mask, spans, plan.only_if_top, only_proposes := plan.only_proposes > 0)
+    coupled = None if held_logits is None else held_logits[coupled_slots]
+    inputs = ProcessorInputs(plan.phase, hidden, coupled)
     drafts = DraftRows(plan.slot, plan.depth, plan.draft_token)
-    drawn, after, is_accepted, is_last = verify(logits, rows.state, own, mask, drafts, processors)
+    drawn, after, is_accepted, is_last = verify(
+        logits, rows.state, own, mask, drafts, processors, inputs
+    )
     tokens = drawn.tokens[:, 0]
 
-    logprobs = logprobs_of(logits, tokens, plan.wants_top.any())
+    def ranking() -> jax.Array:
+        return jnp.where(only_proposes[:, None], drawn.logits, logits)
+
+    logprobs = logprobs_of(logits, tokens, plan.wants_top.any(), ranking)
     chosen = jnp.where(drawn.has_failed, jnp.nan, logprobs.chosen)
-    scores = jnp.column_stack([chosen, logprobs.top_values]).view(jnp.int32)
-    columns = [drawn.tokens, drawn.length * is_accepted, drawn.is_span, logprobs.top_tokens, scores]
+    scores = jnp.column_stack([drawn.logprob, chosen, logprobs.top_values]).view(jnp.int32)
+    flags = drawn.length * is_accepted, drawn.is_span, drawn.ends
+    columns = [drawn.tokens, *flags, logprobs.top_tokens, scores]
 
     last = ((plan.slot[:, None] == plan.slot) & is_last).argmax(1)
     feed = jnp.stack([plan.depth[last], tokens[last]], 1)
@@ -111,16 +138,21 @@ def sample_slots(
     )
     output_counts = jnp.asarray(state.output_counts).at[plan.slot, tokens]
     new = new._replace(
-        output_counts=output_counts.add(is_accepted & ~drawn.is_span, mode="drop"),
+        output_counts=output_counts.add(is_accepted & ~drawn.is_span & ~only_proposes, mode="drop"),
         in_prompt=state.in_prompt,
     )
-    return jnp.column_stack(columns), feed, new
+    return jnp.column_stack(columns), feed, new, drawn.values
+
+
+def hold_logits(held: jax.Array, logits: jax.Array, slots: jax.Array) -> jax.Array:
+    """Keep rows of logits by slot. A row whose slot is out of range is dropped."""
+    return held.at[slots].set(logits, mode="drop")
 
 
 def read_results(table: np.ndarray) -> SampleResults:
     tokens, rest = table[:, :MAX_SPAN_TOKENS], table[:, MAX_SPAN_TOKENS:]
-    end = 2 + (rest.shape[1] - 3) // 2
+    end = 3 + (rest.shape[1] - 5) // 2
     scores: Any = rest[:, end:].view(np.float32)
-    top_tokens: Any = rest[:, 2:end]
-    logprobs = Logprobs(scores[:, 0], top_tokens, scores[:, 1:])
-    return SampleResults(tokens, rest[:, 0], rest[:, 1] > 0, logprobs)
+    top_tokens: Any = rest[:, 3:end]
+    logprobs = Logprobs(scores[:, 1], top_tokens, scores[:, 2:])
+    return SampleResults(tokens, rest[:, 0], rest[:, 1] > 0, rest[:, 2] > 0, scores[:, 0], logprobs)

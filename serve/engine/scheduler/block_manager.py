@@ -55,6 +55,10 @@ class BlockManager:
         self._page_of_hash[page_hash] = page
         self._hash_of_page[page] = page_hash
 
+    def unpublish_all(self) -> None:
+        self._page_of_hash.clear()
+        self._hash_of_page.clear()
+
     def release(self, pages: Sequence[int]) -> None:
         # A page is of no use without those before it, so a sequence's tail is overwritten first.
         for page in reversed(pages):

@@ -74,10 +74,13 @@ class PrefixCache:
             seq.rolling_snapshots[is_milestone] = page_hash
         return self._snapshots.add(page_hash, _priority(seq, end, Priority.ROLLING))
 
+    def clear(self) -> None:
+        self._blocks.unpublish_all()
+        if self._snapshots:
+            self._snapshots.clear()
+
     def _reusable_pages(self, seq: SequenceState) -> int:
-        # Logits are not cached, so the last token always runs, as do those that need scores.
-        tokens = len(seq.tokens) - 1 if seq.score_from is None else seq.score_from
-        return tokens // self._page_size
+        return seq.reusable_tokens // self._page_size
 
     def _page_hashes(self, seq: SequenceState) -> list[bytes]:
         """Each covers the salt, and all tokens and images so far. A collision would mix prompts."""

@@ -67,6 +67,7 @@ class Scheduler:
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []  # oldest first
         self.preemptions = 0
+        self.is_draining = False  # if so, no new request starts
         self._prefixes = PrefixCache(self.blocks, page_size, snapshots)
         self._is_recurrent = snapshots is not None
         self._is_ready, self._on_preempt = is_ready, on_preempt
@@ -79,6 +80,30 @@ class Scheduler:
         seq.boundaries = {place - place % self._page_size for place in places}
         self.waiting.append(seq)
 
+    def fork(self, parent: SequenceState, child: SequenceState, position: int) -> bool:
+        """Start a waiting sequence on a running one's first tokens, if there is room now.
+
+        The full pages are shared. The caller copies the rest.
+        """
+        shared = parent.pages[: position // self._page_size]
+        fresh = self._pages_for(len(child.tokens)) - len(shared)
+        if not self._free_slots or (pages := self.blocks.acquire(fresh, shared)) is None:
+            return False
+        self._start(child, pages, position)
+        return True
+
+    def can_fork_at(self, parent: SequenceState, position: int) -> bool:
+        """Keys and values can be cut back to a position, but recurrent state cannot."""
+        return parent.computed == position or (
+            parent.computed > position and not self._is_recurrent
+        )
+
+    def clear(self) -> None:
+        """Forget all that the cache holds. The running sequences will be computed again."""
+        for seq in self.running[::-1]:
+            self._preempt(seq)
+        self._prefixes.clear()
+
     def remove(self, seq: SequenceState) -> None:
         if seq in self.running:
             self._release(seq)
@@ -87,7 +112,7 @@ class Scheduler:
 
     def failed(self) -> list[SequenceState]:
         """Those whose set-up has failed, among the running and the next in line."""
-        next_in_line = itertools.islice(self.waiting, self._max_batch)
+        next_in_line = itertools.islice(self._line(), self._max_batch)
         return [seq for seq in itertools.chain(self.running, next_in_line) if seq.error]
 
     def schedule(self, paused: Collection[SequenceState] = ()) -> list[Chunk]:
@@ -102,7 +127,10 @@ class Scheduler:
                 budget -= count
         for seq, hit in self._admissible():
             wanted[seq] = len(seq.tokens) - len(hit.pages) * self._page_size
-        return chunks + self._schedule_prefills(wanted, budget)
+        chunks += self._schedule_prefills(wanted, budget)
+        if not chunks:
+            self._make_room()
+        return chunks
 
     def commit(self, chunk: Chunk) -> int | None:
         """Record that a chunk is in the cache. Returns a slot to snapshot its state to, if any."""
@@ -195,7 +223,8 @@ class Scheduler:
 
     def _chunk_end(self, seq: SequenceState, budget: int) -> int:
         """Snapshots are taken between steps, so a prefill stops at boundaries and page ends."""
-        stops = (place for place in seq.boundaries if place > seq.computed)
+        forks = seq.twins.values() if self._is_recurrent else ()
+        stops = (place for place in (*seq.boundaries, *forks) if place > seq.computed)
         end = min(len(seq.tokens), seq.computed + budget, *stops)
         edge = end - end % self._page_size
         return edge if self._is_recurrent and seq.computed < edge and end < len(seq.tokens) else end
@@ -206,20 +235,46 @@ class Scheduler:
             if self.reserve(self.running[index], len(self.running[index].tokens)):
                 index += 1
             else:
-                self._on_preempt(youngest := self.running[-1])
-                self._release(youngest)
-                self.waiting.appendleft(youngest)
+                self._preempt(self.running[-1])
                 self.preemptions += 1
 
+    def _make_room(self) -> None:
+        """Sequences that wait for a caller or for a partner must not keep the oldest one out."""
+        first = min(self._line(), key=lambda seq: seq.id, default=None)
+        if first is None:
+            return
+        idle = [
+            seq
+            for seq in self.running
+            if seq.group[0].proposal or (len(seq.group) > 1 and seq.id > first.id)
+        ]
+        if idle and not first.error and self._is_ready(first, 0):
+            self._preempt(idle[-1])
+            self.preemptions += 1
+        if idle or len(first.group) > 1:
+            self.waiting.remove(first)
+            self.waiting.appendleft(first)
+
+    def _preempt(self, seq: SequenceState) -> None:
+        self._on_preempt(seq)
+        self._release(seq)
+        self.waiting.appendleft(seq)
+
+    def _line(self) -> Iterator[SequenceState]:
+        """The waiting sequences that want to run."""
+        for seq in self.waiting:
+            if not seq.group[0].proposal and (not self.is_draining or seq.has_started):
+                yield seq
+
     def _admissible(self) -> Iterator[tuple[SequenceState, PrefixHit]]:
-        for seq in itertools.islice(self.waiting, len(self._free_slots)):
+        for seq in itertools.islice(self._line(), len(self._free_slots)):
             if hit := self._check_admission(seq):
                 yield seq, hit
 
     def _check_admission(self, seq: SequenceState) -> PrefixHit | None:
         """The sequence's hit in the prefix cache, if it can start now."""
         # Pages for the whole prompt are taken at once, so that prefills never preempt each other.
-        pages, first = self._pages_for(len(seq.tokens)), self.waiting[0]
+        pages, first = self._pages_for(len(seq.tokens)), next(self._line())
         if seq is not first:
             # Those that overtake the first in line must leave room for it, or it could starve.
             taken = sum(len(one.pages) for one in self.running if one.id > first.id)
@@ -233,13 +288,15 @@ class Scheduler:
 
     def _admit(self, seq: SequenceState, hit: PrefixHit) -> None:
         pages = self.blocks.acquire(self._pages_for(len(seq.tokens)) - len(hit.pages), hit.pages)
-        seq.pages, seq.computed = array("i", pages or ()), len(hit.pages) * self._page_size
-        seq.slot = self._free_slots.pop()
+        self._start(seq, pages or (), len(hit.pages) * self._page_size)
+        self._prefixes.touch(seq, hit)
+
+    def _start(self, seq: SequenceState, pages: Sequence[int], computed: int) -> None:
+        seq.pages, seq.computed, seq.slot = array("i", pages), computed, self._free_slots.pop()
         if seq.cached_tokens is None:
-            seq.cached_tokens = min(seq.computed, len(seq.request.prompt))
+            seq.cached_tokens = min(computed, len(seq.request.prompt))
         self.waiting.remove(seq)
         self.running.append(seq)
-        self._prefixes.touch(seq, hit)
 
     def _release(self, seq: SequenceState) -> None:
         self.running.remove(seq)

@@ -57,3 +57,7 @@ class Snapshots:
         if page_hash in self:
             self._free.append(self._slots.pop(page_hash))
             del self._credits[page_hash]
+
+    def clear(self) -> None:
+        for page_hash in list(self._slots):
+            self.discard(page_hash)

@@ -75,7 +75,7 @@ class Speculator:
 
     def _propose(self, are_on_device: bool, chunk: Chunk) -> Sequence[int]:
         seq, in_flight = chunk.seq, chunk.in_flight
-        if not seq.constraint.takes_drafts:
+        if not seq.constraint.takes_drafts or seq.plan.has_step:
             return ()
         if self.mode == "lookup":
             tokens = seq.ngram_proposer.propose(seq.tokens, in_flight)

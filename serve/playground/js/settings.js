@@ -54,6 +54,14 @@ function readNumber(id) {
   return value === "" ? null : valueAsNumber;
 }
 
+function readProcessors() {
+  try {
+    return JSON.parse(byId("processors").value.trim() || "null");
+  } catch (error) {
+    throw new Error(`The processors are not valid JSON: ${error.message}`);
+  }
+}
+
 function requestBody(messages) {
   const [choice, system, thinking] = ["choice", "system", "thinking"].map((id) => byId(id).value);
   const named = { type: "function", function: { name: choice.slice("tool:".length) } };
@@ -64,6 +72,7 @@ function requestBody(messages) {
     chat_template_kwargs: thinking ? { enable_thinking: thinking === "true" } : {},
     temperature: readNumber("temperature"),
     max_tokens: readNumber("limit"),
+    processors: readProcessors() ?? undefined,
     logprobs: true, // they say which tokens were forced
     stream: true,
     stream_options: { include_usage: true },

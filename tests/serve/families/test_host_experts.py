@@ -55,7 +55,7 @@ def test_a_device_fetches_only_its_own_experts(first_held):
     def run(stacks):
         matrices = (Matrices(one, jnp.array([8]), 8) for one in stacks)
         routed = RoutedExperts(*matrices, jnp.array(logits), jnp.array([first_held]), 2, False)
-        return moe(x, fetched(routed, TokenCount.exactly(2)), None, TokenCount.exactly(2))[0, :2]
+        return moe(x, fetched(routed, TokenCount.exactly(2))[0], None, TokenCount.exactly(2))[0, :2]
 
     host = jax.sharding.NamedSharding(
         jax.sharding.Mesh(jax.devices()[:1], ("a",)), jax.P(), memory_kind="pinned_host"

@@ -1,0 +1,126 @@
+"""Replacing the weights of a running engine, and lending its cache's memory."""
+
+import copy
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from callwright.model.checkpoint.update import WeightUpdate
+from callwright.serve.engine import CheckpointError
+from callwright.serve.engine.request import fold
+from examples import grpo
+from tests.checkpoints import random_tokens, reference_model, write_checkpoint
+from tests.model.gguf_files import TINY
+from tests.model.stepping import load
+from tests.serve.families.checks import largest_gap
+from tests.serve.research.asking import asking, forward
+
+PROMPT = random_tokens(70, 9)
+
+
+def arrays_of(model):
+    return {name: jnp.asarray(one.numpy()) for name, one in model.state_dict().items()}
+
+
+def trained(model):
+    torch.manual_seed(0)
+    for parameter in (model := copy.deepcopy(model)).parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+@pytest.fixture
+def new(engine, reference):
+    yield trained(reference)
+    engine.update_weights(engine.checkpoint.folder)
+    asked = asking(PROMPT, top_logprobs=5)
+    assert largest_gap(reference, asked, *engine.generate([asked])) < 1e-3
+
+
+def begin(engine, asked):
+    engine.submit(asked)
+    return [piece for _ in range(6) for piece in engine.step()]
+
+
+def test_requests_in_flight_finish_first_and_the_cache_forgets(engine, reference, new):
+    asked, old = asking(PROMPT, 12, top_logprobs=5), engine.weights_version
+    pieces = begin(engine, asked)
+    engine.submit(asked)
+    assert engine.update_weights(arrays_of(new), version="step-7") == "step-7"
+    rest, later = engine.run()
+    early = fold([*pieces, rest])
+    assert (early.weights_version, set(early.token_versions)) == (old, {old})
+    assert (later.weights_version, later.cached_tokens) == ("step-7", 0)
+    assert max(largest_gap(reference, asked, early), largest_gap(new, asked, later)) < 1e-3
+
+
+@pytest.mark.parametrize("is_overlapped", [False, True])
+def test_a_paused_request_goes_on_under_the_new_weights(engine, reference, new, is_overlapped):
+    engine._loop.async_scheduling, old = is_overlapped, engine.weights_version
+    pieces = begin(engine, asking(PROMPT, 12))
+    for name, array in arrays_of(new).items():  # a trainer may send a few tensors at a time
+        version = engine.update_weights({name: array}, in_flight="pause")
+    output = fold([*pieces, *engine.run()])
+    assert [one for one, _ in itertools.groupby(output.token_versions)] == [old, version]
+    logprobs = {
+        name: forward(model, PROMPT + output.token_ids).logits[0, 69:].log_softmax(-1)
+        for name, model in ((old, reference), (version, new))
+    }
+    for place, (token, name) in enumerate(zip(output.tokens, output.token_versions, strict=True)):
+        assert token.logprob == pytest.approx(logprobs[name][place, token.token], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ({"model.norm.wieght": jnp.ones(72)}, "unexpected tensors: model.norm.wieght"),
+        ({"model.norm.weight": jnp.ones(71)}, "has the shape"),
+        ({"model.norm.weight": torch.ones(72)}, "JAX or NumPy array"),
+    ],
+)
+def test_a_refused_update_changes_nothing(engine, reference, fault, words):
+    version = engine.weights_version
+    with pytest.raises(CheckpointError, match=words):
+        engine.update_weights(arrays_of(trained(reference)) | fault)
+    (output,) = engine.generate([asked := asking(PROMPT, top_logprobs=5)])
+    assert (output.weights_version, largest_gap(reference, asked, output) < 1e-3) == (version, True)
+
+
+def test_the_cache_is_freed_and_taken_back(engine, reference):
+    pieces = begin(engine, asked := asking(PROMPT, 12, top_logprobs=5))
+    held = jax.tree.leaves(engine.deployment.worker._cache)
+    engine.release_cache()
+    assert all(one.is_deleted() for one in held)
+    assert not engine.can_step
+    with pytest.raises(RuntimeError, match="restore_cache"):
+        engine.step()
+    engine.restore_cache()
+    assert largest_gap(reference, asked, fold([*pieces, *engine.run()])) < 1e-3
+
+
+def test_new_weights_are_quantized_as_they_would_be_at_loading(tmp_path):
+    new = trained(reference_model(write_checkpoint(tmp_path / "old")))
+    new.save_pretrained(tmp_path / "new")
+    update = WeightUpdate(model := load(tmp_path / "old", quantize="int4"), arrays_of(new))
+    update.apply(model.partition.mesh(jax.devices()))
+    expected = load(tmp_path / "new", quantize="int4")
+    for pair in zip(*map(jax.tree.leaves, (update.model, expected)), strict=True):
+        np.testing.assert_array_equal(*pair)
+
+
+def test_floats_cannot_replace_the_blocks_of_a_gguf_file():
+    model = load(TINY)
+    shape = model.config.vocabulary_size, model.config.hidden_size
+    with pytest.raises(CheckpointError, match="start from the unquantized model"):
+        WeightUpdate(model, {"model.embed_tokens.weight": jnp.ones(shape)})
+
+
+@pytest.mark.slow
+def test_grpo_raises_the_reward(tmp_path):
+    rewards, gaps = zip(*itertools.islice(grpo.train(tmp_path), 30), strict=True)
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.2
+    assert max(gaps) < 1e-3
