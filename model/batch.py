@@ -15,6 +15,8 @@ from callwright.kernels_pallas.paged_attention.query_tiles import plan_once
 from callwright.kernels_pallas.registry import Kernels, Operations
 from callwright.model.layers.lora import Adaptation, LowRank
 from callwright.model.layers.rope import RotaryConfig, rotation
+from callwright.model.sharding.exchange import Exchange
+from callwright.model.sharding.partition import ONE_DEVICE, Partition
 
 
 class ImageInputs(NamedTuple):
@@ -54,6 +56,7 @@ class Batch(NamedTuple):
     images: ImageInputs | None = None
     ngrams: jax.Array | None = None  # [n-gram layers, tokens, size]
     controls: Controls | None = None
+    ranks: jax.Array | None = None  # [rows] only with data-parallel attention
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,25 @@ class Step:
     delta_schedule: Schedule | None
     controls: Controls | None = None  # with a row for each token
     adaptation: Adaptation | None = None
+    exchange: Exchange | None = None
+    all_ranks: "Step | None" = None
+    """With data-parallel attention, this step has one rank's tokens, and that one has them all."""
 
     @classmethod
-    def of(cls, batch: Batch, places: jax.Array, rotary: RotaryConfig, kernels: Kernels) -> "Step":
+    def of(
+        cls,
+        batch: Batch,
+        places: jax.Array,
+        rotary: RotaryConfig,
+        kernels: Kernels,
+        partition: Partition = ONE_DEVICE,
+    ) -> "Step":
         """Pad the batch to the rows that the kernels need. `places` holds the RoPE positions."""
+        if partition.is_data_parallel:
+            assert batch.ranks is not None
+            exchange = Exchange.of(partition, batch.layout.sequences, batch.ranks)
+            own = cls.of(_own_part(batch, exchange), exchange.own(places, -1), rotary, kernels)
+            return replace(own, exchange=exchange, all_ranks=cls.of(batch, places, rotary, kernels))
         most = len(batch.tokens)
         tokens = TokenCount(batch.layout.is_real.sum(keepdims=True), most)
         batch = _padded(batch, rows := kernels.rows_for(most))
@@ -85,7 +103,25 @@ class Step:
         assert self.controls is not None
         fused = {name: one for name, one in self.kernels.fused.items() if name != "moe"}
         adaptation = Adaptation(factors, self.controls.adapters)
-        return replace(self, kernels=replace(self.kernels, fused=fused), adaptation=adaptation)
+        kernels = replace(self.kernels, fused=fused)
+        all_ranks = self.all_ranks and self.all_ranks.with_adapters(factors)
+        return replace(self, kernels=kernels, adaptation=adaptation, all_ranks=all_ranks)
+
+    def own(self, whole: jax.Array) -> jax.Array:
+        """This step's rows, from an array that has every rank's tokens."""
+        return pad_axis(self.exchange.own(whole) if self.exchange else whole, 0, self.rows)
+
+    def gathered(self, own: jax.Array) -> jax.Array:
+        """Every rank's tokens, with no padding for the kernels."""
+        return self.exchange.gather(own) if self.exchange else own[: self.tokens.most]
+
+    @property
+    def whole(self) -> "Step":
+        return self.all_ranks or self
+
+    @property
+    def rows(self) -> int:
+        return len(self.batch.tokens)
 
     def adapted(
         self, module: Any, product: jax.Array, x: jax.Array, layer: jax.Array | int
@@ -103,6 +139,29 @@ class Step:
     @property
     def layout(self) -> TokenLayout:
         return self.batch.layout
+
+
+def _own_part(batch: Batch, exchange: Exchange) -> Batch:
+    own, rows, sequences = exchange.own, exchange.rows, exchange.sequences
+    is_real = sequences < len(rows)
+    has_tokens = (sequences[:, None] == jnp.arange(len(rows))).any(0)
+    positions = jnp.where(is_real, own(batch.layout.positions), 0)
+    states, images = batch.states, batch.images
+    if states:
+        kept = (jnp.where(has_tokens, one[rows], 0) for one in (states.slots, states.committed))
+        states = StateLayout(sequences, *kept)
+    if images:
+        places = jax.tree.map(lambda one: own(one, 1), images[1:])
+        images = ImageInputs(own(images.is_image) & is_real, *places)
+    return Batch(
+        own(batch.tokens),
+        TokenLayout(sequences, positions, batch.layout.page_table[rows]),
+        batch.logit_tokens,
+        states,
+        images,
+        None if batch.ngrams is None else own(batch.ngrams, 1),
+        jax.tree.map(lambda one: one[rows], batch.controls),
+    )
 
 
 def _padded(batch: Batch, rows: int) -> Batch:

@@ -15,6 +15,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 
+from callwright.kernels_pallas.common.weight import pad_axis
 from callwright.model.batch import FINAL_NORM, Step, Taps
 from callwright.model.cache.state import Cache
 from callwright.model.config import ModelConfig, Precision
@@ -71,12 +72,13 @@ class Decoder(nnx.Module):
         routes = len(config.expert_layers), len(x), config.experts.chosen if config.experts else 0
         empty = step.controls and Taps(jnp.zeros(x.shape), jnp.zeros(routes, jnp.int32))
         streams, cache, taps = run(step, (streams, cache, empty))
-        first, count = jnp.int32(0), step.tokens.most
+        first = jnp.int32(0)
         hidden = self.before_head(streams, first, step, [], first).x
         if taps and step.controls:
             is_final = step.controls.tapped_layers[:, None] == FINAL_NORM
-            taps = Taps(jnp.where(is_final, hidden, taps.hidden)[:count], taps.experts[:, :count])
-        return hidden[:count], cache, taps
+            experts = step.gathered(taps.experts.swapaxes(0, 1)).swapaxes(0, 1)
+            taps = Taps(step.gathered(jnp.where(is_final, hidden, taps.hidden)), experts)
+        return step.gathered(hidden), cache, taps
 
     def _unrolled(self, step: Step, carry: _Carry) -> _Carry:
         """Without a loop, a GPU runs the step as one CUDA graph. Each kind is traced once."""
@@ -137,8 +139,7 @@ class Decoder(nnx.Module):
         update, cache = mixer(inputs, cache, mixer_index, step)
         streams = inputs.write(self.partition.all_reduce_parts(update, "heads"))
         inputs = read(self.before_mlp, streams, mlp.dense_projections(), mlp_index)
-        update = mlp(inputs, mlp_index, step)
-        streams = inputs.write(self.partition.all_reduce_parts(update, "width"))
+        streams = inputs.write(self._mlp_output(mlp, inputs, mlp_index, step))
         if (images := step.batch.images) is not None and len(images.features) > 1:
             features = jnp.asarray(images.features).at[layer + 1].get(mode="fill", fill_value=0)
             streams = streams._replace(values=streams.values + features[:, None])
@@ -148,6 +149,18 @@ class Decoder(nnx.Module):
             _, experts = lax.top_k(inputs.dense_outputs[0], taps.experts.shape[-1])
             taps = taps._replace(experts=taps.experts.at[mlp_index].set(experts))
         return streams, cache, taps
+
+    def _mlp_output(
+        self, mlp: MoE | DenseMLP, inputs: LayerInput, index: jax.Array, step: Step
+    ) -> jax.Array:  # [parts, rows, hidden]
+        if step.exchange is None:
+            return self.partition.all_reduce_parts(mlp(inputs, index, step), "width")
+        x, *dense_outputs = (
+            pad_axis(step.gathered(one), 0, step.whole.rows)
+            for one in (inputs.x, *inputs.dense_outputs)
+        )
+        parts = mlp(inputs._replace(x=x, dense_outputs=dense_outputs), index, step.whole)
+        return pad_axis(step.exchange.combine(parts), 0, step.rows)[None]
 
     def _controlled(
         self, step: Step, layer: jax.Array, streams: Streams, taps: Taps

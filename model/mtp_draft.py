@@ -33,8 +33,9 @@ def draft(
     @jax.jit  # the second and later draft tokens share one trace
     def advance(hidden: jax.Array, pages: KVPages, batch: Batch, places: jax.Array) -> Any:
         assert model.drafter is not None
-        step = Step.of(batch, places, model.config.rotary, kernels)
-        return model.drafter(hidden, model.embed(step.batch.tokens), pages, step)
+        step = Step.of(batch, places, model.config.rotary, kernels, model.partition)
+        following = step.own(model.embed(step.whole.batch.tokens))
+        return model.drafter(step.own(hidden), following, pages, step)
 
     def greedy(hidden: jax.Array) -> jax.Array:
         choose = functools.partial(model.greedy_tokens, hidden, kernels)
@@ -48,7 +49,10 @@ def draft(
         # A draft that would run past the row's pages overwrites the last position instead.
         positions = jnp.minimum(batch.layout.positions[last] + depth, inputs.room - 1).clip(0)
         layout = batch.layout._replace(sequences=sequences, positions=positions)
-        onward = Batch(drafts[-1], layout, last), inputs.places[..., last] + depth
+        onward = (
+            Batch(drafts[-1], layout, last, ranks=batch.ranks),
+            inputs.places[..., last] + depth,
+        )
         hidden, pages = advance(hidden, pages, *onward)
         drafts.append(greedy(hidden))
     return jnp.stack(drafts, 1), cache._replace(drafter=pages)

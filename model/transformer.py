@@ -49,9 +49,9 @@ class Transformer(Decoder):
     ) -> tuple[jax.Array, Cache, Taps | None]:
         """The same, with the taps of a batch that has controls. `factors` are `Adapters.of`."""
         places = batch.images.coordinates if batch.images else batch.layout.positions
-        step = Step.of(batch, places, self.config.rotary, kernels)
+        step = Step.of(batch, places, self.config.rotary, kernels, self.partition)
         step = step.with_adapters(factors) if factors else step
-        x = self.embed(step.batch.tokens)
+        x = step.own(self.embed(step.whole.batch.tokens))
         if images := step.batch.images:
             x = jnp.where(images.is_image[:, None], images.features[0], x)
         return self.decode(x, cache, step)

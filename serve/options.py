@@ -10,6 +10,7 @@ from callwright.serve.startup_errors import StartupError
 
 STEP_TIMEOUT, CPU_STEP_TIMEOUT = 120, 1800
 CONNECTIONS_BEYOND_QUEUE = 1024
+_MAY_BE_ZERO = "host_expert_layers", "host_cache_mib"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +42,15 @@ class EngineOptions:
     max_loras: int | None = None
     lora_rank: int | None = None
     lora_expert_rank: int | None = None
+    data_parallel_attention: Literal["auto", "on", "off"] = "auto"
+    host_cache_mib: int = 0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             flag = flag_name(name)
             if (choices := option_choices(name)) and value not in choices:
                 raise StartupError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
-            if type(value) is int and value < (least := int(name != "host_expert_layers")):
+            if type(value) is int and value < (least := int(name not in _MAY_BE_ZERO)):
                 raise StartupError(f"{flag} must be at least {least}, not {value}")
         object.__setattr__(self, "lora", (self.lora,) if type(self.lora) is str else (*self.lora,))
         if len(self.adapters) < len(self.lora) or not all(map(all, self.adapters.items())):

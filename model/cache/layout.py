@@ -38,9 +38,10 @@ def empty_cache(
 def cache_specs(model: Transformer) -> Any:
     """A `Cache` of partition specs. Each head's state is on the device that has its weights."""
     heads, config = model.partition.mesh_axes("heads") or None, model.config
-    last_axis: Any = PartitionSpec(None, None, None, heads)
-    third_axis: Any = PartitionSpec(None, None, heads)
-    whole: Any = PartitionSpec()
+    ranks = "expert" if model.partition.is_data_parallel else None
+    last_axis: Any = PartitionSpec(None, ranks, None, heads)
+    third_axis: Any = PartitionSpec(None, ranks, heads)
+    whole: Any = PartitionSpec(None, ranks)
     pages = KVPages(last_axis, last_axis)
     index = IndexPages(whole, whole) if config.indexer else None
     state = Recurrent(third_axis, third_axis, whole if config.ngrams else None)

@@ -1,12 +1,10 @@
 """The paged KV cache and the recurrent state, as one pytree that each step donates."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 
 from callwright.kernels_pallas.paged_attention import KVPages
-
-_Arrays = TypeVar("_Arrays")
 
 
 class IndexPages(NamedTuple):
@@ -29,14 +27,3 @@ class Cache(NamedTuple):
     indexer: IndexPages | None = None
     recurrent: Recurrent | None = None
     drafter: KVPages | None = None
-
-
-def copy_entry(arrays: _Arrays, source: jax.Array, target: jax.Array) -> _Arrays:
-    """Copy a slot of recurrent state, or a page, in every layer of a pytree of the cache."""
-
-    def copy(part: jax.Array) -> jax.Array:
-        # The barrier makes XLA read the entry first. Without it, XLA copies the whole array.
-        return part.at[:, target].set(jax.lax.optimization_barrier(part[:, source]))
-
-    copied: _Arrays = jax.tree.map(copy, arrays)
-    return copied

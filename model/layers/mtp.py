@@ -7,7 +7,6 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 
-from callwright.kernels_pallas.common.weight import pad_axis
 from callwright.kernels_pallas.paged_attention import KVPages
 from callwright.model.batch import Step
 from callwright.model.cache.state import Cache
@@ -34,12 +33,11 @@ class MTPHead(Decoder):
     @jax.named_scope("mtp")
     def __call__(
         self,
-        hidden: jax.Array,  # [tokens, hidden]
+        hidden: jax.Array,  # [rows, hidden]
         following: jax.Array,  # [rows, hidden] the embedding of each position's next token
         pages: KVPages,
         step: Step,
     ) -> tuple[jax.Array, KVPages]:  # [tokens, hidden] the next position's predicted state
-        hidden = pad_axis(hidden, 0, len(following))
         both = jnp.concatenate([self.token_norm(following, 0), self.hidden_norm(hidden, 0)], -1)
         hidden, own, _ = self.decode(self.merge(both, 0, step), Cache(pages), step)
         return hidden, own.attention

@@ -2,6 +2,7 @@
 
 The whole forward pass runs under one `shard_map`. Each device runs a narrower model, with its own
 heads, experts and vocabulary. Each layer has two all-reduces, after the mixer and the MLP.
+With data-parallel attention, `exchange.py` replaces the second.
 """
 
 import functools
@@ -130,6 +131,16 @@ class Partition:
 
     expert: int = 1
     tensor: int = 1
+    is_data_parallel: bool = False
+    """Whether each tensor-parallel group, or rank, has its own sequences and its own cache."""
+
+    @property
+    def ranks(self) -> int:
+        return self.expert if self.is_data_parallel else 1
+
+    def own_rank(self) -> jax.Array | int:
+        """Call it only under `shard_map`."""
+        return lax.axis_index("expert") if self.is_data_parallel else 0
 
     @property
     def device_count(self) -> int:

@@ -166,7 +166,7 @@ async def _props(request: Request) -> Response:
             "load": {
                 "running": len(scheduler.running),
                 "waiting": len(scheduler.waiting),
-                "free_cache_tokens": scheduler.blocks.free_count * limits.page_size,
+                "free_cache_tokens": limits.cache_tokens - scheduler.used_pages * limits.page_size,
                 "preemptions": scheduler.preemptions,
                 "guessed_tokens": engine.speculation.drafted,
                 "accepted_tokens": engine.speculation.accepted,

@@ -15,6 +15,9 @@ _HELP = {
     "--speculate": "speculative decoding, with draft tokens from n-gram lookup or the MTP head",
     "--tensor-parallel": "how many devices split the heads (default: as many as divide the model)",
     "--expert-parallel": "how many tensor-parallel groups split the experts",
+    "--data-parallel-attention": "give each of those groups its own requests and cache; auto does "
+    "so where that caches far more tokens",
+    "--host-cache-mib": "host memory for the KV pages and snapshots that the device evicts",
     "--max-context": "token limit of a prompt plus its reply (default: what model and cache allow)",
     "--max-batch": "how many requests continuous batching runs at once (default: 64; CPU 8)",
     "--step-tokens": "the token budget of a step, for chunked prefill (default: 2048; CPU 256)",

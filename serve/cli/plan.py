@@ -12,7 +12,7 @@ from callwright.serve.cli.flags import add_engine_flags, argument_type, engine_o
 from callwright.serve.planning.targets import CHIPS, keep_off_the_hardware, target_named
 
 if TYPE_CHECKING:
-    from callwright.serve.planning.plan import DeploymentPlan
+    from callwright.serve.planning.plan import DeploymentPlan, MeshPlan
 
 _PCIE_4 = 31.5e9  # bytes a second
 _HELP = {
@@ -34,8 +34,8 @@ def run_plan(arguments: argparse.Namespace) -> int:
     keep_off_the_hardware()
     from callwright.model.checkpoint.files import is_gguf_file, read_json
     from callwright.serve.engine.runner.deployment import abstract_model, open_checkpoint
-    from callwright.serve.engine.runner.fit import quantization_fits
-    from callwright.serve.planning.plan import make_plan
+    from callwright.serve.engine.runner.fit import mesh_choices, quantization_fits, with_best_mesh
+    from callwright.serve.planning.plan import make_plan, mesh_plan
 
     options, path = engine_options(arguments), Path(arguments.model).expanduser()
     if path.suffix.lower() == ".json" or (
@@ -47,10 +47,13 @@ def run_plan(arguments: argparse.Namespace) -> int:
         values, manifest = checkpoint.read_json("config.json"), checkpoint.manifest
     target = arguments.target
     build = functools.partial(abstract_model, values, manifest, device_count=target.count)
-    plan = make_plan(build(options), options, target)
+    room = target.chip.memory, target.chip.platform
+    plan = make_plan(with_best_mesh(build(options), build, options, *room), options, target)
+    if target.count > 1:
+        meshes = [mesh_plan(one, options, target) for one in mesh_choices(build, options)]
+        plan = dataclasses.replace(plan, meshes=meshes)
     if options.quantize == "none":
-        fits = quantization_fits(build, options, target.chip.memory, target.chip.platform)
-        plan = dataclasses.replace(plan, quantizations=fits)
+        plan = dataclasses.replace(plan, quantizations=quantization_fits(build, options, *room))
     print(json.dumps(dataclasses.asdict(plan), indent=2) if arguments.json else as_text(plan))
     return 0
 
@@ -81,6 +84,11 @@ def as_text(plan: "DeploymentPlan") -> str:
         + f", with --host-expert-layers {one.host_expert_layers}" * bool(one.host_expert_layers)
         for one in plan.quantizations
     ]
+    meshes = [
+        f"  {_mesh_flags(one)}\n    caches {one.cache_tokens:,} tokens, for a context of "
+        f"{one.max_context:,}, and exchanges {one.bytes_exchanged_per_token / 1e6:.2f} MB a token"
+        for one in plan.meshes
+    ]
     on_host = (
         f"Host memory: {plan.host_bytes_per_chip / 2**30:.2f} GiB a chip, for --host-expert-layers "
         f"{plan.host_expert_layers}. A token fetches {plan.host_bytes_per_token / 1e6:.0f} MB, "
@@ -90,8 +98,7 @@ def as_text(plan: "DeploymentPlan") -> str:
     lines = [
         f"Fits on {target}." if plan.fits else f"Does not fit on {target}: {plan.reason}.",
         *([f"This is from arithmetic, with nothing compiled: {cause}."] if cause else []),
-        f"Weights: {plan.quantize.replace('none', 'unquantized')}, with "
-        f"--tensor-parallel {plan.tensor_parallel} --expert-parallel {plan.expert_parallel}",
+        f"Weights: {plan.quantize.replace('none', 'unquantized')}, with {_mesh_flags(plan)}",
         "Memory per chip:",
         *sizes,
         f"Cache: {plan.cache_tokens:,} tokens, for a context of {plan.max_context:,} and "
@@ -100,7 +107,13 @@ def as_text(plan: "DeploymentPlan") -> str:
         "Kernels:",
         *kernels,
         *(["Programs, as compiled:", *programs] if programs else []),
+        *(["With each mesh:", *meshes] if meshes else []),
         *(["With each --quantize:", *choices] if choices else []),
         textwrap.fill(bound, 100),
     ]
     return "\n".join(lines)
+
+
+def _mesh_flags(plan: "DeploymentPlan | MeshPlan") -> str:
+    sizes = f"--tensor-parallel {plan.tensor_parallel} --expert-parallel {plan.expert_parallel}"
+    return sizes + " --data-parallel-attention on" * plan.data_parallel_attention

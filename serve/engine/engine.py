@@ -39,7 +39,6 @@ from callwright.serve.engine.sampler.batch_sampler import BatchSampler
 from callwright.serve.engine.sampler.programs import SamplerPrograms
 from callwright.serve.engine.sampler.slot_sampler import SlotSampler
 from callwright.serve.engine.scheduler.scheduler import Scheduler
-from callwright.serve.engine.scheduler.snapshots import Snapshots
 from callwright.serve.engine.sequence import RequestPlan, SequenceState
 from callwright.serve.engine.speculative.speculator import Speculator
 from callwright.serve.errors import GenerationError, RequestError
@@ -106,13 +105,8 @@ class Engine:
         sampler = BatchSampler(slots)
 
         self.scheduler = Scheduler(
-            page_count=limits.page_count,
-            page_size=limits.page_size,
-            max_batch=limits.max_batch,
-            step_tokens=limits.step_tokens,
-            snapshots=Snapshots(limits.max_batch, range(limits.max_batch + 1, limits.state_slots))
-            if limits.state_slots
-            else None,
+            runner.cache_pools(),
+            limits.step_tokens,
             is_ready=lambda seq, start: encoder is None or encoder.has_encoded(seq, start),
             on_preempt=sampler.preempt,
         )

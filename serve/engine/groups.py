@@ -41,8 +41,9 @@ def coupled_requests(request: Request, limits: EngineLimits) -> list[Request]:
     if request.coupled and _room([request, *request.coupled], limits) < 1:
         message = "its prompt and those of its coupled requests do not fit in the cache together"
         raise RequestError(message, param="coupled", code="context_length_exceeded")
+    turn: dict[str, Any] = {"client": request.client, "priority": request.priority}
     return [
-        Request(one.prompt, **{name: getattr(one, name) for name in _INPUTS})
+        Request(one.prompt, **{name: getattr(one, name) for name in _INPUTS}, **turn)
         for one in request.coupled
     ]
 
@@ -51,15 +52,15 @@ def couple(leader: SequenceState, others: list[SequenceState], limits: EngineLim
     """The reply is limited to what all of them have room for at once."""
     if others:
         room = _room([one.request for one in (leader, *others)], limits)
-        leader.coupled, leader.max_length = (
-            others,
-            min(leader.max_length, len(leader.tokens) + room),
-        )
+        leader.coupled = others
+        leader.max_length = min(leader.max_length, len(leader.tokens) + room)
     for one in others:
         one.leader = leader
 
 
 def _room(requests: Sequence[Request], limits: EngineLimits) -> int:
     lengths = [len(one.prompt) for one in requests]
-    in_cache = (limits.cache_tokens - sum(lengths)) // len(lengths) - limits.page_size + 1
+    in_cache = (
+        (limits.page_count * limits.page_size - sum(lengths)) // len(lengths) - limits.page_size + 1
+    )
     return min(in_cache, limits.max_context - max(lengths))

@@ -77,10 +77,8 @@ class StepLoop:
             if chunk.seq is parent and self._next:  # the device is a step ahead of the host
                 position, logits = chunk.end, (self._next.result, row)
         if parent.slot >= 0 and self._fork_at(parent, child, position):
-            child.image_features, child.replay_count = (
-                {**parent.image_features},
-                parent.replay_count,
-            )
+            child.image_features = dict(parent.image_features)
+            child.replay_count = parent.replay_count
             if logits:
                 self._sampler.deferred[child] = logits
 
@@ -114,10 +112,11 @@ class StepLoop:
         outputs, self.unread = self.unread, []
         outputs += self._report(self._sampler.sample_deferred())
         outputs += self._report(self._scheduler.failed())
+        self._scheduler.advance_host_caches()
         if batch := self._next or self._run(*self._schedule()):
             return outputs + self._report(self._sample(batch))
         if not outputs and self.sequences:
-            self._wait_for_mask_or_image()
+            self._wait_for_inputs()
         return outputs
 
     def _schedule(self) -> tuple[list[Chunk], bool]:
@@ -133,6 +132,7 @@ class StepLoop:
             return None
         started = time.perf_counter()
         self._speculator.reserve_pages(chunks)
+        self._scheduler.before_running(chunks)
         return _RunningBatch(chunks, is_decode, started, self._runner.forward(chunks, feed))
 
     def _sample(self, batch: _RunningBatch) -> list[SequenceState]:
@@ -170,7 +170,7 @@ class StepLoop:
                 if seq.score_from is not None and seq.score_from < chunk.end:
                     seq.add_scores(self._runner.score_chunk(chunk, batch.result.hidden, offset))
             if (snapshot := self._scheduler.commit(chunk)) is not None:
-                self._runner.copy_state(seq.slot, snapshot)
+                self._runner.take_snapshot(seq, snapshot)
             for twin, position in [*seq.twins.items()]:
                 if position <= seq.computed:
                     self._queue_twin(seq, twin)
@@ -204,8 +204,9 @@ class StepLoop:
                 self.remove(output.request_id)
         return outputs
 
-    def _wait_for_mask_or_image(self) -> None:
+    def _wait_for_inputs(self) -> None:
         futures = [*self._sampler.pending_masks(), *self._runner.pending_images()]
+        futures += self._scheduler.pending_fetches()
         if unfinished := [one for one in futures if not one.done()]:
             concurrent.futures.wait(unfinished, _IDLE_SECONDS, "FIRST_COMPLETED")
 

@@ -107,6 +107,10 @@ class Request:
     """These are given this request's tokens, and its processors see their logits."""
     stepwise: bool = field(default=False, kw_only=True)
     """Each draw is only proposed, and the request waits for `Engine.extend`."""
+    priority: int = field(default=0, kw_only=True)
+    """Of one client's requests, those with a lower number run first, and preempt the others."""
+    client: str = field(default="", kw_only=True)
+    """Clients get equal shares of the batch."""
     phases: Callable[[], PhaseReader] | None = field(default=None, kw_only=True)
     """From `PromptBuilder`. Without it, a processor sees every reply as prose."""
 
@@ -167,8 +171,8 @@ _CONVERTERS: dict[str, Callable[[str, Any], Any]] = {
     "stop": functools.partial(_list_of, str),
     "images": functools.partial(_list_of, Image),
     "bad_words": _token_lists,
-    **dict.fromkeys(("cache_salt", "adapter"), _text),
-    "hidden_layer": as_int,
+    **dict.fromkeys(("cache_salt", "adapter", "client"), _text),
+    **dict.fromkeys(("hidden_layer", "priority"), as_int),
     "returns": _returned,
     "coupled": functools.partial(_list_of, Request),
 }
@@ -211,6 +215,8 @@ class Output:
     weights_version: str = "0"
     token_versions: tuple[str, ...] = ()
     """The weights that gave each of `tokens`. They differ if an update paused the request."""
+    started_at: float | None = field(default=None, compare=False)
+    """When the request left the queue, by `time.monotonic`."""
     logits: np.ndarray | None = field(default=None, compare=False)
     """[tokens, vocabulary], from those that precede the first token that is scored or drawn."""
     hidden: np.ndarray | None = field(default=None, compare=False)
@@ -247,6 +253,7 @@ def fold(pieces: Sequence[Output]) -> Output:
         events=tuple(event for piece in pieces for event in piece.events),
         prompt_scores=pieces[0].prompt_scores,
         cached_tokens=pieces[0].cached_tokens,
+        started_at=pieces[0].started_at,
         finish_reason=pieces[-1].finish_reason,
         stop_string=pieces[-1].stop_string,
         error=pieces[-1].error,

@@ -81,6 +81,8 @@ class SequenceState:
         # The scheduler keeps these.
         self.computed = 0  # how many of the tokens are in the cache
         self.cached_tokens: int | None = None  # the prefix cache's hit, on first admission
+        self.started_at: float | None = None  # and the time of that admission
+        self.rank = 0  # while it runs, the index of its pool
         self.slot = -1  # while it runs, its row in the per-request arrays on the device
         self.pages = array("i")
         self.page_hashes: list[bytes] = []
@@ -238,6 +240,7 @@ class SequenceState:
         return self._output.take(
             scored,
             cached_tokens=self.cached_tokens or 0,
+            started_at=self.started_at,
             proposal=self.proposal,
             weights_version=self.weights_version,
             **self.trace.take() if self.trace else {},

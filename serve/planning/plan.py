@@ -15,6 +15,7 @@ from callwright.kernels_pallas.registry import Kernels
 from callwright.kernels_pallas.selection import select_kernels
 from callwright.model.cache.layout import page_and_slot_bytes
 from callwright.model.checkpoint.describe import quantization_of
+from callwright.model.sharding.exchange import bytes_exchanged_per_token
 from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
@@ -24,6 +25,7 @@ from callwright.serve.engine.runner.fit import (
     fitted,
     host_bytes_per_token,
     host_layers_of,
+    limits_by_arithmetic,
     limits_within,
     tower_reserve,
 )
@@ -66,6 +68,18 @@ class MemoryPlan:
 
 
 @dataclass(frozen=True, kw_only=True)
+class MeshPlan:
+    """What a mesh would give, by arithmetic."""
+
+    tensor_parallel: int
+    expert_parallel: int
+    data_parallel_attention: bool
+    cache_tokens: int
+    max_context: int
+    bytes_exchanged_per_token: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class DeploymentPlan:
     target: str
     fits: bool
@@ -91,6 +105,22 @@ class DeploymentPlan:
     host_expert_layers: int = 0
     host_bytes_per_chip: int = 0
     host_bytes_per_token: int = 0
+    data_parallel_attention: bool = False
+    meshes: Sequence[MeshPlan] = ()
+    """On several chips: without data-parallel attention, and with it."""
+
+
+def mesh_plan(model: Transformer, options: EngineOptions, target: Target) -> MeshPlan:
+    limits = limits_by_arithmetic(model, options, target.chip.memory, target.chip.platform)
+    mesh = model.partition
+    return MeshPlan(
+        tensor_parallel=mesh.tensor,
+        expert_parallel=mesh.expert,
+        data_parallel_attention=mesh.is_data_parallel,
+        cache_tokens=limits.cache_tokens if limits else 0,
+        max_context=limits.max_context if limits else 0,
+        bytes_exchanged_per_token=bytes_exchanged_per_token(model.config, model.precision, mesh),
+    )
 
 
 def make_plan(model: Transformer, options: EngineOptions, target: Target) -> DeploymentPlan:
@@ -142,6 +172,7 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Dep
         host_expert_layers=host_layers_of(model),
         host_bytes_per_chip=bytes_per_device(model, on_host=True),
         host_bytes_per_token=host_bytes_per_token(model),
+        data_parallel_attention=model.partition.is_data_parallel,
     )
 
 
@@ -195,9 +226,9 @@ def _limits(
         limits = limits_within(model, kernels, options, memory.available)
     except StartupError as error:
         return None, str(error)
-    if limits.cache_tokens < (options.max_context or 0):
+    if limits.max_context < (options.max_context or 0):
         return limits, (
-            f"the cache holds {limits.cache_tokens} tokens, fewer than --max-context. Try "
+            f"the cache holds {limits.max_context} tokens, fewer than --max-context. Try "
             "--quantize, --kv-cache-dtype fp8, or more chips"
         )
     return limits, None
@@ -209,7 +240,7 @@ def _with_steps(
     too_large = (
         "a step needs more memory than is left. Try less for --step-tokens or --cache-tokens"
     )
-    decoded = min(limits.max_batch, limits.step_tokens)
+    decoded = min(limits.slots_per_rank, limits.step_tokens)
     programs = {
         "prefill": (compile_step, limits.step_tokens),
         "decode": (compile_step, decoded),

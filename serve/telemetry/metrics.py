@@ -59,7 +59,7 @@ class _EngineCollector:
             self.engine.limits,
             self.engine.speculation,
         )
-        held = limits.cache_tokens - scheduler.blocks.free_count * limits.page_size
+        held = scheduler.used_pages * limits.page_size
         for name, meaning, value in (
             ("running_requests", "Requests in the running batch", len(scheduler.running)),
             ("waiting_requests", "Requests waiting to be scheduled", len(scheduler.waiting)),

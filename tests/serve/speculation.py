@@ -62,7 +62,7 @@ def assert_same_runs(quick, after_quick, plain, after_plain):
 
 def run_and_follow_up(engine, requests):
     """From an empty cache, so that the follow-ups read what this run wrote there."""
-    pool = engine.scheduler.blocks
+    pool = engine.scheduler.pools[0].blocks
     pool.release(pool.acquire(pool.free_count))
     outputs = engine.generate(requests)
     wholes = [[*one.prompt, *tokens_of(own)] for one, own in zip(requests, outputs, strict=True)]

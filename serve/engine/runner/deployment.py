@@ -23,7 +23,7 @@ from callwright.model.checkpoint.random_weights import with_random_weights
 from callwright.model.checkpoint.weight_loader import WeightLoader
 from callwright.model.config import Precision
 from callwright.model.families import read_config
-from callwright.model.sharding.mesh import choose_partition
+from callwright.model.sharding.mesh import choose_partition, flags_of
 from callwright.model.sharding.parameters import bytes_per_device, parameters_of
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
@@ -34,6 +34,7 @@ from callwright.serve.engine.runner.fit import (
     fitted,
     host_bytes_per_token,
     host_layers_of,
+    with_best_mesh,
     with_host_experts,
 )
 from callwright.serve.engine.runner.hosts import Hosts
@@ -41,6 +42,7 @@ from callwright.serve.engine.runner.image_encoder import ImageEncoder
 from callwright.serve.engine.runner.limits import (
     EngineLimits,
     check_cache_dtype,
+    check_host_cache,
     check_weights_fit,
     free_bytes,
     plan_limits,
@@ -92,7 +94,15 @@ def abstract_model(
             "tokens. A YaRN `rope_scaling` in its config.json extends that"
         )
     sizes = {"tensor": options.tensor_parallel, "expert": options.expert_parallel}
-    partition = choose_partition(config, device_count, use_all=use_all, **sizes)
+    is_data_parallel = options.data_parallel_attention == "on"
+    partition = choose_partition(
+        config, device_count, use_all=use_all, is_data_parallel=is_data_parallel, **sizes
+    )
+    if (options.max_batch or 0) % partition.ranks:
+        raise StartupError(
+            f"--max-batch must be a multiple of {partition.ranks}, the number of ranks of "
+            "--data-parallel-attention"
+        )
     precision = Precision.named(options.dtype, options.quantize, options.kv_cache_dtype)
     model = describe_model(config, precision, partition, values=values, manifest=manifest)
     return with_host_experts(model, options.host_expert_layers or 0)
@@ -121,9 +131,10 @@ def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Tr
         raise StartupError("--random-weights cannot make this model's n-gram table")
     check_cache_dtype(options, jax.default_backend())
     check_choice(options.kernels, device)
+    check_host_cache(options)
     if device.platform != "cpu":
         room = min(hosts.gather(device.memory_stats()["bytes_limit"])), device.platform
-        model = fitted(model, options, *room)
+        model = fitted(with_best_mesh(model, build, options, *room), options, *room)
         check_fit(model, build, options, *room)
     check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
     return model
@@ -140,9 +151,8 @@ def deploy(
     """Load the weights and choose the kernels. Only the first host passes `image_format`."""
     partition, mesh = model.partition, model.partition.mesh(jax.devices())
     logger.info(
-        "Using %d of %d devices (--tensor-parallel %d --expert-parallel %d), each with %.1f GiB",
-        *(mesh.size, jax.device_count(), partition.tensor, partition.expert),
-        bytes_per_device(model) / 2**30,
+        "Using %d of %d devices (%s), each with %.1f GiB",
+        *(mesh.size, jax.device_count(), flags_of(partition), bytes_per_device(model) / 2**30),
     )
     if layers := host_layers_of(model):
         logger.warning(
@@ -168,6 +178,9 @@ def deploy(
     tower_bytes = max(hosts.gather(encoder.working_bytes if encoder else 0))
     free = free_bytes(mesh.local_devices)
     limits = plan_limits(model, kernels, options, free and min(hosts.gather(free)), tower_bytes)
+    if options.host_cache_mib:
+        share = (options.host_cache_mib << 20) // max(hosts.gather(len(mesh.local_devices)))
+        limits = dataclasses.replace(limits, host_cache_bytes=share)
     report_cut_context(limits, model.config, options)
     executables = None
     # An interpreted kernel calls back into this process, and several hosts compile together.

@@ -15,12 +15,12 @@ from callwright.serve.engine.scheduler.scheduler import Chunk
 _LONGEST_NGRAM = 64  # more than any table looks back
 
 
-def feature_shape(config: ModelConfig, bucket: int) -> tuple[int, int, int] | None:
+def feature_shape(config: ModelConfig, token_count: int) -> tuple[int, int, int] | None:
     vision = config.vision
-    return (1 + len(vision.deep_layers), bucket, config.hidden_size) if vision else None
+    return (1 + len(vision.deep_layers), token_count, config.hidden_size) if vision else None
 
 
-def pack_features(chunks: Sequence[Chunk], bucket: int) -> np.ndarray | None:
+def pack_features(chunks: Sequence[Chunk], token_count: int) -> np.ndarray | None:
     """Image features by token. None if the step has no image; the worker then uses zeros."""
     features, offset = None, 0
     for chunk in chunks:
@@ -29,7 +29,7 @@ def pack_features(chunks: Sequence[Chunk], bucket: int) -> np.ndarray | None:
             if first < last:
                 own = chunk.seq.image_features[placed.start].result()
                 if features is None:
-                    features = np.zeros((len(own), bucket, own.shape[2]), own.dtype)
+                    features = np.zeros((len(own), token_count, own.shape[2]), own.dtype)
                 here = slice(offset + first - chunk.start, offset + last - chunk.start)
                 features[:, here] = own[:, first - placed.start : last - placed.start]
                 if last == placed.end:
@@ -42,17 +42,15 @@ def pack_controls(chunks: Sequence[Chunk], rows: int, hidden_size: int) -> Contr
     numbers = (np.full(rows, one, np.int32) for one in (NO_ADAPTER, NO_LAYER, NO_LAYER))
     controls = Controls._make([*numbers, np.zeros((rows, hidden_size), np.float32)])
     for row, seq in enumerate(chunk.seq for chunk in chunks):
-        controls.adapters[row], controls.tapped_layers[row] = (
-            seq.plan.adapter,
-            seq.plan.tapped_layer,
-        )
+        controls.adapters[row] = seq.plan.adapter
+        controls.tapped_layers[row] = seq.plan.tapped_layer
         if steering := seq.request.steering:
             controls.steered_layers[row], controls.vectors[row] = steering.layer, steering.vector
     return controls
 
 
 def pack_ngrams(
-    chunks: Sequence[Chunk], tables: Sequence[NgramTable], bucket: int, feed: Any
+    chunks: Sequence[Chunk], tables: Sequence[NgramTable], token_count: int, feed: Any
 ) -> np.ndarray:
     """[tables, tokens, size]. `feed` is a NumPy array, if any chunk needs it."""
     windows = []
@@ -66,4 +64,4 @@ def pack_ngrams(
         np.concatenate([table.embed(tokens, start, len(tokens)) for tokens, start in windows])
         for table in tables
     ]
-    return np.pad(embeddings, [(0, 0), (0, bucket - len(embeddings[0])), (0, 0)])
+    return np.pad(embeddings, [(0, 0), (0, token_count - len(embeddings[0])), (0, 0)])

@@ -1,6 +1,7 @@
 """Whether a model fits a device, and what would, from arithmetic alone."""
 
 import bisect
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from callwright.serve.options import EngineOptions, option_choices
 from callwright.serve.startup_errors import EXPLAINED, StartupError
 
 _LEAST_CONTEXT, _USEFUL_CONTEXT = 1 << 14, 1 << 15  # for an agent
+_WORTHWHILE_GAIN = 1.5  # in cached tokens, for which a single stream may decode more slowly
 _MOST_HOST_SHARE = 1 / 4  # of the layers, unless more are asked for
 
 
@@ -46,10 +48,44 @@ def tower_reserve(model: Transformer, options: EngineOptions) -> int:
 
 def context_left(model: Transformer, options: EngineOptions, memory: int, platform: str) -> int:
     """The longest request that a device with this much memory could serve, or 0."""
+    limits = limits_by_arithmetic(model, options, memory, platform)
+    return limits.max_context if limits else 0
+
+
+def limits_by_arithmetic(
+    model: Transformer, options: EngineOptions, memory: int, platform: str
+) -> EngineLimits | None:
     try:
-        return limits_within(model, kernels_for("xla", platform), options, memory).max_context
+        return limits_within(model, kernels_for("xla", platform), options, memory)
     except StartupError:
-        return 0
+        return None
+
+
+def mesh_choices(
+    build: Callable[[EngineOptions], Transformer], options: EngineOptions
+) -> list[Transformer]:
+    """The model without data-parallel attention, and with it if the options and devices allow."""
+    models = [build(dataclasses.replace(options, data_parallel_attention="off"))]
+    with contextlib.suppress(*EXPLAINED):
+        models.append(build(dataclasses.replace(options, data_parallel_attention="on")))
+    return models
+
+
+def with_best_mesh(
+    model: Transformer,
+    build: Callable[[EngineOptions], Transformer],
+    options: EngineOptions,
+    memory: int,
+    platform: str,
+) -> Transformer:
+    """Data-parallel attention is the default if it caches far more, at no cost in context."""
+    if options.data_parallel_attention != "auto" or model.partition.device_count == 1:
+        return model
+    other = mesh_choices(build, options)[-1]
+    before, after = (limits_by_arithmetic(one, options, memory, platform) for one in (model, other))
+    if before and after and after.max_context >= before.max_context:
+        return other if after.cache_tokens >= _WORTHWHILE_GAIN * before.cache_tokens else model
+    return model
 
 
 def with_host_experts(model: Transformer, layers: int) -> Transformer:

@@ -13,6 +13,8 @@ from callwright.model.cache.layout import page_and_slot_bytes
 from callwright.model.config import ModelConfig
 from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
+from callwright.serve.engine.runner.host_store import UNSAVED_TRANSFERS
+from callwright.serve.engine.scheduler.host_cache import STAGED_TRANSFERS, TRANSFER_BYTES
 from callwright.serve.jax_defaults import host_memory
 from callwright.serve.options import EngineOptions
 from callwright.serve.startup_errors import StartupError
@@ -31,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class EngineLimits:
+    """With data-parallel attention, each rank has its own step tokens, pages and snapshots."""
+
     max_context: int
     max_batch: int
     step_tokens: int
@@ -38,15 +42,22 @@ class EngineLimits:
     page_count: int
     snapshot_count: int | None = None
     """None for a model with no recurrent state."""
+    ranks: int = 1
+    host_cache_bytes: int = 0
+    """For each device."""
+
+    @property
+    def slots_per_rank(self) -> int:
+        return self.max_batch // self.ranks
 
     @property
     def state_slots(self) -> int:
         """One for each running request, then the empty one, then the snapshots."""
-        return 0 if self.snapshot_count is None else self.max_batch + 1 + self.snapshot_count
+        return 0 if self.snapshot_count is None else self.slots_per_rank + 1 + self.snapshot_count
 
     @property
     def cache_tokens(self) -> int:
-        return self.page_count * self.page_size
+        return self.ranks * self.page_count * self.page_size
 
     @property
     def pages_per_sequence(self) -> int:
@@ -54,12 +65,16 @@ class EngineLimits:
 
     @functools.cached_property
     def buckets(self) -> list[int]:
-        """The token counts that steps are padded to, each compiled once."""
-        sizes = {4**power for power in range(self.step_tokens.bit_length())} | {2, self.max_batch}
+        """The token counts that a rank's part of a step is padded to, each compiled once."""
+        sizes = {4**power for power in range(self.step_tokens.bit_length())}
+        sizes |= {2, self.slots_per_rank}
         return sorted({min(size, self.step_tokens) for size in sizes} | {self.step_tokens})
 
     def rows_for(self, bucket: int) -> int:
-        return min(bucket, self.max_batch)
+        return min(self.tokens_for(bucket), self.max_batch)
+
+    def tokens_for(self, bucket: int) -> int:
+        return self.ranks * bucket
 
 
 def step_reserve(model: Transformer, tokens: int) -> int:
@@ -71,9 +86,8 @@ def step_reserve(model: Transformer, tokens: int) -> int:
         floats += 8 * streams.count * config.hidden_size
     if (experts := model.experts) and experts.host_layers:
         fetched = experts.host_bytes // experts.host_layers
-    return (
-        _LOGITS_BYTES + fetched + max(tokens, min(_STEP_TOKENS)) * (_BYTES_PER_TOKEN + 4 * floats)
-    )
+    tokens = max(model.partition.ranks * tokens, min(_STEP_TOKENS))  # experts get every rank's
+    return _LOGITS_BYTES + fetched + tokens * (_BYTES_PER_TOKEN + 4 * floats)
 
 
 def step_tokens_for(model: Transformer, options: EngineOptions, free: int) -> int:
@@ -92,6 +106,11 @@ def check_weights_fit(model: Transformer, devices: Sequence[Any]) -> None:
             f"({device.device_kind}), and there is {available / 2**30:.1f} GiB. `callwright plan` "
             "tells what would fit, with --quantize or on more devices"
         )
+
+
+def check_host_cache(options: EngineOptions) -> None:
+    if (asked := options.host_cache_mib or 0) > (most := host_memory() >> 20):
+        raise StartupError(f"--host-cache-mib is {asked}, but this host has only {most} MiB")
 
 
 def check_cache_dtype(options: EngineOptions, platform: str) -> None:
@@ -120,21 +139,25 @@ def plan_limits(
     """Fill in what was not given. `free` is what the weights leave of a device; None on a CPU."""
     on_cpu, free = free is None, _CPU_STATE_BYTES if free is None else free
     attention = kernels.paged_attention
-    max_context, cache_tokens = options.max_context, options.cache_tokens
+    max_context = options.max_context
+    cache_tokens = options.cache_tokens and -(-options.cache_tokens // model.partition.ranks)
     context = max_context or model.config.max_context
     bytes_per_page, bytes_per_slot = page_and_slot_bytes(model, kernels)
     step_tokens = step_tokens_for(model, options, free)
     if on_cpu and not options.step_tokens:
         step_tokens = max(_CPU_STEP_TOKENS, options.max_batch or 1)
     reserve = step_reserve(model, step_tokens) + tower_bytes  # the tower runs beside the steps
-    max_batch, snapshot_count = options.max_batch or (8 if on_cpu else 64), None
+    if options.host_cache_mib:
+        reserve += (STAGED_TRANSFERS + UNSAVED_TRANSFERS + 1) * max(TRANSFER_BYTES, bytes_per_slot)
+    ranks, snapshot_count = model.partition.ranks, None
+    slots = (options.max_batch or 0) // ranks or -(-(8 if on_cpu else 64) // ranks)
     if bytes_per_slot:
         fifth = max(free - reserve, 0) // 5 // bytes_per_slot
-        max_batch = options.max_batch or max(1, min(max_batch, fifth))
-        snapshot_count = min(fifth, _SNAPSHOTS_PER_REQUEST * max_batch)
+        slots = slots if options.max_batch else max(1, min(slots, fifth))
+        snapshot_count = min(fifth, _SNAPSHOTS_PER_REQUEST * slots)
         if options.snapshot_mib:
             snapshot_count = (options.snapshot_mib << 20) // bytes_per_slot
-        free -= (max_batch + 1 + snapshot_count) * bytes_per_slot
+        free -= (slots + 1 + snapshot_count) * bytes_per_slot
 
     def pages_for(tokens: int) -> int:
         return -(-tokens // attention.page_size)
@@ -152,17 +175,18 @@ def plan_limits(
                 f"only {max(free, 0) / 2**30:.1f} GiB of device memory is left for the cache. Try "
                 "--quantize, or less for --cache-tokens, --max-batch or --snapshot-mib"
             )
-    usable = max_batch * pages_for(context)
+    usable = slots * pages_for(context)
     page_count = pages_for(cache_tokens) if cache_tokens else min(page_count, usable)
 
     capacity = page_count * attention.page_size
     return EngineLimits(
         max_context=min(context, capacity),
-        max_batch=max_batch,
+        max_batch=slots * ranks,
         step_tokens=min(step_tokens, capacity),
         page_size=attention.page_size,
         page_count=page_count,
         snapshot_count=snapshot_count,
+        ranks=ranks,
     )
 
 
@@ -171,6 +195,6 @@ def report_cut_context(limits: EngineLimits, config: ModelConfig, options: Engin
         logger.log(
             logging.WARNING if options.max_context else logging.INFO,
             "The cache holds %d tokens, so the context is cut to that from %d. See --cache-tokens",
-            limits.cache_tokens,
+            limits.max_context,
             context,
         )

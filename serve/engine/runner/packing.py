@@ -63,8 +63,10 @@ class BatchPacker:
     group_size: int | None = None  # of a sparse attention indexer
 
     def bucket_for(self, chunks: Sequence[Chunk]) -> int:
-        count = sum(chunk.size for chunk in chunks)
-        return next(size for size in self.limits.buckets if size >= count)
+        counts = [0] * self.limits.ranks
+        for chunk in chunks:
+            counts[chunk.seq.rank] += chunk.size
+        return next(size for size in self.limits.buckets if size >= max(counts))
 
     def pack(self, chunks: Sequence[Chunk], bucket: int) -> np.ndarray:
         """Row i is chunk i, with logits for its last known token. Those for drafts follow."""
@@ -88,7 +90,8 @@ class BatchPacker:
         for section, values in zip(sections, (table, logit_rows, tokens), strict=False):
             packed[section.start : section.start + len(values)] = values
         if self.reads_images:
-            _pack_mrope(chunks, packed[sections[3]].reshape(-1, bucket), self.group_size)
+            places = packed[sections[3]].reshape(-1, self.limits.tokens_for(bucket))
+            _pack_mrope(chunks, places, self.group_size)
         return packed
 
     def size(self, bucket: int) -> int:
@@ -109,7 +112,7 @@ class BatchPacker:
         accepted = jnp.where(is_fed, feed[:, ACCEPTED], 0)
         known = rows.known + accepted * is_recurrent
         starts = rows.start + accepted * (not is_recurrent)
-        sizes, index = known + rows.drafted, jnp.arange(bucket)
+        sizes, index = known + rows.drafted, jnp.arange(len(tokens))
         firsts = _sums_before(sizes)
         sequences = (index[:, None] >= firsts + sizes).sum(1, dtype=jnp.int32)
         row, is_real = jnp.minimum(sequences, count - 1), sequences < count
@@ -118,7 +121,7 @@ class BatchPacker:
 
         packed_sizes = rows.known + rows.drafted + rows.in_flight.clip(0)
         packed_offset = jnp.where(is_fed[row] & (depth >= 0), rows.in_flight[row] + depth, offset)
-        source = jnp.minimum(_sums_before(packed_sizes)[row] + packed_offset, bucket - 1)
+        source = jnp.minimum(_sums_before(packed_sizes)[row] + packed_offset, len(tokens) - 1)
         tokens = tokens[source]
         from_feed = is_fed[row] & ((depth == 0) | (tokens == ON_DEVICE))
         tokens = jnp.where(from_feed, feed[row, SAMPLED + depth.clip(0, DRAFT_LENGTH)], tokens)
@@ -132,27 +135,31 @@ class BatchPacker:
         logit_row, logit_depth = logit_rows.reshape(count, 2).T
         images = None
         if self.reads_images:
-            own = places.reshape(-1, bucket)[:, source]
+            own = places.reshape(-1, len(tokens))[:, source]
             images = ImageInputs(is_real & (own[3] > 0), packed.features, positions + own[:3])
             if size := self.group_size:
                 images = images._replace(group_coordinates=positions // size * size + own[4:])
+        ranks, slots = None, rows.slot
+        if limits.ranks > 1:
+            ranks, slots = jnp.divmod(rows.slot, limits.slots_per_rank)
         batch = Batch(
             tokens,
             TokenLayout(sequences, positions, page_tables[rows.slot]),
             (firsts + known - 1)[logit_row] + logit_depth,
-            StateLayout(sequences, rows.slot, known) if is_recurrent else None,
+            StateLayout(sequences, slots, known) if is_recurrent else None,
             images,
             packed.ngrams,
+            ranks=ranks,
         )
         return UnpackedBatch(batch, page_tables, rows.page_count, rows.next_token)
 
     def _sections(self, bucket: int) -> list[slice]:
         """The rows, the (row, depth) of each row of logits, the tokens, and M-RoPE positions."""
-        rows = self.limits.rows_for(bucket)
+        rows, tokens = self.limits.rows_for(bucket), self.limits.tokens_for(bucket)
         second = len(_Row._fields) * rows
         third = second + 2 * rows
-        fourth = third + bucket
-        end = fourth + (7 if self.group_size else 4) * bucket * self.reads_images
+        fourth = third + tokens
+        end = fourth + (7 if self.group_size else 4) * tokens * self.reads_images
         return [slice(0, second), slice(second, third), slice(third, fourth), slice(fourth, end)]
 
 

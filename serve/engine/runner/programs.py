@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from callwright.kernels_pallas.registry import Kernels, compiler_options
 from callwright.model.adapters import Adapters
 from callwright.model.cache.layout import cache_specs, empty_cache
-from callwright.model.cache.state import copy_entry
 from callwright.model.sharding.parameters import (
     Parameter,
     parameters_of,
@@ -19,15 +18,24 @@ from callwright.model.sharding.parameters import (
     parts_together,
     sharding_of,
 )
-from callwright.model.sharding.partition import shard_mapped
+from callwright.model.sharding.partition import MESH_AXES, shard_mapped
 from callwright.model.transformer import Transformer
 from callwright.sampling.logprobs import logprobs_of
-from callwright.serve.engine.runner import steps
+from callwright.serve.engine.runner import entries, steps
 from callwright.serve.engine.runner.extra_inputs import feature_shape
 from callwright.serve.engine.runner.limits import EngineLimits
 from callwright.serve.engine.runner.packing import FEED_WIDTH, BatchPacker, PackedBatch
+from callwright.serve.engine.scheduler.host_cache import Kind
 
-REPLICATED = PartitionSpec()
+REPLICATED, BY_DEVICE = PartitionSpec(), PartitionSpec(MESH_AXES)
+
+
+class EntryPrograms(NamedTuple):
+    """The functions of `entries.py`, for one kind of entry."""
+
+    copy: Any
+    read: Any
+    write: Any
 
 
 class ModelPrograms:
@@ -91,12 +99,21 @@ class ModelPrograms:
 
         scored = REPLICATED, self.logits_placement.spec
         self.score = self._jit(score, (weights, REPLICATED, REPLICATED), scored)
-        self.copy_page = self.jit_per_device(
-            steps.copy_page, (cache, REPLICATED, REPLICATED), cache, donated=[0]
-        )
-        self.copy_slot = self.jit_per_device(
-            copy_entry, (cache.recurrent, REPLICATED, REPLICATED), cache.recurrent, donated=[0]
-        )
+
+        def entry_programs(kind: Kind) -> EntryPrograms:
+            def jit(function: Any, inputs: Any, outputs: Any, *given: Any) -> Any:
+                own = functools.partial(function, kind, *given)
+                return self.jit_per_device(own, (cache, *inputs), outputs, [0] * (outputs is cache))
+
+            batch, partition = entries.arrays_of(cache, kind), model.partition
+            return EntryPrograms(
+                jit(entries.copy_entry, [REPLICATED] * 3, cache, partition),
+                jit(entries.read_entries, [REPLICATED], batch),
+                jit(entries.write_entries, [REPLICATED, REPLICATED, batch], cache, partition),
+            )
+
+        self.entries = {kind: entry_programs(kind) for kind in get_args(Kind)}
+        self.spread_feed = self.jit_per_device(steps.spread_feed, (BY_DEVICE,), REPLICATED)
         self.set_page_table = self.jit_per_device(
             steps.set_page_table, (REPLICATED,) * 3, REPLICATED, donated=[0]
         )
@@ -120,18 +137,19 @@ class ModelPrograms:
             sharding = sharding_of(one, self.mesh.abstract_mesh) if one.on_host else None
             return shape(parts_together(one), one.get_value().dtype, sharding=sharding)
 
-        features = feature_shape(model.config, bucket)
+        features = feature_shape(model.config, tokens := self._limits.tokens_for(bucket))
         packed = PackedBatch(
             shape((self.packer.size(bucket),), jnp.int32),
             features and shape(features, model.precision.dtype),
-            ngrams and shape((len(ngrams.layers), bucket, ngrams.size), jnp.float32),
+            ngrams and shape((len(ngrams.layers), tokens, ngrams.size), jnp.float32),
         )
         cache, page_tables, feed = jax.eval_shape(self.empty_state)
         return list(map(weight, parameters)), cache, page_tables, packed, feed
 
     def draft_operands(self, bucket: int) -> tuple[Any, ...]:
         *operands, feed = self.forward_operands(bucket)
-        hidden = jax.ShapeDtypeStruct((bucket, self._model.config.hidden_size), jnp.float32)
+        shape = self._limits.tokens_for(bucket), self._model.config.hidden_size
+        hidden = jax.ShapeDtypeStruct(shape, jnp.float32)
         return *operands, (feed, feed), hidden, jax.ShapeDtypeStruct((), jnp.bool_)
 
     def jit_per_device(

@@ -7,7 +7,8 @@ from callwright.kernels_pallas.registry import Kernels
 from callwright.model import mtp_draft
 from callwright.model.adapters import Adapters
 from callwright.model.batch import Controls, Taps
-from callwright.model.cache.state import Cache, copy_entry
+from callwright.model.cache.state import Cache
+from callwright.model.sharding.partition import MESH_AXES
 from callwright.model.transformer import Transformer
 from callwright.serve.engine.runner.packing import (
     ACCEPTED,
@@ -57,9 +58,9 @@ def forward_controlled(
     return logits, hidden, cache, page_tables, taps, taps.hidden[batch.logit_tokens]
 
 
-def copy_page(cache: Cache, source: jax.Array, target: jax.Array) -> Cache:
-    paged = copy_entry(cache._replace(recurrent=None), source, target)
-    return paged._replace(recurrent=cache.recurrent)
+def spread_feed(feed: jax.Array) -> jax.Array:
+    """One device has the feed, and the others have zeros."""
+    return jnp.asarray(jax.lax.psum(feed, MESH_AXES))
 
 
 def draft(

@@ -1,18 +1,22 @@
 """The pages (blocks) of the KV cache: who holds each, and which prefix it stores."""
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 
 
 class BlockManager:
     """Reference-counted pages. A released page stays reusable until its room is needed."""
 
     def __init__(self, page_count: int) -> None:
-        self.page_count = page_count
+        self.page_count, self.evictions = page_count, 0
+        self.on_evict: Callable[[int, bytes], None] = lambda page, page_hash: None
         self._ref_counts = [0] * page_count
         self._free = OrderedDict.fromkeys(range(page_count))  # first to be overwritten first
         self._page_of_hash: dict[bytes, int] = {}
         self._hash_of_page: dict[int, bytes] = {}
+
+    def __contains__(self, page_hash: bytes) -> bool:
+        return page_hash in self._page_of_hash
 
     @property
     def free_count(self) -> int:
@@ -26,8 +30,15 @@ class BlockManager:
             pages.append(self._page_of_hash[page_hash])
         return pages
 
-    def can_acquire(self, fresh_count: int, shared: Sequence[int] = ()) -> bool:
-        return fresh_count + sum(page in self._free for page in shared) <= len(self._free)
+    def can_acquire(
+        self, fresh_count: int, shared: Sequence[int] = (), released: Iterable[int] = ()
+    ) -> bool:
+        """Now, or once these holds on pages were released."""
+        freed = {
+            page for page, holds in Counter(released).items() if holds == self._ref_counts[page]
+        }
+        unheld = sum(page in self._free or page in freed for page in shared)
+        return fresh_count + unheld <= len(self._free) + len(freed)
 
     def acquire(self, fresh_count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Hold the shared pages and as many fresh ones; if there is no room, hold nothing."""
@@ -37,8 +48,10 @@ class BlockManager:
             self._free.pop(page, None)
         fresh = [self._free.popitem(last=False)[0] for _ in range(fresh_count)]
         for page in fresh:
-            if page in self._hash_of_page:
-                del self._page_of_hash[self._hash_of_page.pop(page)]
+            if page_hash := self._hash_of_page.pop(page, None):
+                del self._page_of_hash[page_hash]
+                self.evictions += 1
+                self.on_evict(page, page_hash)
         pages = [*shared, *fresh]
         for page in pages:
             self._ref_counts[page] += 1

@@ -25,9 +25,12 @@ class PrefixCache:
     def __init__(self, blocks: BlockManager, page_size: int, snapshots: Snapshots | None) -> None:
         self._blocks, self._page_size, self._snapshots = blocks, page_size, snapshots
 
+    def reusable_hashes(self, seq: SequenceState) -> list[bytes]:
+        return self._page_hashes(seq)[: self._reusable_pages(seq)]
+
     def match(self, seq: SequenceState) -> PrefixHit:
-        hashes = self._page_hashes(seq)
-        pages = self._blocks.longest_prefix(hashes[: self._reusable_pages(seq)])
+        hashes = self.reusable_hashes(seq)
+        pages = self._blocks.longest_prefix(hashes)
         if self._snapshots is None:
             return PrefixHit(pages, None, len(pages))
         count, slot = self._snapshots.latest(hashes[: len(pages)])

@@ -1,14 +1,11 @@
 """Continuous batching: which tokens each step computes, with chunked prefill and preemption."""
 
-import itertools
-from array import array
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
-from callwright.serve.engine.scheduler.block_manager import BlockManager
-from callwright.serve.engine.scheduler.prefix_cache import PrefixCache, PrefixHit
-from callwright.serve.engine.scheduler.snapshots import Snapshots
+from callwright.serve.engine.scheduler.admission import Admission
+from callwright.serve.engine.scheduler.fairness import most_deserving
 from callwright.serve.engine.sequence import SequenceState
 
 ON_DEVICE = -1
@@ -42,55 +39,16 @@ class Chunk(NamedTuple):
         return self.end == len(self.seq.tokens)
 
 
-class Scheduler:
-    """Decoding goes first, and prompts share the rest of each step's tokens.
+class Scheduler(Admission):
+    """Decoding goes first, and prompts share the rest of each pool's tokens in a step."""
 
-    When pages run out, the sequence that was admitted last is preempted.
-    """
+    @property
+    def _is_recurrent(self) -> bool:
+        return self.pools[0].snapshots is not None
 
-    def __init__(
-        self,
-        *,
-        page_count: int,
-        page_size: int,
-        max_batch: int,
-        step_tokens: int,
-        snapshots: Snapshots | None = None,
-        is_ready: Callable[[SequenceState, int], bool] = lambda seq, start: True,
-        on_preempt: Callable[[SequenceState], None] = lambda seq: None,
-    ) -> None:
-        """`snapshots` is for a model with recurrent state.
-
-        `is_ready` says whether a sequence can run from a position. If not, others overtake it.
-        """
-        self.blocks = BlockManager(page_count)
-        self.waiting: deque[SequenceState] = deque()
-        self.running: list[SequenceState] = []  # oldest first
-        self.preemptions = 0
-        self.is_draining = False  # if so, no new request starts
-        self._prefixes = PrefixCache(self.blocks, page_size, snapshots)
-        self._is_recurrent = snapshots is not None
-        self._is_ready, self._on_preempt = is_ready, on_preempt
-        self._page_size, self._step_tokens, self._max_batch = page_size, step_tokens, max_batch
-        self._free_slots = list(range(max_batch))
-
-    def add(self, seq: SequenceState) -> None:
-        # Only whole pages are shared, so a snapshot is taken only where a page ends.
-        places = seq.boundaries if self._is_recurrent else ()
-        seq.boundaries = {place - place % self._page_size for place in places}
-        self.waiting.append(seq)
-
-    def fork(self, parent: SequenceState, child: SequenceState, position: int) -> bool:
-        """Start a waiting sequence on a running one's first tokens, if there is room now.
-
-        The full pages are shared. The caller copies the rest.
-        """
-        shared = parent.pages[: position // self._page_size]
-        fresh = self._pages_for(len(child.tokens)) - len(shared)
-        if not self._free_slots or (pages := self.blocks.acquire(fresh, shared)) is None:
-            return False
-        self._start(child, pages, position)
-        return True
+    @property
+    def _page_size(self) -> int:
+        return self.pools[0].page_size
 
     def can_fork_at(self, parent: SequenceState, position: int) -> bool:
         """Keys and values can be cut back to a position, but recurrent state cannot."""
@@ -98,58 +56,46 @@ class Scheduler:
             parent.computed > position and not self._is_recurrent
         )
 
-    def clear(self) -> None:
-        """Forget all that the cache holds. The running sequences will be computed again."""
-        for seq in self.running[::-1]:
-            self._preempt(seq)
-        self._prefixes.clear()
-
-    def remove(self, seq: SequenceState) -> None:
-        if seq in self.running:
-            self._release(seq)
-        else:
-            self.waiting.remove(seq)
-
-    def failed(self) -> list[SequenceState]:
-        """Those whose set-up has failed, among the running and the next in line."""
-        next_in_line = itertools.islice(self._line(), self._max_batch)
-        return [seq for seq in itertools.chain(self.running, next_in_line) if seq.error]
-
     def schedule(self, paused: Collection[SequenceState] = ()) -> list[Chunk]:
         """The next step's chunks. Paused sequences keep their slots and pages, and get none."""
         self._grow_or_preempt()
+        self._make_way(is_stalled=False)
         wanted = {seq: len(seq.tokens) - seq.computed for seq in self.running if seq not in paused}
         decoding = [seq for seq, count in wanted.items() if count <= 1 + seq.replay_count]
-        chunks, budget = [], self._step_tokens
+        chunks, budgets = [], [self._step_tokens] * len(self.pools)
         for seq in decoding:
-            if count := min(wanted.pop(seq), budget):
+            if count := min(wanted.pop(seq), budgets[seq.rank]):
                 chunks.append(Chunk(seq, seq.computed, seq.computed + count))
-                budget -= count
-        for seq, hit in self._admissible():
-            wanted[seq] = len(seq.tokens) - len(hit.pages) * self._page_size
-        chunks += self._schedule_prefills(wanted, budget)
+                budgets[seq.rank] -= count
+        chunks += self._schedule_prefills(wanted, budgets)
         if not chunks:
-            self._make_room()
+            self._make_way(is_stalled=True)
         return chunks
+
+    def before_running(self, chunks: Sequence[Chunk]) -> None:
+        """Save any evicted prefix that the chunks would overwrite. MTP writes a little further."""
+        for chunk in chunks if self._hosts else ():
+            first, last = (
+                one // self._page_size for one in (chunk.start, chunk.start + chunk.size)
+            )
+            self.pools[chunk.seq.rank].before_writing(chunk.seq.pages[first : last + 2])
+
+    def pending_fetches(self) -> list[Future[Any]]:
+        return [future for host in self._hosts for future in host.pending()]
 
     def commit(self, chunk: Chunk) -> int | None:
         """Record that a chunk is in the cache. Returns a slot to snapshot its state to, if any."""
         chunk.seq.computed = chunk.end
-        return self._prefixes.insert(chunk.seq, chunk.start, chunk.end)
-
-    def reserve(self, seq: SequenceState, length: int) -> bool:
-        """Give a sequence pages for so many tokens, if that preempts no other."""
-        if len(seq.pages) * self._page_size >= length:
-            return True
-        seq.pages.extend(self.blocks.acquire(self._pages_for(length) - len(seq.pages)) or ())
-        return len(seq.pages) * self._page_size >= length
+        return self.pools[chunk.seq.rank].prefixes.insert(chunk.seq, chunk.start, chunk.end)
 
     def schedule_next(
         self, chunks: Sequence[Chunk], drafts: Mapping[int, Sequence[int]], paused: Sized
     ) -> list[Chunk]:
         """The step after these chunks, before their tokens are known, if it will only decode."""
         are_all = len(chunks) + len(paused) >= len(self.running)
-        if not are_all or not all(one.seq.max_drafts for one in chunks) or any(self._admissible()):
+        if not are_all or not all(one.seq.max_drafts for one in chunks):
+            return []
+        if any(self._admissible()) or self._way_to_make(is_stalled=False):
             return []
         following = [
             Chunk(one.seq, one.end, one.end + 1, in_flight=drafts[row])
@@ -172,7 +118,8 @@ class Scheduler:
     ) -> list[Chunk]:
         """As many draft tokens as there are rows, tokens and free pages for."""
         tokens = sum(chunk.size for chunk in chunks)
-        spare, extended = min(self.spare_rows(len(chunks)), self._step_tokens - tokens), []
+        spare = min(self.spare_rows(len(chunks)), max(self._step_tokens - tokens, 0))
+        extended = []
         for chunk in chunks:
             seq, end = chunk.seq, chunk.start + chunk.size
             drafts = propose(chunk)[:spare] if spare else ()
@@ -195,26 +142,36 @@ class Scheduler:
         elif count:
             self.commit(Chunk(seq, seq.computed, seq.computed + count))
 
-    def _schedule_prefills(self, wanted: Mapping[SequenceState, int], budget: int) -> list[Chunk]:
-        """Half the budget is kept for the oldest prompt. The rest goes to the shortest first."""
+    def _schedule_prefills(
+        self, wanted: dict[SequenceState, int], budgets: list[int]
+    ) -> list[Chunk]:
+        """Half a budget is kept for the prompt whose turn it is. The rest goes shortest first."""
+        ranks = {seq: seq.rank for seq in wanted}
+        for seq, (pool, found) in self._admissible():
+            cached = len(found.pages) * self._page_size
+            wanted[seq], ranks[seq] = len(seq.tokens) - cached, pool.rank
         if not wanted:
             return []
-        oldest, chunks = min(wanted, key=lambda seq: seq.id), []
-        kept = min(wanted[oldest], -(-budget // 2))
+        favoured, chunks = most_deserving(wanted, self.running), []
+        kept = min(wanted[favoured], -(-budgets[ranks[favoured]] // 2))
+        budgets[ranks[favoured]] -= kept
         for seq in sorted(wanted, key=lambda seq: (wanted[seq], seq.id)):
-            if seq is oldest:
-                kept = 0
-            if budget <= kept:
-                continue
+            if seq is favoured:
+                budgets[ranks[seq]] += kept
             hit = None
             if seq.slot < 0:
                 # An admission earlier in this step may have taken its pages, or share its prefix.
-                if not (hit := self._check_admission(seq)):
+                placement = self._placement(seq) if any(budgets) else None
+                if not placement or not budgets[placement.pool.rank]:
                     continue
-                self._admit(seq, hit)
-            end = self._chunk_end(seq, budget - kept)
-            chunks.append(Chunk(seq, seq.computed, end, bool(hit), hit.snapshot if hit else None))
-            budget -= end - seq.computed
+                self._admit(seq, placement)
+                hit = placement.hit
+            if budgets[seq.rank]:
+                end = self._chunk_end(seq, budgets[seq.rank])
+                chunks.append(
+                    Chunk(seq, seq.computed, end, bool(hit), hit.snapshot if hit else None)
+                )
+                budgets[seq.rank] -= end - seq.computed
         return chunks
 
     def _max_accepted(self, seq: SequenceState) -> int:
@@ -228,82 +185,3 @@ class Scheduler:
         end = min(len(seq.tokens), seq.computed + budget, *stops)
         edge = end - end % self._page_size
         return edge if self._is_recurrent and seq.computed < edge and end < len(seq.tokens) else end
-
-    def _grow_or_preempt(self) -> None:
-        index = 0
-        while index < len(self.running):
-            if self.reserve(self.running[index], len(self.running[index].tokens)):
-                index += 1
-            else:
-                self._preempt(self.running[-1])
-                self.preemptions += 1
-
-    def _make_room(self) -> None:
-        """Sequences that wait for a caller or for a partner must not keep the oldest one out."""
-        first = min(self._line(), key=lambda seq: seq.id, default=None)
-        if first is None:
-            return
-        idle = [
-            seq
-            for seq in self.running
-            if seq.group[0].proposal or (len(seq.group) > 1 and seq.id > first.id)
-        ]
-        if idle and not first.error and self._is_ready(first, 0):
-            self._preempt(idle[-1])
-            self.preemptions += 1
-        if idle or len(first.group) > 1:
-            self.waiting.remove(first)
-            self.waiting.appendleft(first)
-
-    def _preempt(self, seq: SequenceState) -> None:
-        self._on_preempt(seq)
-        self._release(seq)
-        self.waiting.appendleft(seq)
-
-    def _line(self) -> Iterator[SequenceState]:
-        """The waiting sequences that want to run."""
-        for seq in self.waiting:
-            if not seq.group[0].proposal and (not self.is_draining or seq.has_started):
-                yield seq
-
-    def _admissible(self) -> Iterator[tuple[SequenceState, PrefixHit]]:
-        for seq in itertools.islice(self._line(), len(self._free_slots)):
-            if hit := self._check_admission(seq):
-                yield seq, hit
-
-    def _check_admission(self, seq: SequenceState) -> PrefixHit | None:
-        """The sequence's hit in the prefix cache, if it can start now."""
-        # Pages for the whole prompt are taken at once, so that prefills never preempt each other.
-        pages, first = self._pages_for(len(seq.tokens)), next(self._line())
-        if seq is not first:
-            # Those that overtake the first in line must leave room for it, or it could starve.
-            taken = sum(len(one.pages) for one in self.running if one.id > first.id)
-            if pages + taken + self._pages_for(len(first.tokens)) > self.blocks.page_count:
-                return None
-        if self._prefixes.is_being_computed(seq, self.running):
-            return None
-        hit = self._prefixes.match(seq)
-        has_room = self.blocks.can_acquire(pages - len(hit.pages), hit.pages)
-        return hit if has_room and self._is_ready(seq, len(hit.pages) * self._page_size) else None
-
-    def _admit(self, seq: SequenceState, hit: PrefixHit) -> None:
-        pages = self.blocks.acquire(self._pages_for(len(seq.tokens)) - len(hit.pages), hit.pages)
-        self._start(seq, pages or (), len(hit.pages) * self._page_size)
-        self._prefixes.touch(seq, hit)
-
-    def _start(self, seq: SequenceState, pages: Sequence[int], computed: int) -> None:
-        seq.pages, seq.computed, seq.slot = array("i", pages), computed, self._free_slots.pop()
-        if seq.cached_tokens is None:
-            seq.cached_tokens = min(computed, len(seq.request.prompt))
-        self.waiting.remove(seq)
-        self.running.append(seq)
-
-    def _release(self, seq: SequenceState) -> None:
-        self.running.remove(seq)
-        self.blocks.release(seq.pages)
-        self._free_slots.append(seq.slot)
-        seq.pages, seq.computed, seq.slot = array("i"), 0, -1
-        seq.image_features.clear()
-
-    def _pages_for(self, length: int) -> int:
-        return -(-length // self._page_size)

@@ -1,7 +1,7 @@
 """Snapshots of recurrent state. It cannot be cut back as KV can, so a prefix hit needs one."""
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 class Priority(enum.IntEnum):
@@ -24,7 +24,14 @@ class Snapshots:
         self._free = list(slots)
         self._slots: dict[bytes, int] = {}
         self._credits: dict[bytes, int] = {}  # the least recently touched first
-        self._floor = 0
+        self._superseded: set[bytes] = set()
+        self._floor = self.evictions = 0
+        self.on_evict: Callable[[int, bytes], None] = lambda slot, page_hash: None
+        """Called before the slot is overwritten, for a snapshot that may be wanted again."""
+
+    @property
+    def count(self) -> int:
+        return len(self._slots)
 
     def __contains__(self, page_hash: bytes) -> bool:
         return page_hash in self._slots
@@ -40,6 +47,7 @@ class Snapshots:
         if page_hash in self:
             self._credits.pop(page_hash, None)
             self._credits[page_hash] = self._floor + priority
+            (self._superseded.discard if priority else self._superseded.add)(page_hash)
 
     def add(self, page_hash: bytes, priority: Priority) -> int | None:
         """The slot to copy the state to, unless it is kept already or nothing can be."""
@@ -48,6 +56,9 @@ class Snapshots:
         if not self._free:
             least = min(self._credits, key=self._credits.__getitem__)
             self._floor = self._credits[least]
+            self.evictions += 1
+            if least not in self._superseded:
+                self.on_evict(self._slots[least], least)
             self.discard(least)
         self._slots[page_hash] = self._free.pop()
         self.touch(page_hash, priority)
@@ -57,6 +68,7 @@ class Snapshots:
         if page_hash in self:
             self._free.append(self._slots.pop(page_hash))
             del self._credits[page_hash]
+            self._superseded.discard(page_hash)
 
     def clear(self) -> None:
         for page_hash in list(self._slots):

@@ -102,7 +102,7 @@ def engine(warm_engine):
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert warm_engine.is_idle
-    assert warm_engine.scheduler.blocks.free_count == warm_engine.limits.page_count
+    assert warm_engine.scheduler.used_pages == 0
 
 
 def request(length, seed, sampling=GREEDY, **fields):

@@ -3,17 +3,17 @@ import random
 import pytest
 
 from callwright.serve.engine import Request
+from callwright.serve.engine.scheduler.pool import CachePool
 from callwright.serve.engine.scheduler.scheduler import Scheduler
-from callwright.serve.engine.scheduler.snapshots import Snapshots
 from callwright.serve.engine.sequence import SequenceState
 
 PAGE = 4
 
 
-def make(page_count=16, max_batch=4, step_tokens=8):
-    return Scheduler(
-        page_count=page_count, page_size=PAGE, max_batch=max_batch, step_tokens=step_tokens
-    )
+def make(page_count=16, max_batch=4, step_tokens=8, snapshot_count=None, ranks=1, **hooks):
+    sizes = {"page_count": page_count, "page_size": PAGE, "snapshot_count": snapshot_count}
+    pools = [CachePool(**sizes, slot_count=max_batch // ranks, rank=one) for one in range(ranks)]
+    return Scheduler(pools, step_tokens, **hooks)
 
 
 def sequence(number, tokens, **fields):
@@ -52,8 +52,7 @@ def test_a_long_prompt_goes_in_chunks_and_never_stalls_decoding():
 
 def test_a_sequence_that_is_not_ready_is_overtaken():
     first, second, ready = sequence(0, [1]), sequence(1, [2]), {1}
-    limits = {"page_count": 4, "page_size": 4, "max_batch": 2, "step_tokens": 8}
-    scheduler = Scheduler(**limits, is_ready=lambda seq, start: seq.id in ready)
+    scheduler = make(page_count=4, max_batch=2, is_ready=lambda seq, start: seq.id in ready)
     scheduler.add(first)
     scheduler.add(second)
     assert [chunk.seq for chunk in scheduler.schedule()] == [second]
@@ -118,13 +117,13 @@ def test_under_pressure_each_sequence_reads_only_its_own_past_and_every_page_ret
         ]:
             scheduler.remove(seq)
             del lengths[seq]
-    assert scheduler.blocks.free_count == 8
+    assert scheduler.used_pages == 0
     assert scheduler.preemptions > 0
 
 
 def hybrid(snapshot_count, **options):
-    options = {"page_count": 32, "page_size": PAGE, "max_batch": 2, "step_tokens": 64} | options
-    return Scheduler(**options, snapshots=Snapshots(2, range(3, 3 + snapshot_count)))
+    options = {"page_count": 32, "max_batch": 2, "step_tokens": 64} | options
+    return make(**options, snapshot_count=snapshot_count)
 
 
 def reused(scheduler, tokens, boundaries=()):
@@ -265,3 +264,68 @@ def test_a_request_waits_for_a_prefix_that_another_is_computing():
     step(scheduler)
     assert steps_until_first_token(scheduler, second) == 3
     assert second.cached_tokens == 24
+
+
+def running(scheduler):
+    return sorted(seq.id for seq in scheduler.running)
+
+
+def test_a_second_client_gets_half_of_a_full_batch_whatever_the_first_ones_priority():
+    scheduler = make(step_tokens=64)
+    for index in range(50):
+        scheduler.add(sequence(index, [index], client="batch", priority=-9))
+    step(scheduler)
+    for index in range(50, 54):
+        scheduler.add(sequence(index, [index], client="chat"))
+    for _ in range(5):
+        step(scheduler)
+    assert (running(scheduler), scheduler.preemptions) == ([0, 1, 50, 51], 2)
+
+
+def test_clients_take_turns_at_a_single_slot():
+    scheduler, order = make(max_batch=1), []
+    for index, client in enumerate("aaaabbc"):
+        scheduler.add(sequence(index, [index], client=client))
+    while step(scheduler):
+        order.append((seq := scheduler.running[0]).request.client)
+        scheduler.remove(seq)
+    assert "".join(order) == "abcabaa"
+
+
+def test_a_long_prompt_is_not_starved_by_another_clients_older_short_ones():
+    scheduler = make(page_count=200, max_batch=4, step_tokens=16)
+    for index in range(100):
+        scheduler.add(sequence(index, [index] * 40, client="batch"))
+    step(scheduler)
+    assert steps_until_first_token(scheduler, sequence(100, [100] * 80, client="chat")) <= 12
+
+
+def test_an_urgent_request_preempts_as_few_as_it_must_and_none_in_vain():
+    scheduler = make(page_count=8, step_tokens=64)
+    for index, priority in enumerate([0, 2, 1, 1]):
+        scheduler.add(sequence(index, [index] * 5, priority=priority))
+    step(scheduler)
+    scheduler.add(too_long := sequence(4, [4] * 28))
+    step(scheduler)
+    assert running(scheduler) == [0, 1, 2, 3]
+    scheduler.remove(too_long)
+    scheduler.add(sequence(5, [5] * 13))
+    step(scheduler)
+    assert running(scheduler) == [0, 2, 5]
+
+
+def test_requests_spread_over_the_ranks_and_return_to_their_prefix():
+    scheduler = make(page_count=32, max_batch=8, ranks=2)
+    first = [sequence(index, [index] * 21) for index in range(4)]
+    for seq in first:
+        scheduler.add(seq)
+    while any(len(seq.tokens) == 21 for seq in first):
+        step(scheduler)
+    assert sorted(seq.rank for seq in first) == [0, 0, 1, 1]
+    for seq in first:
+        scheduler.remove(seq)
+    again = [sequence(9 - seq.id, seq.tokens[:21]) for seq in first]
+    for seq in again:
+        scheduler.add(seq)
+    step(scheduler)
+    assert [(seq.rank, seq.cached_tokens) for seq in again] == [(seq.rank, 20) for seq in first]

@@ -61,9 +61,11 @@ def check_text(engine):
     outputs = [*engine.generate(mixed), *(engine.generate([one])[0] for one in hits)]
     assert [one.cached_tokens for one in outputs[3::2]] == [144, 96]
     before = engine.scheduler.preemptions
-    spare = engine.scheduler.blocks.acquire(engine.scheduler.blocks.free_count - 25)
+    spare = engine.scheduler.pools[0].blocks.acquire(
+        engine.scheduler.pools[0].blocks.free_count - 25
+    )
     outputs += engine.generate(crowd)
-    engine.scheduler.blocks.release(spare)
+    engine.scheduler.pools[0].blocks.release(spare)
     assert engine.scheduler.preemptions > before
     gaps = [largest_gap(model, *pair) for pair in zip(mixed + hits + crowd, outputs, strict=True)]
     print(f"{engine.config.family}: the largest gap is {np.max(gaps):.1e}")

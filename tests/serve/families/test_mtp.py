@@ -23,7 +23,9 @@ def test_draft_tokens_match_the_reference_and_change_no_score(made):
     folder, *reference = made
     engine = start(folder, speculate="mtp", cache_tokens=1024)
     for async_scheduling in (False, True):
-        engine.scheduler.blocks.release(engine.scheduler.blocks.acquire(engine.limits.page_count))
+        engine.scheduler.pools[0].blocks.release(
+            engine.scheduler.pools[0].blocks.acquire(engine.limits.page_count)
+        )
         check_drafts(engine, *reference, async_scheduling=async_scheduling)
 
 

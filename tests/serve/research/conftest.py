@@ -15,7 +15,7 @@ from tests.engines import start_engine
 from tests.fixtures.templates import template_path
 from tests.scripted import SCRIPT
 
-STEPS = "forward", "sample_slots", "score", "copy_page", "hold_logits", "fill_slot"
+STEPS = "forward", "sample_slots", "score", "copy_entry", "hold_logits", "fill_slot"
 
 
 def _probe(logits, context):
@@ -67,7 +67,7 @@ def engine(research_engine):
     assert compiled, "the listener hears nothing"
     assert [name for name in compiled if any(step in name for step in STEPS)] == []
     assert research_engine.is_idle
-    assert research_engine.scheduler.blocks.free_count == research_engine.limits.page_count
+    assert research_engine.scheduler.used_pages == 0
 
 
 @pytest.fixture(scope="session")

@@ -94,7 +94,7 @@ def test_coupled_requests_outlast_a_full_batch_and_a_full_cache(engine):
         guided(random_tokens(9 + 7 * n, n), random_tokens(60 - 6 * n, 50 + n), 30) for n in range(7)
     ]
     alone = [engine.generate([one])[0].token_ids for one in asked]
-    blocks, before = engine.scheduler.blocks, engine.scheduler.preemptions
+    blocks, before = engine.scheduler.pools[0].blocks, engine.scheduler.preemptions
     spare = blocks.acquire(blocks.free_count - 14)
     together = engine.generate(asked)
     blocks.release(spare)

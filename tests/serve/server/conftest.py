@@ -20,7 +20,7 @@ from callwright.serve.server import HttpServer
 def engine(async_engine):
     yield async_engine.engine
     assert async_engine.engine.is_idle
-    assert async_engine.engine.scheduler.blocks.free_count == async_engine.engine.limits.page_count
+    assert async_engine.engine.scheduler.used_pages == 0
 
 
 @pytest.fixture(scope="session")

@@ -60,5 +60,5 @@ def test_a_client_that_leaves_cancels_its_request(url, engine, monkeypatch, stre
         head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
         connection.sendall((head + body).encode())
         wait_until(lambda: engine.scheduler.running)
-    wait_until(lambda: engine.scheduler.blocks.free_count == engine.limits.page_count)
+    wait_until(lambda: engine.scheduler.used_pages == 0)
     assert engine.is_idle
