@@ -9,7 +9,7 @@ RUN case "$EXTRA" in tpu | cuda) ;; *) echo "EXTRA must be tpu or cuda" >&2; exi
     && install --directory --owner callwright /cache
 
 RUN --mount=type=bind,target=/source,rw \
-    pip install --no-cache-dir --constraint /source/constraints.txt "/source[$EXTRA]"
+    pip install --no-cache-dir --constraint /source/constraints.txt "/source[$EXTRA,otel,valkey,video]"
 
 # A number, so that Kubernetes can tell that it is not root.
 USER 1000

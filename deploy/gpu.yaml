@@ -1,4 +1,4 @@
-# Replicas of one H100 each on GKE, for router.yaml to choose among. See docs/cloud.md.
+# Replicas of one H100 each on GKE, for inference-pool.yaml or router.yaml to choose among. See docs/cloud.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -18,15 +18,33 @@ spec:
         cloud.google.com/gke-accelerator: nvidia-h100-80gb
       serviceAccountName: callwright
       enableServiceLinks: false # Services would add CALLWRIGHT_* variables of their own
-      terminationGracePeriodSeconds: 190 # the preStop hook, then the drain
+      terminationGracePeriodSeconds: 1870 # the preStop hook, then the drain
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          minDomains: 2
+          whenUnsatisfiable: DoNotSchedule
+          labelSelector:
+            matchLabels: {app: callwright-gpu}
       containers:
         - name: callwright
           image: callwright:cuda
-          args: [serve, "gs://BUCKET/CHECKPOINT", --host=0.0.0.0, --drain-timeout=120]
+          args:
+            - serve
+            - gs://BUCKET/CHECKPOINT
+            - --served-model-name=qwen
+            - --host=0.0.0.0
+            - --drain-timeout=1800
+            - --public-metrics # the endpoint picker has no key
+            - --host-cache-mib=32768
+            - --log-format=json
           env:
             - name: CALLWRIGHT_API_KEY
               valueFrom:
                 secretKeyRef: {name: callwright, key: api-key}
+            - name: CALLWRIGHT_RESPONSE_STORE
+              valueFrom:
+                secretKeyRef: {name: callwright, key: response-store}
             - name: LD_LIBRARY_PATH # where GKE mounts the driver
               value: /usr/local/nvidia/lib64
             - name: JAX_PLATFORMS # fail if there is no GPU, rather than fall back
@@ -34,7 +52,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
           resources:
-            requests: {cpu: 8, memory: 64Gi}
+            requests: {cpu: 8, memory: 96Gi}
             limits: {nvidia.com/gpu: 1}
           startupProbe:
             httpGet: &health {path: /health, port: http}
@@ -63,3 +81,13 @@ spec:
   selector: {app: callwright-gpu}
   ports:
     - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: callwright-gpu
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app: callwright-gpu}

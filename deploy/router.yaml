@@ -4,13 +4,21 @@ kind: Deployment
 metadata:
   name: callwright-router
 spec:
-  replicas: 1 # a second would not know which replica stored a response
+  replicas: 2
   selector:
     matchLabels: {app: callwright-router}
   template:
     metadata:
       labels: {app: callwright-router}
     spec:
+      terminationGracePeriodSeconds: 1870 # the image's stop signal lets open streams end
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          minDomains: 2
+          whenUnsatisfiable: DoNotSchedule
+          labelSelector:
+            matchLabels: {app: callwright-router}
       containers:
         - name: haproxy
           image: haproxy:2.6
@@ -29,6 +37,10 @@ spec:
             requests: {cpu: 1, memory: 1Gi}
           readinessProbe:
             tcpSocket: {port: http}
+          lifecycle:
+            preStop: # time for the Service to stop sending new connections
+              exec:
+                command: [sleep, "15"]
           securityContext: {runAsUser: 99, allowPrivilegeEscalation: false}
           volumeMounts:
             - {name: config, mountPath: /config}
@@ -42,5 +54,16 @@ metadata:
   name: callwright-router
 spec:
   selector: {app: callwright-router}
+  sessionAffinity: ClientIP # only the router that saw a response knows where its prefix is cached
   ports:
     - {name: http, port: 8000, targetPort: http}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: callwright-router
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app: callwright-router}

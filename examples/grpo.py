@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -37,62 +38,50 @@ def learn(weights: Any, state: Any, tokens: Any, rolled_out: Any, advantages: An
 
     def loss(weights: Any) -> Any:
         own = jax.vmap(tiny_moe.logprobs, (None, 0))(weights, tokens)
-        gaps = jax.numpy.nan_to_num(
-            own - rolled_out
-        )  # the rollouts are on-policy, so none is clipped
-        return -(advantages[:, None] * jax.numpy.exp(gaps)).sum(1).mean(), abs(gaps).max()
+        # The rollouts are on-policy, so no ratio needs clipping.
+        gaps = jnp.nan_to_num(own - rolled_out)
+        return -(advantages[:, None] * jnp.exp(gaps)).sum(1).mean(), abs(gaps).max()
 
     gradients, gap = jax.grad(loss, has_aux=True)(weights)
     updates, state = OPTIMIZER.update(gradients, state)
     return optax.apply_updates(weights, updates), state, gap
 
 
+def prompt_for(builder: PromptBuilder, topic: str, city: str) -> Prompt:
+    functions = ({"name": one, "description": one, "parameters": SCHEMA} for one in TOOLS.values())
+    tools = [{"type": "function", "function": one} for one in functions]
+    asked = [Message("user", f"{topic} {city}")]
+    turn = Conversation(asked, tools=tools, tool_choice="required", parallel_calls=False)
+    return builder.build(turn)
+
+
 def train(folder: Path) -> Iterator[tuple[float, float]]:
     """Yields each step's mean reward, and the largest gap between rollout and trainer."""
     tiny_moe.save(weights := tiny_moe.random_weights(), folder)
     engine = Engine(folder, EngineOptions(dtype="float32", max_batch=16, speculate="off"))
-    tools = [
-        {"type": "function", "function": {"name": n, "description": n, "parameters": SCHEMA}}
-        for n in TOOLS.values()
-    ]
-    builder, tasks = PromptBuilder(engine.checkpoint), list(itertools.product(TOOLS, CITIES))
-    asking = {"tools": tools, "tool_choice": "required", "parallel_calls": False}
-    prompts = [
-        builder.build(Conversation([Message("user", f"{a} {b}")], **asking)) for a, b in tasks
-    ]
-    state, seeds = OPTIMIZER.init(weights), itertools.count()
+    builder, tasks = PromptBuilder(engine.checkpoint), itertools.product(TOOLS, CITIES)
+    asked = [one for task in tasks for one in [(prompt_for(builder, *task), task)] * GROUP]
+    state, shape = OPTIMIZER.init(weights), (len(asked), LENGTH)
+    samplings = (SamplingParams(seed=seed) for seed in itertools.count())
     while True:
-        asked = [
-            (one, task) for one, task in zip(prompts, tasks, strict=True) for _ in range(GROUP)
-        ]
-        outputs = engine.generate(
-            [
-                one.request(max_tokens=80, sampling=SamplingParams(seed=next(seeds)))
-                for one, _ in asked
-            ]
-        )
-        tokens, rolled_out = (
-            np.zeros((len(asked), LENGTH), int),
-            np.full((len(asked), LENGTH), np.nan),
-        )
-        rewards = np.zeros(len(asked))
-        for row, ((prompt, task), output) in enumerate(zip(asked, outputs, strict=True)):
+        requests = [prompt.request(max_tokens=80, sampling=next(samplings)) for prompt, _ in asked]
+        tokens, rolled_out, rewards = np.zeros(shape, int), np.full(shape, np.nan), []
+        for row, output in enumerate(engine.generate(requests)):
+            prompt, task = asked[row]
             start, end = len(prompt.tokens), len(prompt.tokens) + len(output.tokens)
             tokens[row, :end] = prompt.tokens + output.token_ids
-            rolled_out[row, start:end] = [
-                np.nan if t.is_forced else t.logprob for t in output.tokens
-            ]
-            rewards[row] = reward(prompt, output, *task)
-        groups = rewards.reshape(-1, GROUP)
-        advantages = (groups - groups.mean(1, keepdims=True)) / (
-            groups.std(1, keepdims=True) + 1e-4
-        )
+            scores = [np.nan if one.is_forced else one.logprob for one in output.tokens]
+            rolled_out[row, start:end] = scores
+            rewards.append(reward(prompt, output, *task))
+        groups = np.reshape(rewards, (-1, GROUP))
+        spread = groups.std(1, keepdims=True) + 1e-4
+        advantages = (groups - groups.mean(1, keepdims=True)) / spread
         weights, state, gap = learn(weights, state, tokens, rolled_out[:, 1:], advantages.ravel())
         engine.update_weights(weights)
-        yield float(rewards.mean()), float(gap)
+        yield float(groups.mean()), float(gap)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        for step, (mean, gap) in enumerate(itertools.islice(train(Path(name)), 60)):
+        for step, (mean, gap) in enumerate(itertools.islice(train(Path(name)), 30)):
             print(f"step {step}: reward {mean:.2f}, largest gap {gap:.1e}", flush=True)

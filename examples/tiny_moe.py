@@ -32,7 +32,8 @@ CONFIG = {
 TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.description }} {% endfor %}<tool_call>{ "
     "{% for message in messages %}{{ message.content }}"
-    "{% for call in message.tool_calls or [] %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>"
+    "{% for call in message.tool_calls or [] %}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>"
     "{% endfor %}<|im_end|>{% endfor %}"
 )
 

@@ -21,7 +21,8 @@ class Adapters(nnx.Module):
     """The factors of a gate and up projection have twice the rank: the gate's, then the other's."""
 
     def __init__(self, model: Transformer, sizes: AdapterSizes) -> None:
-        self.sizes, self.factors = sizes, nnx.Dict[LowRank]()
+        self.sizes = sizes
+        self.factors: nnx.Dict[LowRank] = nnx.Dict()
         for name, module in adaptable(model):
             stack: tuple[int | Split, ...]
             if isinstance(module, Dense):

@@ -11,3 +11,7 @@ def too_long(tokens: int, limit: int) -> RequestError:
 
 class GenerationError(RuntimeError):
     """The request was accepted, and the engine could not finish it."""
+
+
+class StoreDownError(RuntimeError):
+    """The store of responses cannot be used for now."""

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from callwright.serve.startup_errors import StartupError
@@ -101,13 +102,30 @@ class ServerOptions:
     drain_timeout: float = 20
     log_prompts: bool = False
     allow_updates: bool = False
+    api_key_file: Path | None = None
+    public_metrics: bool = False
+    served_model_name: str | None = None
+    default_sampling: Mapping[str, Any] | None = None
+    stream_arguments: bool = False
+    response_store: str | None = field(default=None, repr=False)  # it may hold a password
+    response_store_mib: int = 256
+    response_store_days: float = 30
+    log_format: Literal["text", "json"] = "text"
+    otlp_endpoint: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_queue", "step_timeout", "drain_timeout"):
             if not 0 <= (value := getattr(self, name) or 0) < math.inf:
                 raise StartupError(f"{flag_name(name)} must be 0 or more, not {value}")
-        if (count := self.max_connections) is not None and count < 1:
-            raise StartupError(f"--max-connections must be at least 1, not {count}")
+        for name in ("max_connections", "response_store_mib"):
+            if (count := getattr(self, name)) is not None and count < 1:
+                raise StartupError(f"{flag_name(name)} must be at least 1, not {count}")
+        if not 0 < self.response_store_days <= 10_000:
+            raise StartupError("--response-store-days must be over 0, and at most 10000")
+        if self.served_model_name is not None and not self.served_model_name.strip():
+            raise StartupError("--served-model-name is empty")
+        if self.otlp_endpoint and not re.match(r"https?://[^/]", self.otlp_endpoint):
+            raise StartupError("--otlp-endpoint must be a URL like http://collector:4318")
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise StartupError("--api-key must be printable ASCII, with no spaces, and not empty")
         if self.allow_updates and self.api_key is None:
@@ -116,6 +134,10 @@ class ServerOptions:
             if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]*", origin):
                 example = "https://example.com:8443"
                 raise StartupError(f"--allow-origin must be * or like {example}, not {origin!r}")
+
+    @property
+    def has_keys(self) -> bool:
+        return self.api_key is not None or self.api_key_file is not None
 
     @property
     def connection_limit(self) -> int:
@@ -127,6 +149,18 @@ class ServerOptions:
         if kernels.startswith("interpret"):
             return None  # in the Pallas interpreter, one prefill can take hours
         return CPU_STEP_TIMEOUT if platform == "cpu" else STEP_TIMEOUT
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What the command line asked for."""
+
+    model: str
+    engine: EngineOptions
+    server: ServerOptions
+    processors: Sequence[str]
+    prompts: Mapping[str, Any]
+    """The keyword arguments of `PromptBuilder`."""
 
 
 def flag_name(option: str) -> str:

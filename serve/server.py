@@ -2,35 +2,24 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import socket
 import time
-from collections.abc import Mapping, Sequence
-from threading import Thread
-from typing import Any
+from threading import Event, Thread
 
-import jax
 import uvicorn
 
-from callwright.sampling.processors import Processor
 from callwright.serve.api.access import is_loopback
 from callwright.serve.api.app import create_app
 from callwright.serve.api.connections import allow_open_files, limited_protocol
-from callwright.serve.api.service import READER_SECONDS, SHUT_DOWN, Service
+from callwright.serve.api.service import READER_SECONDS, SHUT_DOWN
 from callwright.serve.cli.banner import banner
-from callwright.serve.cli.plugins import load_plugin
-from callwright.serve.devices import start_devices
-from callwright.serve.engine.async_engine import AsyncEngine, ShutdownError
-from callwright.serve.engine.engine import Engine
+from callwright.serve.engine.async_engine import ShutdownError
 from callwright.serve.engine.runner.deployment import follow, open_checkpoint
-from callwright.serve.engine.runner.hosts import joined
-from callwright.serve.jax_defaults import keep_compiled_steps, take_gpu_memory
-from callwright.serve.options import EngineOptions, HostOptions, ServerOptions
-from callwright.serve.prompts.builder import PromptBuilder
+from callwright.serve.loading import load_service, on_devices
+from callwright.serve.options import HostOptions, Launch, ServerOptions
 from callwright.serve.startup_errors import StartupError
-from callwright.serve.telemetry.logs import configure_redaction
 from callwright.serve.telemetry.request_stats import RequestStats
 
 _GRACE_SECONDS = 3  # at shutdown: the time to send errors, and again for the last step to end
@@ -40,47 +29,23 @@ _IDLE_SECONDS = 620
 logger = logging.getLogger(__name__)
 
 
-def run_server(
-    model: str,
-    options: EngineOptions,
-    server_options: ServerOptions,
-    host_options: HostOptions,
-    processors: Sequence[str],
-    prompt_options: Mapping[str, Any],
-) -> None:
+def run_server(launch: Launch, host_options: HostOptions) -> None:
     """Serve until interrupted. The main thread loads, so that Ctrl-C works at every stage."""
-    take_gpu_memory()
-    step_cache = keep_compiled_steps()
-    with joined(host_options) as hosts:
-        start_devices()
+    with on_devices(host_options) as (hosts, step_cache):
         if not hosts.is_first:
-            follow(open_checkpoint(model, options), options, hosts)
+            follow(open_checkpoint(launch.model, launch.engine), launch.engine, hosts)
             return
-        try:
-            loaded = [load_plugin(reference, Processor) for reference in processors]
-        except ValueError as error:
-            raise StartupError(f"--processor: {error}") from error
-        with contextlib.closing(HttpServer(server_options)) as http:
+        with contextlib.closing(HttpServer(launch.server)) as http:
             hosts.before_exit = http.close
-            logger.info("Listening at %s, and loading %s", http.url, model)
-            checkpoint = open_checkpoint(model, options)
-            checkpoint.read_json("config.json")  # the likeliest failure, so report it first
-            prompts = PromptBuilder(checkpoint, options, **prompt_options)
-            engine = Engine(
-                checkpoint, options, processors=loaded, hosts=hosts, step_cache=step_cache
-            )
-            prompts.warm_up()
-            # Otherwise each full garbage collection would stop the engine to visit all of JAX.
-            gc.collect()
-            gc.freeze()
-            stall_seconds = server_options.stall_seconds(jax.default_backend(), options.kernels)
-            service = Service(AsyncEngine(engine, stall_seconds), prompts, int(time.time()))
-            configure_redaction(log_prompts=server_options.log_prompts)
+            logger.info("Listening at %s, and loading %s", http.url, launch.model)
+            service = load_service(launch, hosts, step_cache)
             with contextlib.suppress(KeyboardInterrupt):
                 http.app.state.service = service
-                has_key = server_options.api_key is not None
-                print(banner(service, http.url, has_key=has_key), flush=True)
-                http.wait()
+                if launch.server.log_format == "json":
+                    logger.info("Serving %s at %s", service.model_name, http.url)
+                else:
+                    print(banner(service, http.url, has_key=launch.server.has_keys), flush=True)
+                http.wait(unless=hosts.is_leaving)
             with contextlib.suppress(KeyboardInterrupt):  # a second signal skips the drain
                 http.drain()
         if not service.async_engine.stop(_GRACE_SECONDS):
@@ -92,13 +57,13 @@ class HttpServer:
     """uvicorn, on a thread of its own."""
 
     def __init__(self, options: ServerOptions) -> None:
+        self.app, self._drain_seconds = create_app(options), options.drain_timeout
         listener = _listen(options.host, options.port)
         address, port = listener.getsockname()[:2]
-        if options.api_key is None and not is_loopback(address):
+        if not options.has_keys and not is_loopback(address):
             logger.warning("Anyone who can reach %s may use this server. Set --api-key", address)
         address = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address, address)
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        self.app, self._drain_seconds = create_app(options), options.drain_timeout
         allow_open_files(options.connection_limit)
         config = uvicorn.Config(
             self.app,
@@ -113,8 +78,8 @@ class HttpServer:
         self._thread = Thread(target=self._server.run, args=([listener],), name="http", daemon=True)
         self._thread.start()
 
-    def wait(self) -> None:
-        while self._thread.is_alive():
+    def wait(self, unless: Event) -> None:
+        while self._thread.is_alive() and not unless.is_set():
             time.sleep(1)  # an interrupted join() would leave the thread marked as ended
 
     def drain(self) -> None:
@@ -136,6 +101,8 @@ class HttpServer:
             task.get_loop().call_soon_threadsafe(_cancel_if_unanswered, stats, task)
         self._server.should_exit = True
         self._thread.join()
+        if state.tracer:
+            state.tracer.close()
 
 
 def _cancel_if_unanswered(stats: RequestStats, task: asyncio.Task[None]) -> None:

@@ -1,5 +1,8 @@
 """Errors that end a command. The command line imports these, so they must not need JAX."""
 
+import contextlib
+from collections.abc import Iterator
+
 from callwright.kernels_pallas.errors import KernelError
 from callwright.model.errors import CheckpointError, MeshError
 
@@ -14,3 +17,12 @@ class BenchError(RuntimeError):
 
 # The command line prints the message of these errors without a traceback.
 EXPLAINED = (BenchError, CheckpointError, KernelError, MeshError, StartupError)
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        advice = f"pip install '.[{extra}]' in Callwright's folder"
+        raise StartupError(f"{flag} needs the package {error.name}. Run {advice}") from error

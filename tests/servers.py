@@ -90,7 +90,7 @@ def launched(*arguments, **options):
 
 
 @contextlib.contextmanager
-def launched_process(*arguments, command=COMMAND, **popen):
+def launched_process(*arguments, command=COMMAND, statuses=(0,), **popen):
     """Yields its URL and process once `callwright serve` is warm. It must exit well on SIGTERM."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
@@ -99,7 +99,7 @@ def launched_process(*arguments, command=COMMAND, **popen):
         wait_until_warm(url, process)
         yield url, process
         process.terminate()
-        assert process.wait(60) == 0
+        assert process.wait(60) in statuses
     finally:
         process.kill()
         process.wait()

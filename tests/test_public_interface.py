@@ -64,7 +64,9 @@ def test_every_flag_keeps_its_default_and_its_choices(monkeypatch):
     for name, pinned in PINNED["flags"].items():
         kept = [one for one in pinned["choices"] if one in flags[name]["choices"]]
         assert flags[name] | {"choices": kept} == pinned, name
-    assert [name for name in flags.keys() - PINNED["flags"].keys() if flags[name]["required"]] == []
+    released = {name.split()[0] for name in PINNED["flags"]}
+    added = (name for name in flags.keys() - PINNED["flags"].keys() if name.split()[0] in released)
+    assert [name for name in added if flags[name]["required"]] == []
 
 
 def test_every_diagnostic_keeps_its_code():

@@ -2,6 +2,8 @@
 
 -- From opencode (or any client that wants to choose), Claude Code and Codex.
 local SESSION_HEADERS = { "x-session-affinity", "x-claude-code-session-id", "session-id" }
+-- A replica with this many open requests from this router gets no more, while another has fewer.
+local FULL = tonumber(os.getenv("FULL") or 64)
 
 -- The text of the opening user messages. What precedes them is the same in all of an agent's chats.
 local function opening(body)
@@ -31,17 +33,34 @@ local function register(name, find)
   core.register_fetches(name, function(txn) return find(txn) or "" end)
 end
 
-register("conversation", function(txn)
+local function conversation(txn)
   for _, name in ipairs(SESSION_HEADERS) do
     local session = txn.sf:req_fhdr(name)
     if session ~= "" then return session end
   end
-  return opening(txn.sf:req_body())
-end)
+  return opening(txn.sf:req_body()) or ""
+end
 
-register("wanted_response", function(txn)
+local function wanted_response(txn)
   return txn.sf:path():match("^/v1/responses/(resp_%x+)")
     or txn.sf:req_body():match('"previous_response_id"%s*:%s*"(resp_%x+)"')
+end
+
+register("wanted_response", wanted_response)
+
+-- Rendezvous hashing, among the replicas that have room. It goes by address, so all routers agree.
+register("replica", function(txn)
+  local key = not wanted_response(txn) and conversation(txn)
+  if not key or key == "" then return nil end
+  local digest, best, best_score = txn.c:xxh64(key), nil, nil
+  for name, server in pairs(core.backends.replicas.servers) do
+    local path = "replicas/" .. name
+    if txn.f:srv_is_up(path) == 1 and txn.f:srv_conn(path) < FULL then
+      local score = txn.c:xxh64(digest .. server:get_addr())
+      if not best or score > best_score then best, best_score = name, score end
+    end
+  end
+  return best
 end)
 
 register("new_response", function(txn)

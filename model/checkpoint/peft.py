@@ -85,13 +85,10 @@ class PeftAdapter:
         """Replace all that the slot holds. The old module's arrays are given up."""
         loader = WeightLoader(parameters_of(adapters).values(), mesh, in_place=True)
         for name, factors in adapters.factors.items():
-            (layers, *experts, _, rank, inputs), outputs = (
-                whole_shape(factors.down),
-                factors.outputs,
-            )
+            layers, *experts, _, rank, inputs = whole_shape(factors.down)
             for layer in range(layers):
                 down = np.zeros((*experts, 1, rank, inputs), np.float32)
-                up = np.zeros((*experts, 1, outputs.size, rank), np.float32)
+                up = np.zeros((*experts, 1, factors.outputs.size, rank), np.float32)
                 for update in self._updates.get((name, layer), ()):
                     _place(update, down[..., 0, :, :], up[..., 0, :, :])
                 for parameter, piece in (factors.down, down), (factors.up, up):
@@ -181,11 +178,8 @@ def _read(
 def _place(update: _Update, down: np.ndarray, up: np.ndarray) -> None:
     """Into one layer's factors, in which an up projection has the second half of each side."""
     target, (own_down, own_up) = update.target, update.read()
-    down, up, first_rank = (
-        down[target.index[1:]],
-        up[target.index[1:]],
-        down.shape[-2] // 2 * bool(target.first_row),
-    )
+    down, up = down[target.index[1:]], up[target.index[1:]]
+    first_rank = down.shape[-2] // 2 * bool(target.first_row)
     ranks = slice(first_rank, first_rank + update.rank)
     down[..., ranks, : own_down.shape[-1]] = own_down
     for section, rows in enumerate(np.split(own_up, target.sections, axis=-2)):

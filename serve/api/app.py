@@ -19,27 +19,32 @@ from callwright.serve.api.access import AccessMiddleware
 from callwright.serve.api.chat.route import ChatHandler
 from callwright.serve.api.common.body import BodyBuffers
 from callwright.serve.api.common.errors import error_response
-from callwright.serve.api.common.handler import json_endpoint
+from callwright.serve.api.common.handler import GenerationHandler, json_endpoint
 from callwright.serve.api.common.wire import AsciiJsonResponse, Json
 from callwright.serve.api.completions.route import CompletionHandler
+from callwright.serve.api.keys import ApiKeys
 from callwright.serve.api.messages.route import MessagesHandler, count_tokens
 from callwright.serve.api.responses import route as responses
 from callwright.serve.api.service import SHUT_DOWN, Service, ready_service
 from callwright.serve.api.tokenize import apply_template, detokenize, tokenize, tokenizer_info
 from callwright.serve.api.updates import update_routes
-from callwright.serve.errors import GenerationError, RequestError
+from callwright.serve.errors import GenerationError, RequestError, StoreDownError
 from callwright.serve.limits import LIMITS
 from callwright.serve.options import ServerOptions
 from callwright.serve.playground import playground
+from callwright.serve.startup_errors import needing_extra
 from callwright.serve.telemetry.metrics import CONTENT_TYPE, Metrics
 from callwright.serve.telemetry.middleware import ID_HEADERS, StatsMiddleware
 
+HANDLERS: dict[str, type[GenerationHandler]] = {
+    "/v1/chat/completions": ChatHandler,
+    "/v1/completions": CompletionHandler,
+    "/v1/responses": responses.ResponsesHandler,
+    "/v1/messages": MessagesHandler,
+}
 _POST_ROUTES: dict[str, Callable[[Request], Awaitable[Response]]] = {
-    "/v1/chat/completions": ChatHandler.endpoint,
-    "/v1/completions": CompletionHandler.endpoint,
-    "/v1/responses": responses.ResponsesHandler.endpoint,
+    **{path: handler.endpoint for path, handler in HANDLERS.items()},
     "/v1/responses/input_tokens": partial(json_endpoint, responses.count_input_tokens),
-    "/v1/messages": MessagesHandler.endpoint,
     "/v1/messages/count_tokens": partial(json_endpoint, count_tokens),
     "/tokenize": partial(json_endpoint, tokenize),
     "/detokenize": partial(json_endpoint, detokenize),
@@ -49,7 +54,8 @@ _POST_ROUTES: dict[str, Callable[[Request], Awaitable[Response]]] = {
 
 def create_app(options: ServerOptions | None = None) -> Starlette:
     options = options or ServerOptions()
-    middleware = [Middleware(StatsMiddleware), Middleware(AccessMiddleware, options)]
+    keys = ApiKeys(options.api_key, options.api_key_file)
+    middleware = [Middleware(StatsMiddleware), Middleware(AccessMiddleware, options, keys)]
     if options.allow_origin:
         cors = Middleware(
             CORSMiddleware,
@@ -59,7 +65,7 @@ def create_app(options: ServerOptions | None = None) -> Starlette:
             expose_headers=[*ID_HEADERS, "retry-after"],
         )
         middleware.insert(0, cors)
-    errors = (RequestError, GenerationError, HTTPException, ClientDisconnect)
+    errors = (RequestError, GenerationError, StoreDownError, HTTPException, ClientDisconnect)
     app = Starlette(
         routes=[
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in _POST_ROUTES.items()),
@@ -79,6 +85,11 @@ def create_app(options: ServerOptions | None = None) -> Starlette:
     app.state.options, app.state.metrics, app.state.bodies = options, Metrics(), BodyBuffers()
     app.state.service, app.state.is_draining, app.state.open_requests = None, False, {}
     app.state.shutdown_reason = SHUT_DOWN
+    app.state.tracer = None
+    if options.otlp_endpoint:
+        with needing_extra("otel", "--otlp-endpoint"):
+            from callwright.serve.telemetry.traces import Tracer
+        app.state.tracer = Tracer(options.otlp_endpoint)
     return app
 
 
@@ -143,6 +154,7 @@ async def _props(request: Request) -> Response:
             "device": jax.local_devices()[0].device_kind,
             "tensor_parallel": model.partition.tensor,
             "expert_parallel": model.partition.expert,
+            "data_parallel_attention": model.partition.is_data_parallel,
             "hosts": engine.deployment.hosts.count,
             "kernels": engine.kernels.report(),
             "tool_format": dialect.name if dialect else None,
@@ -159,6 +171,7 @@ async def _props(request: Request) -> Response:
             "request_limits": dataclasses.asdict(LIMITS),
             "step_tokens": limits.step_tokens,
             "cache_tokens": limits.cache_tokens,
+            "host_cache_mib": engine.options.host_cache_mib,
             "snapshots": limits.snapshot_count,
             "image_tokens": engine.image_format.most_tokens if engine.image_format else None,
             "page_size": limits.page_size,

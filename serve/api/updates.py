@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from pydantic import Field
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -11,6 +12,7 @@ from starlette.routing import Route
 from callwright.model.errors import CheckpointError
 from callwright.serve.api.common.body import parse_body
 from callwright.serve.api.common.wire import AsciiJsonResponse, Fields, Json, validated
+from callwright.serve.api.keys import OWNER
 from callwright.serve.api.service import Service, ready_service
 from callwright.serve.engine.engine import Engine, InFlight
 from callwright.serve.errors import RequestError
@@ -64,6 +66,8 @@ def update_routes() -> list[Route]:
 def _route(path: str, kind: type[_Body], act: Callable[[Service, _Body], Awaitable[None]]) -> Route:
     async def endpoint(request: Request) -> Response:
         service = ready_service(request)
+        if service.client != OWNER:
+            raise HTTPException(403, "this route takes only the key of --api-key")
         async with request.app.state.bodies.read(request) as data:
             fields: Json = await offload(lambda: parse_body(request, data)) if data else {}
         try:

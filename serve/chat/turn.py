@@ -74,7 +74,7 @@ class ChatTurn:
         self.usage = Usage(len(prompt.tokens), len(self._requests))
         self.diagnostics: list[Diagnostic] = []
         """Those of the request and of every reply, so far."""
-        self._report([*conversation.diagnostics, *prompt.diagnostics])
+        self.report([*conversation.diagnostics, *prompt.diagnostics])
 
     async def run(self) -> AsyncGenerator[Progress]:
         """Closing this cancels the replies."""
@@ -91,7 +91,7 @@ class ChatTurn:
                 self._stats.add_calls(call_outcomes(events, is_forced=self._is_forced))
                 self.usage.add(index, output)
                 self.usage.reasoning_tokens = sum(one.reasoning_tokens for one in self._replies)
-                self._report([event for event in events if isinstance(event, Diagnostic)])
+                self.report([event for event in events if isinstance(event, Diagnostic)])
                 parts = [event for event in events if not isinstance(event, Diagnostic)]
                 changes = [change for part in parts for change in reply.blocks.add(part)]
                 changes += reply.blocks.end() if output.finish_reason else []
@@ -100,7 +100,7 @@ class ChatTurn:
     def blocks(self, reply: int) -> Sequence[Block]:
         return self._replies[reply].blocks.all
 
-    def _report(self, diagnostics: Sequence[Diagnostic]) -> None:
+    def report(self, diagnostics: Sequence[Diagnostic]) -> None:
         self._stats.add_diagnostics(diagnostics)
         self.diagnostics += diagnostics
 

@@ -1,10 +1,12 @@
 """What a checkpoint says about generating from it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.errors import CheckpointError
 from callwright.sampling.params import SamplingParams
+from callwright.serve.startup_errors import StartupError
 from callwright.serve.tokenizer import named_tokens, tokenizer_of
 
 _SETTINGS = (
@@ -31,6 +33,15 @@ def default_sampling(checkpoint: Checkpoint) -> SamplingParams:
         return SamplingParams(**settings)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"generation_config.json: {error}") from error
+
+
+def check_sampling_defaults(settings: Mapping[str, Any]) -> None:
+    if unknown := [name for name in settings if name not in _SETTINGS]:
+        raise StartupError(f"--default-sampling takes {', '.join(_SETTINGS)}, not {unknown[0]!r}")
+    try:
+        SamplingParams(**settings)
+    except ValueError as error:
+        raise StartupError(f"--default-sampling: {error}") from error
 
 
 def end_tokens(checkpoint: Checkpoint) -> tuple[int, ...]:

@@ -110,7 +110,7 @@ class Request:
     priority: int = field(default=0, kw_only=True)
     """Of one client's requests, those with a lower number run first, and preempt the others."""
     client: str = field(default="", kw_only=True)
-    """Clients get equal shares of the batch."""
+    """Clients get equal shares of the batch, and share no cached prefix."""
     phases: Callable[[], PhaseReader] | None = field(default=None, kw_only=True)
     """From `PromptBuilder`. Without it, a processor sees every reply as prose."""
 

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import itertools
+import json
 import logging
 import math
 import secrets
@@ -86,9 +87,8 @@ class SequenceState:
         self.slot = -1  # while it runs, its row in the per-request arrays on the device
         self.pages = array("i")
         self.page_hashes: list[bytes] = []
-        self.salt = hashlib.sha256(
-            self.plan.salt + request.cache_salt.encode(errors="surrogatepass")
-        ).digest()
+        owner = json.dumps([request.client, request.cache_salt]).encode()
+        self.salt = hashlib.sha256(self.plan.salt + owner).digest()
         self.boundaries = set(request.boundaries or [len(self.tokens) - 1])
         self.rolling_snapshots: dict[bool, bytes] = {}
 

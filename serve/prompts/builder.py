@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,6 +86,7 @@ class PromptBuilder:
         auto_constraint: bool = True,
         unknown_tools_as_text: bool = False,
         fetch_images: bool = False,
+        template_arguments: Mapping[str, Any] | None = None,
     ) -> None:
         """`options` must be the engine's, since they say how large an image may be."""
         options = options or EngineOptions()
@@ -98,6 +99,7 @@ class PromptBuilder:
         self._control = ControlTokens(self._tokenizer)
         self._repair_history, self.auto_constraint = repair_history, auto_constraint
         self._unknown_tools_as_text = unknown_tools_as_text
+        self._default_arguments = dict(template_arguments or {})
         self._renderers: _Renderers | None = None
         self.dialect, self.template = tool_format, None
         if sources := template_sources(checkpoint, chat_template):
@@ -178,7 +180,7 @@ class PromptBuilder:
             diagnostics += repairs
         # Under "none" the tools stay in the prompt, so that its cached prefix can be reused.
         shown = conversation.tools if self.dialect or conversation.tool_choice != "none" else ()
-        arguments = capabilities.thinking_arguments(conversation)
+        arguments = self._default_arguments | capabilities.thinking_arguments(conversation)
         arguments |= {"add_generation_prompt": conversation.add_generation_prompt}
         arguments |= conversation.template_arguments
         if begun:  # a prefill follows the header of the assistant's turn

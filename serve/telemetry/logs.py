@@ -1,6 +1,8 @@
 """Keeps users' text out of the log, and escapes control characters so no line can be forged."""
 
 import copy
+import datetime
+import json
 import logging
 import traceback
 from collections.abc import Iterator
@@ -11,11 +13,13 @@ LOG_FORMAT, DATE_FORMAT = "%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"
 _SAFE_ERRORS = ("GenerationError", "JaxRuntimeError", "MemoryError")
 
 
-def configure_redaction(*, log_prompts: bool) -> None:
-    """Users' text is only ever logged at the debug level."""
+def configure_logs(log_format: str, *, log_prompts: bool, is_serving: bool = True) -> None:
+    """Users' text is only ever logged at the debug level. Until it serves, there is none."""
     logging.getLogger("callwright").setLevel(logging.DEBUG if log_prompts else logging.INFO)
+    formatter = JsonFormatter if log_format == "json" else GuardedFormatter
+    logging.captureWarnings(log_format == "json")
     for handler in logging.getLogger().handlers:
-        handler.setFormatter(GuardedFormatter(log_prompts=log_prompts))
+        handler.setFormatter(formatter(log_prompts=log_prompts or not is_serving))
 
 
 class GuardedFormatter(logging.Formatter):
@@ -31,8 +35,10 @@ class GuardedFormatter(logging.Formatter):
         record.exc_info = record.exc_text = None
         if isinstance(record.args, tuple):
             record.args = tuple(map(self._redacted, record.args))
-        lines = [super().format(record), *self._traceback(error)]
-        return "\n    ".join(map(_printable, lines))
+        return self._write(record, list(self._traceback(error)))
+
+    def _write(self, record: logging.LogRecord, frames: list[str]) -> str:
+        return "\n    ".join(map(_printable, [super().format(record), *frames]))
 
     def _redacted(self, value: Any) -> Any:
         if not isinstance(value, BaseException):
@@ -49,6 +55,19 @@ class GuardedFormatter(logging.Formatter):
             yield self._redacted(error)
             seen.add(id(error))
             error = error.__cause__ if error.__suppress_context__ else error.__context__
+
+
+class JsonFormatter(GuardedFormatter):
+    def _write(self, record: logging.LogRecord, frames: list[str]) -> str:
+        moment = datetime.datetime.fromtimestamp(record.created, datetime.UTC)
+        entry = {
+            "time": moment.isoformat(timespec="milliseconds"),
+            "severity": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        return json.dumps(entry | ({"exception": "\n".join(frames)} if frames else {}))
 
 
 def _printable(line: str) -> str:

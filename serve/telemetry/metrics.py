@@ -1,19 +1,21 @@
-"""The Prometheus metrics at /metrics. Every label takes its values from a fixed set."""
+"""The Prometheus metrics at /metrics. Every label takes its values from a small set."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import importlib.metadata
 from typing import get_args
 
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from callwright.serve.chat.outcomes import Outcome
 from callwright.serve.engine.engine import Engine
+from callwright.serve.engine.request import FinishReason
+from callwright.serve.telemetry.engine_metrics import PREFIX, EngineCollector
 from callwright.toolcalls.events import Code
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_PREFIX = "callwright_"
-_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
+# Dashboards name the bounds of the coarser steps, so those must stay.
+_STEPS = 1, 1.5, 2, 2.5, 3.5, 5, 7.5
+_SECONDS = [round(step * 10.0**power, 5) for power in range(-3, 3) for step in _STEPS]
+_TOKENS = [2**power for power in range(21)]
 
 
 class Metrics:
@@ -30,50 +32,35 @@ class Metrics:
         self.forced_tokens = self._counter("forced_tokens", "Tokens that the sampler injected")
         self.tool_calls = self._counter("tool_calls", "Calls that the model began", "outcome")
         self.diagnostics = self._counter("diagnostics", "Diagnostics of chat turns", "code")
+        self.queue_seconds = self._histogram("queue", "Time from submission to the first step")
+        self.prefill_seconds = self._histogram("prefill", "Time from then to the first output")
+        self.prompt_length = self._lengths("prompt_length", "The length of each prompt")
+        self.output_length = self._lengths("output_length", "The length of each choice")
+        self.finishes = self._counter("finishes", "Choices that ended", "reason")
+        self.key_requests = self._counter("key_requests", "Requests, by API key", "key", "status")
+        self.key_tokens = self._counter("key_tokens", "Tokens, by API key", "key", "kind")
+        build = prometheus.Info(PREFIX + "build", "The version", registry=self._registry)
+        build.info({"version": importlib.metadata.version("callwright")})
         # Start each series at 0, or Prometheus's rate() would miss its first event.
         for outcome in get_args(Outcome):
             self.tool_calls.labels(outcome)
+        for reason in (*get_args(FinishReason), "abort"):
+            self.finishes.labels(reason)
         for code in Code:
             self.diagnostics.labels(code)
 
     def render(self, engine: Engine | None) -> bytes:
         """There is no engine while the model loads."""
         own = prometheus.generate_latest(self._registry)
-        return own + prometheus.generate_latest(_EngineCollector(engine)) if engine else own
+        return own + prometheus.generate_latest(EngineCollector(engine)) if engine else own
 
     def _counter(self, name: str, meaning: str, *labels: str) -> prometheus.Counter:
-        return prometheus.Counter(_PREFIX + name, meaning, labels, registry=self._registry)
+        return prometheus.Counter(PREFIX + name, meaning, labels, registry=self._registry)
 
     def _histogram(self, name: str, meaning: str, *labels: str) -> prometheus.Histogram:
-        name, registry = f"{_PREFIX}{name}_seconds", self._registry
+        name, registry = f"{PREFIX}{name}_seconds", self._registry
         return prometheus.Histogram(name, meaning, labels, registry=registry, buckets=_SECONDS)
 
-
-@dataclass(frozen=True)
-class _EngineCollector:
-    engine: Engine
-
-    def collect(self) -> Iterator[prometheus.Metric]:
-        scheduler, limits, speculation = (
-            self.engine.scheduler,
-            self.engine.limits,
-            self.engine.speculation,
-        )
-        held = scheduler.used_pages * limits.page_size
-        for name, meaning, value in (
-            ("running_requests", "Requests in the running batch", len(scheduler.running)),
-            ("waiting_requests", "Requests waiting to be scheduled", len(scheduler.waiting)),
-            ("cache_used_tokens", "KV cache held by running requests", held),
-            ("cache_capacity_tokens", "The size of the KV cache", limits.cache_tokens),
-        ):
-            yield GaugeMetricFamily(_PREFIX + name, meaning, value)
-        for name, meaning, value in (
-            ("preemptions", "Requests preempted for lack of KV cache", scheduler.preemptions),
-            (
-                "guessed_tokens",
-                "Draft tokens proposed for speculative decoding",
-                speculation.drafted,
-            ),
-            ("accepted_tokens", "Draft tokens that were accepted", speculation.accepted),
-        ):
-            yield CounterMetricFamily(_PREFIX + name, meaning, value)
+    def _lengths(self, name: str, meaning: str) -> prometheus.Histogram:
+        name = f"{PREFIX}{name}_tokens"
+        return prometheus.Histogram(name, meaning, registry=self._registry, buckets=_TOKENS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import urllib.parse
 
 from starlette.datastructures import MutableHeaders
@@ -31,7 +32,7 @@ class StatsMiddleware:
             await self._app(scope, receive, send)
             return
         request = Request(scope)
-        stats = request.state.stats = RequestStats(request.app.state.metrics)
+        stats = request.state.stats = RequestStats(request.app.state.metrics, _callers_id(request))
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -62,5 +63,15 @@ class StatsMiddleware:
             stats.status = stats.status or 500
             if scope["path"] not in _POLLED or stats.status not in (200, 503):
                 path = urllib.parse.quote(scope["path"])[:_LONGEST_PATH]
-                stats.finish(request.method, path, getattr(scope.get("route"), "path", "other"))
+                route, tracer = getattr(scope.get("route"), "path", "other"), state.tracer
+                trace = (
+                    tracer.record(stats, request.method, route, request.headers) if tracer else ""
+                )
+                stats.finish(request.method, path, route, trace)
             del state.open_requests[stats]
+
+
+def _callers_id(request: Request) -> str | None:
+    """It is repeated in headers and in the log, so it must be one word of a modest length."""
+    given = (request.headers.get(name, "") for name in ID_HEADERS)
+    return next((one for one in given if re.fullmatch(r"[!-~]{1,200}", one)), None)

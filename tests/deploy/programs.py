@@ -1,4 +1,4 @@
-"""The outside programs that these tests run, and the router as it is shipped."""
+"""The outside programs that these tests run, and the HAProxy router as it is shipped."""
 
 import contextlib
 import shutil
@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from tests.conftest import unavailable
-from tests.servers import free_port, wait_until
+from tests.servers import HTTP, free_port, wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
 _SERVICE = "_http._tcp.replicas.test"
@@ -59,22 +59,55 @@ def _name_server(urls):
 
 
 @contextlib.contextmanager
-def routing(urls):
+def routing(urls, **variables):
     """Yields the router's URL once a replica answers through it. It follows changes to `urls`."""
     command = [program("haproxy"), "-f", ROOT / "deploy/router/haproxy.cfg"]
     address = f"127.0.0.1:{free_port()}"
     with _name_server(urls) as name_server:
         settings = {"LISTEN": address, "REPLICAS": _SERVICE, "NAMESERVER": name_server}
-        process = subprocess.Popen(command, env=settings)
+        with _answering(command, f"http://{address}", env=settings | variables) as url:
+            yield url
+
+
+def vllm_router(urls, policy):
+    port, quick = free_port(), ["--worker-startup-check-interval=1", "--log-level=error"]
+    command = [program("vllm-router"), f"--port={port}", f"--prometheus-port={free_port()}", *quick]
+    command += [f"--policy={policy}", "--health-check-interval-secs=1", "--worker-urls", *urls]
+    return _answering(command, f"http://127.0.0.1:{port}")
+
+
+@contextlib.contextmanager
+def _answering(command, url, **options):
+    with _running(command, stdout=subprocess.DEVNULL, **options) as process:
 
         def is_routing():
             assert process.poll() is None, "the router exited"
             with contextlib.suppress(httpx.TransportError):
-                return httpx.get(f"http://{address}/health").is_success
+                return HTTP.get(f"{url}/health").is_success
 
-        try:
-            wait_until(is_routing)
-            yield f"http://{address}"
-        finally:
-            process.kill()
-            process.wait()
+        wait_until(is_routing)
+        yield url
+
+
+@contextlib.contextmanager
+def valkey_server(port):
+    """Yields its process. It keeps nothing on disk."""
+    command = [program("valkey-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+
+    def is_listening():
+        with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    with _running(command, stdout=subprocess.DEVNULL) as process:
+        wait_until(is_listening)
+        yield process
+
+
+@contextlib.contextmanager
+def _running(command, **options):
+    process = subprocess.Popen(command, **options)
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()

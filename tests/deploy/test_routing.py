@@ -2,8 +2,12 @@
 
 import asyncio
 import contextlib
+import copy
 import json
+import time
 import uuid
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -44,7 +48,7 @@ class Fleet:
     def __init__(self, stack):
         self.replicas = [Recorder(number) for number in range(3)]
         self.urls = [stack.enter_context(serving(replica)) for replica in self.replicas]
-        router = stack.enter_context(routing(self.urls))
+        router = stack.enter_context(routing(self.urls, FULL="4"))
         self.client = stack.enter_context(httpx.Client(base_url=router))
 
     def send(self, path=CHAT, **request):
@@ -131,6 +135,28 @@ def test_a_request_arrives_unchanged(fleet, is_chunked):
 )
 def test_requests_with_no_key_are_spread(fleet, body):
     assert {fleet.send(content=body) for _ in range(12)} == {0, 1, 2}
+
+
+def test_a_full_replica_spills_over_and_then_takes_its_conversation_back(fleet):
+    same = {"x-session-affinity": "few-shot"}
+    home = fleet.send(headers=same)
+    with ThreadPoolExecutor(15) as pool:
+        sent = []
+        for _ in range(15):
+            sent.append(pool.submit(fleet.send, headers=same | {"x-delay": "2"}))
+            time.sleep(0.05)
+        replicas = [one.result() for one in sent]
+    assert replicas[:4] == [home] * 4 != replicas[1:5]
+    assert Counter(replicas) == {0: 5, 1: 5, 2: 5}
+    assert fleet.send(headers=same) == home
+
+
+def test_two_routers_agree_whatever_order_dns_gives(fleet):
+    with routing(fleet.urls[::-1]) as url, httpx.Client(base_url=url) as client:
+        other = copy.copy(fleet)
+        other.client = client
+        wait_until(lambda: len(set(other.homes())) == 3)
+        assert other.homes() == fleet.homes()
 
 
 def test_a_slow_responses_id_is_noted(fleet):

@@ -31,9 +31,10 @@ class ChatHandler(BaseCompletionHandler):
         reader = ChatReader(body)
         conversation, self._tools = reader.read(), reader.tools
         # A repaired call is streamed a second time, which `function_call` has no room for.
-        streams_arguments = body.stream_arguments and not body.is_legacy
+        streams_arguments = service.streams_arguments(body) and not body.is_legacy
         options = body.reply_options(
             service.engine,
+            service.client,
             self._tools.function_names if streams_arguments else (),
             body.max_completion_tokens or body.max_tokens,
             n=body.n,
@@ -49,9 +50,8 @@ class ChatHandler(BaseCompletionHandler):
     async def stream(self) -> AsyncGenerator[Json]:
         prompt = prompt_fields(self._body, self._turn.prompt_tokens)
         for reply in range(self._body.n):
-            yield self._chunk(reply, {"role": "assistant", "content": ""}) | (
-                {} if reply else prompt
-            )
+            opening = self._chunk(reply, {"role": "assistant", "content": ""})
+            yield opening if reply else opening | prompt
         async with contextlib.aclosing(self._turn.run()) as steps:
             async for progress in steps:
                 reply = progress.reply

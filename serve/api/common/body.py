@@ -104,10 +104,14 @@ def parse_body(request: Request, data: bytearray) -> Json:
     """
     if logger.isEnabledFor(logging.DEBUG):
         logger.debug("%s %r", request.state.stats.id, bytes(data))
+    return parse_json(data, request.headers.get("content-type", ""))
+
+
+def parse_json(data: bytearray, content_type: str = "") -> Json:
     # Count the values before building them, since a body of empty lists could take gigabytes.
     marks = sum(piece.count(mark) for piece in _pieces(data) for mark in b",[{")
     check_limit("json_values", marks, "the number of commas and brackets in the body")
-    texts, fault = _decoded(data, _encoding(request.headers.get("content-type", ""), data))
+    texts, fault = _decoded(data, _encoding(content_type, data))
     data.clear()
     texts.reverse()
     try:

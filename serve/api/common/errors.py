@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from callwright.serve.api.common.wire import AsciiJsonResponse, Json
 from callwright.serve.engine.async_engine import ShutdownError
-from callwright.serve.errors import GenerationError, RequestError
+from callwright.serve.errors import GenerationError, RequestError, StoreDownError
 from callwright.serve.limits import EXCEEDED
 
 CLIENT_CLOSED = 499  # nginx's status for a client that disconnected
@@ -38,6 +38,9 @@ class ErrorInfo(NamedTuple):
             return cls(error.status_code, error.detail, code=_CODES.get(error.status_code))
         if isinstance(error, ClientDisconnect):
             return cls(CLIENT_CLOSED, "the client went away")
+        if isinstance(error, StoreDownError):
+            advice = "Try again, or send the whole conversation with store set to false"
+            return cls(503, f"{error}. {advice}", code="store_unavailable")
         if isinstance(error, GenerationError):
             return cls(503 if isinstance(error, ShutdownError) else 500, str(error))
         return cls(500, "internal error; the server's log has the cause")
@@ -49,13 +52,15 @@ class ErrorInfo(NamedTuple):
         kind = "invalid_request_error" if self.status < 500 else "api_error"
         return {"type": "error", **self._body(_ANTHROPIC_TYPES.get(self.status, kind))}
 
+    def body_for(self, path: str) -> Json:
+        return self.for_anthropic() if path.startswith("/v1/messages") else self.for_openai()
+
     def _body(self, kind: str) -> Json:
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
 
 async def error_response(request: Request, error: Exception) -> Response:
-    info, is_anthropic = ErrorInfo.of(error), request.scope["path"].startswith("/v1/messages")
-    body = info.for_anthropic() if is_anthropic else info.for_openai()
+    info = ErrorInfo.of(error)
     headers = CLOSING if isinstance(error, ShutdownError) else getattr(error, "headers", None)
-    return AsciiJsonResponse(body, info.status, headers)
+    return AsciiJsonResponse(info.body_for(request.scope["path"]), info.status, headers)

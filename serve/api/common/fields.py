@@ -1,7 +1,7 @@
 """Request fields that several protocols share, including our extensions to them."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, AliasChoices, Field, field_validator, model_validator
@@ -58,6 +58,7 @@ class SamplingFields(AnswerFields):
     min_tokens: int = Field(0, ge=0, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
     bad_words: Annotated[ListOf[_Phrase], limited("bad_words")] = Field([])
     cache_salt: Annotated[str, limited("cache_salt_characters")] = ""
+    priority: Any = 0
     ignore_eos: bool = False
     stream: bool = False
     return_token_ids: bool = False
@@ -80,6 +81,11 @@ class SamplingFields(AnswerFields):
             return value
         return {token: -100 if bias is False else bias for token, bias in value}
 
+    def overridden_fields(self) -> Iterator[tuple[str, str]]:
+        yield from super().overridden_fields()
+        if type(self.priority) is not int:
+            yield "priority", "it is not an integer"
+
     def sampling_params(self, defaults: SamplingParams, n: int = 1) -> list[SamplingParams]:
         """One for each of `n` choices. Choice `i` gets the seed `seed + i`."""
         names = {field.name for field in dataclasses.fields(SamplingParams)}
@@ -94,7 +100,7 @@ class SamplingFields(AnswerFields):
         is_adapter = isinstance(self.model, str) and engine.knows_adapter(self.model)
         return self.model if is_adapter else None
 
-    def request_fields(self, engine: Engine, max_tokens: int | None) -> Json:
+    def request_fields(self, engine: Engine, client: str, max_tokens: int | None) -> Json:
         """Fields of the engine's `Request` that are the same for every choice."""
         size, encode = engine.config.vocabulary_size, engine.tokenizer.encode
         # A word has other tokens after a space than at the start of a line, so ban both forms.
@@ -110,6 +116,8 @@ class SamplingFields(AnswerFields):
             "coupled": [Request(one, **shared) for one in coupled],
             "steering": self.steering and Steering(self.steering.layer, self.steering.vector),
             "returns": ["routed_experts"] * self.return_routed_experts,
+            "client": client,
+            "priority": self.priority if type(self.priority) is int else 0,
             "max_tokens": max_tokens,
             "min_tokens": self.min_tokens,
             "stop": self.stop,
@@ -127,6 +135,7 @@ class SamplingFields(AnswerFields):
     def reply_options(
         self,
         engine: Engine,
+        client: str,
         streamed_tools: Collection[str],
         max_tokens: int | None,
         *,
@@ -136,7 +145,7 @@ class SamplingFields(AnswerFields):
         return ReplyOptions(
             samplings=self.sampling_params(engine.default_sampling, n),
             previewed=streamed_tools if self.stream else (),
-            request_fields=self.request_fields(engine, max_tokens)
+            request_fields=self.request_fields(engine, client, max_tokens)
             | self.score_fields(top_logprobs),
         )
 
@@ -145,7 +154,7 @@ class ConversationFields(ThinkingFields):
     """The fields of the three chat protocols."""
 
     auto_constraint: bool | None = None
-    stream_arguments: bool = False
+    stream_arguments: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     tools: ToolList = Field([])

@@ -7,6 +7,7 @@ import abc
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import TypeVar
 
@@ -95,13 +96,16 @@ def _take_places(request: Request, service: Service, choices: int | None) -> Non
     """Raises a 429 unless the choices fit. Until they are known, a request holds one place.
 
     A request with more choices than the batch and the queue hold can run only when it is alone.
+    Even when they are full, a client may take an equal share of them.
     """
     state, stats = request.app.state, request.state.stats
     capacity = service.engine.limits.max_batch + state.options.max_queue
-    taken = sum(other.unfinished_choices for other in state.open_requests)
-    if choices is None:
-        taken += sum(other.is_preparing for other in state.open_requests)
-    if taken and taken + (choices or 1) > capacity:
+    taken = Counter({stats.client: 0})
+    for other in state.open_requests:
+        if places := other.unfinished_choices + (other.is_preparing and choices is None):
+            taken[other.client] += places
+    is_full = taken.total() and taken.total() + (choices or 1) > capacity
+    if is_full and taken[stats.client] + (choices or 1) > capacity // len(taken):
         message = f"the queue is full: --max-queue is {state.options.max_queue}"
         raise HTTPException(429, message, {"Retry-After": "1"})
     stats.is_preparing, stats.unfinished_choices = choices is None, choices or 0

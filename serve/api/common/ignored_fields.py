@@ -11,10 +11,11 @@ _MAX_NAME_LENGTH = 100
 # These serve billing, routing, tracing or caching, and never change a reply.
 _BOOKKEEPING = {
     *("user", "metadata", "client_metadata", "safety_identifier", "store"),
-    *("service_tier", "priority", "inference_geo", "betas", "anthropic_version", "anthropic_beta"),
+    *("service_tier", "inference_geo", "betas", "anthropic_version", "anthropic_beta"),
     *("request_id", "rid", "session_id", "custom_labels", "id_slot", "stream_options"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"),
     *("cache_prompt", "n_cache_reuse", "prediction", "guided_decoding_backend"),
+    "skip_special_tokens",  # routers add it to every request; an end token's text is never shown
     "reasoning.context",  # Codex always sends it; the chat template decides what reasoning is kept
 }
 
@@ -24,7 +25,7 @@ _NEUTRAL_VALUES: dict[str, Any] = {
     **dict.fromkeys(("n_probs", "top_logprobs", "min_keep", "n_keep"), 0),
     **dict.fromkeys(("n", "best_of", "length_penalty", "typical_p"), 1),
     **dict.fromkeys(("echo", "logprobs", "use_beam_search", "early_stopping"), False),
-    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim", "skip_special_tokens"), False),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), False),
     **dict.fromkeys(("return_hidden_states", "reasoning.exclude"), False),
     **dict.fromkeys(("include_reasoning", "separate_reasoning", "stream_reasoning"), True),
     **{name: [] for name in ("lora", "documents", "mcp_servers")},

@@ -40,9 +40,8 @@ class CompletionHandler(BaseCompletionHandler):
         answer = body.answer_format()
         constraint, notes = service.prompts.constrain(answer) if answer else (None, [])
         diagnostics = [*ignored_field_diagnostics(body), *notes]
-        shared_fields = body.request_fields(engine, body.max_tokens) | body.score_fields(
-            body.logprobs
-        )
+        shared_fields = body.request_fields(engine, service.client, body.max_tokens)
+        shared_fields |= body.score_fields(body.logprobs)
         self._requests = [
             Request(
                 prompt,

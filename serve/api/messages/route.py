@@ -35,8 +35,9 @@ class MessagesHandler(GenerationHandler):
         self._body = body = validated(MessagesBody, fields)
         reader = MessagesReader(body)
         conversation = reader.read()
-        streamed = reader.tools.function_names if body.stream_arguments else reader.eager_tools
-        options = body.reply_options(service.engine, streamed, body.max_tokens)
+        streams_all = service.streams_arguments(body)
+        streamed = reader.tools.function_names if streams_all else reader.eager_tools
+        options = body.reply_options(service.engine, service.client, streamed, body.max_tokens)
         self._turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
         model, self.is_streamed = service.name_for(body), body.stream
         self.header = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}

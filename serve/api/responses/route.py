@@ -24,20 +24,20 @@ from callwright.serve.api.responses.items import OutputItem
 from callwright.serve.api.responses.logprobs import TextLogprobs
 from callwright.serve.api.responses.reader import ResponsesReader
 from callwright.serve.api.responses.request import ResponsesBody
-from callwright.serve.api.responses.store import NOT_STORED
+from callwright.serve.api.responses.store import NOT_STORED, ResponseStore
 from callwright.serve.api.service import Service, ready_service
 from callwright.serve.chat.turn import ChatTurn, Progress
-from callwright.serve.errors import RequestError
+from callwright.serve.errors import RequestError, StoreDownError
 from callwright.serve.offload import offload
 from callwright.serve.telemetry.request_stats import RequestStats
-from callwright.toolcalls.events import as_json
+from callwright.toolcalls.events import Code, Diagnostic, as_json
 
 
 async def stored_response(request: Request) -> Response:
     service, response_id = ready_service(request), request.path_params["id"]
     store = service.responses
     if request.method == "DELETE":
-        if store.delete(response_id):
+        if await offload(lambda: store.delete(response_id)):
             return AsciiJsonResponse({"id": response_id, "object": "response", "deleted": True})
     elif request.query_params.get("stream") == "true":
         raise RequestError("a stored response cannot be streamed again", param="stream")
@@ -61,12 +61,15 @@ class ResponsesHandler(GenerationHandler):
             conversation = reader.read()
             options = body.reply_options(
                 service.engine,
-                reader.tools.function_names if body.stream_arguments else (),
+                service.client,
+                reader.tools.function_names if service.streams_arguments(body) else (),
                 body.max_output_tokens,
                 top_logprobs=body.top_logprobs if body.wants_logprobs else None,
             )
             turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
         self._turn, self._store = turn, service.responses if body.store else None
+        if self._store:
+            self._store.check()
         self.is_streamed, (sampling,) = body.stream, options.samplings
         self.header = {
             "id": new_id("resp_"),
@@ -103,7 +106,7 @@ class ResponsesHandler(GenerationHandler):
         else:
             last = self._status_event("completed", **ending, completed_at=int(time.time()))
         if self._store:
-            await offload(functools.partial(self._store.put, last["response"], self._reader.items))
+            await self._keep(self._store, last["response"])
         yield last
 
     async def full_reply(self) -> Json:
@@ -119,6 +122,16 @@ class ResponsesHandler(GenerationHandler):
 
     def to_sse(self, event: Json) -> str:
         return super().to_sse(event | {"sequence_number": next(self._sequence)})
+
+    async def _keep(self, store: ResponseStore, response: Json) -> None:
+        """If the store has failed meanwhile, the reply is still sent, and says it was not kept."""
+        try:
+            await offload(functools.partial(store.put, response, self._reader.items))
+        except StoreDownError as error:
+            self._turn.report(
+                [Diagnostic(Code.FIELD_IGNORED, f"store was ignored: {error}", "store")]
+            )
+            response |= {"store": False, "diagnostics": as_json(self._turn.diagnostics)}
 
     def _item_events(self, progress: Progress) -> Iterator[Json]:
         if self._logprobs:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import signal
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -219,6 +220,7 @@ def explaining_first_steps() -> Iterator[None]:
 def follow(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> None:
     """Run on every other host: repeat the first host's worker calls until that host stops."""
     worker = deploy(checkpoint, describe(checkpoint, options, hosts), options, hosts).worker
+    signal.signal(signal.SIGTERM, lambda *_: hosts.is_leaving.set())
     logger.info("Loaded, and stepping with the first host")
     for method, arguments in hosts.received():
         getattr(worker, method)(*arguments)

@@ -30,6 +30,7 @@ from callwright.serve.startup_errors import EXPLAINED, StartupError
 SILENCE_SECONDS = 30
 """A host that sends nothing for this long is lost."""
 _BEAT, _BEAT_SECONDS = b"", 1
+_LEAVING = b"leaving"  # a beat of a host that has been told to stop
 _STOP = pickle.dumps(None)
 _GREETING = b"callwright host"
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -47,6 +48,8 @@ class Hosts:
         self.is_first, self.count = index == 0, count
         self.before_exit: Callable[[str], None] = lambda reason: None
         """Called on another thread when a host is lost."""
+        self.is_leaving = threading.Event()
+        """Set on any host, it soon is on the first, which then drains and stops them all."""
         self._inboxes = {number: queue.SimpleQueue[bytes]() for number in self._peers}
         self._sending, self._exiting = threading.Lock(), threading.Lock()
         self._has_stopped = threading.Event()
@@ -103,13 +106,15 @@ class Hosts:
     def _beat(self) -> None:
         with contextlib.suppress(OSError):  # `_listen` reports it
             while not self._has_stopped.wait(_BEAT_SECONDS):
-                self._send_bytes(_BEAT)
+                self._send_bytes(_LEAVING if self.is_leaving.is_set() else _BEAT)
 
     def _listen(self, number: int) -> None:
         peer, cause = self._peers[number], f"it was silent for {SILENCE_SECONDS} seconds"
         try:
             while peer.poll(SILENCE_SECONDS):
-                if (message := peer.recv_bytes()) != _BEAT:
+                if (message := peer.recv_bytes()) == _LEAVING:
+                    self.is_leaving.set()
+                elif message != _BEAT:
                     self._inboxes[number].put(message)
                 if message == _STOP:
                     return

@@ -17,10 +17,11 @@ class WaitingLine:
         self._queues: dict[str, list[SequenceState]] = {}  # the client served longest ago first
 
     def __len__(self) -> int:
-        return sum(map(len, self._queues.copy().values()))  # other threads ask too
+        return sum(map(len, self._queues.copy().values()))
 
     def __iter__(self) -> Iterator[SequenceState]:
-        return self.in_turn(())
+        """This and `len` are safe from other threads."""
+        return itertools.chain(*self._queues.copy().values())
 
     def add(self, seq: SequenceState) -> None:
         bisect.insort(self._queues.setdefault(seq.request.client, []), seq, key=_place)

@@ -297,7 +297,8 @@ def test_a_long_prompt_is_not_starved_by_another_clients_older_short_ones():
     for index in range(100):
         scheduler.add(sequence(index, [index] * 40, client="batch"))
     step(scheduler)
-    assert steps_until_first_token(scheduler, sequence(100, [100] * 80, client="chat")) <= 12
+    # Half a step is 8 tokens, less those of the other client's decoding. In line it would be 250.
+    assert steps_until_first_token(scheduler, sequence(100, [100] * 80, client="chat")) <= 80 / 6
 
 
 def test_an_urgent_request_preempts_as_few_as_it_must_and_none_in_vain():

@@ -9,7 +9,7 @@ import safetensors.numpy
 from callwright.serve.engine import CheckpointError, EngineOptions, RequestError
 from tests.checkpoints import edit_json, random_tokens, write_checkpoint
 from tests.engines import start_engine
-from tests.model.quantized_checkpoints import FORMATS, SQUARE, is_projection, quantized_twins
+from tests.model.quantized_checkpoints import FORMATS, SIDE, SQUARE, is_projection, quantized_twins
 from tests.serve.families.checks import largest_gap
 from tests.serve.research.adapters import EXPERTS, write_adapter
 from tests.serve.research.asking import asking
@@ -57,10 +57,8 @@ def test_mixed_adapters_in_one_batch_match_peft(engine, reference, adapters):
     with pytest.raises(CheckpointError, match="all 2 places"):
         engine.load_adapter("whole", root / "some")
     (output,) = engine.run()
-    assert (output.request_id, largest_gap(models["whole"], asked, output) < 1e-3) == (
-        running,
-        True,
-    )
+    assert output.request_id == running
+    assert largest_gap(models["whole"], asked, output) < 1e-3
 
     engine.load_adapter("whole", root / "some")  # the same name and slot, with other weights
     assert check_mixed(engine, {"whole": models["some"]})[0].cached_tokens == 0
@@ -118,7 +116,7 @@ def test_a_faulty_adapter_is_refused(engine, adapters, tmp_path, spoil, words):
     ("family", "options"), [("qwen3_moe", {"host_expert_layers": 1}), ("qwen3_next", {})]
 )
 def test_over_quantized_weights_and_a_dense_mlp(tmp_path, family, options):
-    sizes = SQUARE | {"num_experts": 16} if family == "qwen3_moe" else {}
+    sizes = SQUARE | {"num_experts": 16, "intermediate_size": SIDE} if family == "qwen3_moe" else {}
     base = exact = write_checkpoint(tmp_path / "in", family, mlp_only_layers=[0], **sizes)
     if family == "qwen3_moe":
         base, exact = quantized_twins(base, tmp_path, *FORMATS["awq"](), is_projection)

@@ -131,6 +131,7 @@ def test_a_request_waits_through_a_release_and_an_update_waits_for_a_request(sen
     old = send("/release_cache").json()["weights_version"]
     client.start()
     wait_until(lambda: engine.scheduler.waiting)
+    assert 'max_lora="2",running_lora_adapters=""' in send("/metrics", "GET").text
     send("/restore_cache").raise_for_status()
     wait_until(lambda: engine.scheduler.running or replies)
     updated = send("/update_weights", model=str(engine.checkpoint.folder), version="b").json()

@@ -118,7 +118,7 @@ def test_the_sampled_distribution_is_the_one_after_every_setting(engine, referen
     logits = forward(reference, PROMPT + output.token_ids).logits[0, 19:-1, : engine.tokenizer.size]
     for row, token in zip(logits, output.tokens, strict=True):
         expected = row[token.token] / 0.7 - (row.topk(5).values / 0.7).logsumexp(0)
-        assert token.sampled_logprob == pytest.approx(expected, abs=1e-3)
+        assert token.sampled_logprob == pytest.approx(expected.item(), abs=1e-3)
     assert scripted.tokens[0].sampled_logprob == 0 > scripted.tokens[0].logprob
 
 

@@ -107,12 +107,12 @@ def test_beam_search_matches_transformers(engine, reference, width):
 
 
 def test_search_and_particles_under_a_constraint(engine, prompts):
-    """Either letter is alone at first, but then the model must be pushed into the rest."""
-    constraint, _ = prompts.constrain(Grammar("regex", "[ab][cd]"))
+    """No token has two of these marks, so there are four replies."""
+    constraint, _ = prompts.constrain(Grammar("[#$][%&]", "regex"))
     asked = Request(PROMPT, constraint=constraint, max_tokens=2)
     beams = beam_search(engine, asked, 4)
     texts = [engine.tokenizer.decode(tokens) for _, tokens in beams]
-    assert sorted(texts) == ["ac", "ad", "bc", "bd"]
+    assert sorted(texts) == ["#%", "#&", "$%", "$&"]
     scores = engine.score(PROMPT, [tokens for _, tokens in beams])
     expected = [sum(one.logprob for one in own.prompt_scores) for own in scores]
     np.testing.assert_allclose([score for score, _ in beams], expected, atol=1e-3)

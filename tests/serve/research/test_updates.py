@@ -71,7 +71,7 @@ def test_a_paused_request_goes_on_under_the_new_weights(engine, reference, new, 
         for name, model in ((old, reference), (version, new))
     }
     for place, (token, name) in enumerate(zip(output.tokens, output.token_versions, strict=True)):
-        assert token.logprob == pytest.approx(logprobs[name][place, token.token], abs=1e-3)
+        assert token.logprob == pytest.approx(logprobs[name][place, token.token].item(), abs=1e-3)
 
 
 @pytest.mark.parametrize(

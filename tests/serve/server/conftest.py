@@ -36,10 +36,10 @@ def start(engine, prompts, caplog):
         def started(stall_seconds=None, reader_seconds=60, **options):
             async_engine = AsyncEngine(engine, stall_seconds)
             stack.callback(async_engine.stop)
-            server = HttpServer(ServerOptions(port=0, **options))
+            server = HttpServer(options := ServerOptions(port=0, **options))
             stack.callback(server.close)
             server.app.state.service = Service(
-                async_engine, prompts, 0, reader_seconds=reader_seconds
+                async_engine, prompts, 0, reader_seconds=reader_seconds, options=options
             )
             return server
 

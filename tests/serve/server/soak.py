@@ -73,14 +73,15 @@ class Soak:
     def _dialogue(self, chance):
         return chance.choice([Chat, Responses, Messages])(self._url, chance.random() < 0.5)
 
-    def _greedy(self, dialogue, question, salt=""):
-        extra = {"temperature": 0, "ignore_eos": True, "cache_salt": salt}
+    def _greedy(self, dialogue, question, salt="", priority=0):
+        extra = {"temperature": 0, "ignore_eos": True, "cache_salt": salt, "priority": priority}
         return dialogue.ask(question, limit=32, extra=extra)[:2]
 
     def _text(self, chance):
         """It differs from the reply given alone if any page or state was another request's."""
         question, salt = chance.choice(_QUESTIONS), str(chance.randrange(3))
-        assert self._greedy(self._dialogue(chance), question, salt) == self._alone[question]
+        reply = self._greedy(self._dialogue(chance), question, salt, chance.randrange(-1, 2))
+        assert reply == self._alone[question]
 
     def _call(self, chance):
         call = "get_weather", {"city": f"Port {chance.getrandbits(32)}"}

@@ -33,6 +33,7 @@ FLAGS = [
     "--max-queue=24",
     f"--step-tokens={BATCH}",
     "--cache-tokens=512",
+    "--host-cache-mib=8",
     "--dtype=float32",
     f"--processor={scripted.__file__}:SCRIPT",
 ]
@@ -102,6 +103,7 @@ def test_a_soak(server):
 
     assert soak.counts["429"] > 0
     assert after["preemptions_total"] > 0
+    assert after["host_fetched_tokens_total"] > 0
     assert sum(n for name, n in statuses.items() if name[-3] == "5") == soak.counts["poisoned"]
     assert after["cache_used_tokens"] == 0
     assert soak.mebibytes[-1] - soak.mebibytes[1] < 16

@@ -66,7 +66,9 @@ def test_a_hybrid_moe_at_int4_opens_with_its_mtp_head():
     def logprobs(model, batch):
         hidden, cache = model(batch, empty_cache(model, kernels, pages, 1), kernels)
         step = Step.of(batch, batch.layout.positions, model.config.rotary, kernels)
-        ahead, _ = model.drafter(step.own(hidden), model.embed(step.batch.tokens + 1), cache.drafter, step)
+        ahead, _ = model.drafter(
+            step.own(hidden), model.embed(step.batch.tokens + 1), cache.drafter, step
+        )
         logits = (model.own_logits(one, kernels) for one in (hidden, ahead))
         return [jax.nn.log_softmax(one)[:, : model.config.vocabulary_size : 10] for one in logits]
 

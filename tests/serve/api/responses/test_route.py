@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from callwright.serve.api.responses.route import ResponsesHandler
-from callwright.serve.api.responses.store import ResponseStore
+from callwright.serve.api.responses.store import MemoryBackend, ResponseStore
 from callwright.serve.api.service import Service
 from callwright.serve.prompts import PromptBuilder
 from callwright.serve.telemetry.metrics import Metrics
@@ -247,7 +247,7 @@ def test_a_stored_response_is_continued_retrieved_referred_to_and_deleted(client
 
 
 def test_the_store_is_bounded_and_drops_what_was_used_longest_ago():
-    store = ResponseStore(max_bytes=2500)
+    store = ResponseStore(MemoryBackend(2500), "anyone")
     for name in "abc":
         store.put({"id": name, "output": [{"id": f"item {name}"}]}, [{"text": "x" * 1000}])
         store.get("a")
