@@ -54,8 +54,8 @@ register("replica", function(txn)
   if not key or key == "" then return nil end
   local digest, best, best_score = txn.c:xxh64(key), nil, nil
   for name, server in pairs(core.backends.replicas.servers) do
-    local path = "replicas/" .. name
-    if txn.f:srv_is_up(path) == 1 and txn.f:srv_conn(path) < FULL then
+    local stats = server:get_stats()
+    if stats.status:match("^UP") and stats.scur < FULL then
       local score = txn.c:xxh64(digest .. server:get_addr())
       if not best or score > best_score then best, best_score = name, score end
     end

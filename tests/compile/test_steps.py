@@ -12,7 +12,9 @@ from callwright.model.sharding.parameters import local_part
 from callwright.serve.engine import EngineOptions
 from callwright.serve.engine.runner.deployment import abstract_model
 from callwright.serve.engine.runner.limits import step_reserve
+from callwright.serve.engine.runner.programs import ModelPrograms
 from callwright.serve.engine.sampler.programs import SamplerPrograms
+from callwright.serve.engine.scheduler.host_cache import TRANSFER_BYTES
 from callwright.serve.planning import plan
 from callwright.serve.planning.compilers import compile_jitted, devices_of
 from callwright.serve.planning.launches import counted
@@ -97,6 +99,40 @@ def test_another_step(config, name, target_name, tokens, options):
     mesh = model.partition.mesh(devices_of(target))
     compiled = plan.compile_step(model, kernels, limits, mesh, tokens)
     assert_copies_nothing(compiled, model, kernels, limits, tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "tokens"), [(HYBRID, 2048), ("Qwen3.5-122B-A10B-FP8", 4)])
+def test_data_parallel_attention(config, name, tokens):
+    target = compilable("h100-8")
+    model, kernels, limits = described(config(name), target, data_parallel_attention="on")
+    mesh = model.partition.mesh(devices_of(target))
+    compiled = plan.compile_step(model, kernels, limits, mesh, tokens)
+    assert (limits.ranks, "all-to-all" in compiled.as_text()) == (4, True)
+    assert re.search(PALLAS_CALL, compiled.as_text())
+    assert_copies_nothing(compiled, model, kernels, limits, tokens)
+
+
+@pytest.mark.slow
+def test_moving_cache_entries_copies_no_cache(config):
+    target = compilable("h100-4")
+    model, kernels, limits = described(config(HYBRID), target, data_parallel_attention="on")
+    programs = ModelPrograms(
+        model, kernels, limits, mesh := model.partition.mesh(devices_of(target))
+    )
+    cache, one = jax.eval_shape(programs.empty_state)[0], jax.ShapeDtypeStruct((), "int32")
+    for kind, count in ("page", 16), ("snapshot", 1):
+        (copy, read, write), indices = (
+            programs.entries[kind],
+            jax.ShapeDtypeStruct((count,), "int32"),
+        )
+        batch = jax.eval_shape(read, cache, indices)
+        for program, *rest in (copy, one, one, one), (read, indices), (write, one, indices, batch):
+            usage = compile_jitted(program, mesh, cache, *rest).memory_analysis()
+            added = (
+                usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+            )
+            assert added < 2 * TRANSFER_BYTES
 
 
 @pytest.mark.slow

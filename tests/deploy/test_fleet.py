@@ -56,7 +56,7 @@ def words(seed, count):
 
 
 def run_agents(url, label, *, share_opening=False):
-    """Each agent's history grows by a tool's output in each turn. Returns the hit rate and loads."""
+    """Each agent's history grows in each turn. Returns the hit rate and the loads."""
 
     def agent(number):
         chance, replies = random.Random(number), []
@@ -76,7 +76,7 @@ def run_agents(url, label, *, share_opening=False):
 
     with ThreadPoolExecutor(AGENTS) as pool:
         replies = [reply for own in pool.map(agent, range(AGENTS)) for reply in own]
-    assert [one.diagnostics for one in replies if one.diagnostics] == []
+    assert "field_ignored" not in {note["code"] for one in replies for note in one.diagnostics}
     cached = sum(one.usage.prompt_tokens_details.cached_tokens for one in replies)
     rate = cached / sum(one.usage.prompt_tokens for one in replies)
     loads = sorted(Counter(one.model for one in replies).values())

@@ -37,8 +37,8 @@ def faults_in(resource, folder):
     if group == "inference.networking.k8s.io/v1":
         return [one.message for one in Draft202012Validator(INFERENCE_POOL).iter_errors(resource)]
     if package := NPM_SCHEMAS.get(group):
-        check = f"""import {{{resource["kind"]} as Kind}} from "@kubernetes-models/{package}/{group}";
-            new Kind({json.dumps(resource)}).validate()"""
+        kind, module = resource["kind"], f"@kubernetes-models/{package}/{group}"
+        check = f"import {{{kind}}} from '{module}'; new {kind}({json.dumps(resource)}).validate()"
         tools = Path(program("hadolint")).parents[1]
         node = [program("node"), "--input-type=module", "--eval", check]
         return subprocess.run(node, cwd=tools, capture_output=True, text=True).stderr.splitlines()

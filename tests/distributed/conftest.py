@@ -1,4 +1,4 @@
-"""Four simulated devices. Run through `make test-distributed`: they last for the whole process."""
+"""Eight simulated devices. Run through `make test-distributed`: they last for the whole process."""
 
 import jax
 import pytest
@@ -6,7 +6,7 @@ import pytest
 from tests.checkpoints import write_checkpoint
 from tests.fixtures.templates import MINIMAL
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 
 # Wide enough that every device holds some of each matrix, and with heads that straddle bands.
 _WIDE = {

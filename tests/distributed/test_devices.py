@@ -26,6 +26,14 @@ from tests.serve.speculation import check_async_scheduling
 PROMPTS = [random_tokens(100, 1), random_tokens(1), random_tokens(37, 2)]
 
 
+@pytest.fixture(autouse=True)
+def four_devices(monkeypatch):
+    """Most meshes need no more, and each device costs time."""
+    devices = jax.devices()[:4]
+    monkeypatch.setattr(jax, "devices", lambda *_: devices)
+    monkeypatch.setattr(jax, "device_count", lambda: 4)
+
+
 def start(folder, buckets=(4, 80), **options):
     return start_engine(folder, EngineOptions(**checks.OPTIONS | options), buckets)
 

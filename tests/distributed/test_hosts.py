@@ -106,13 +106,33 @@ def test_a_hybrid_model_and_then_a_killed_host(start, checkpoints, shared, tmp_p
     assert "host 1 was lost" in (tmp_path / "0.log").read_text()
 
 
-def test_a_plain_model_and_then_an_orderly_stop(start, checkpoints, shared):
-    url, first, second = start(checkpoints["plain"], "--expert-parallel=2")
+OVERLAPPING = """
+import callwright.serve.cli as cli, callwright.serve.engine.loop as loop, sys
+from callwright.serve.engine.runner.worker import Worker
+loop.StepLoop.async_scheduling = property(lambda _: True, lambda *_: None)
+take_feed = Worker.take_feed
+Worker.take_feed = lambda own, feed: (print(type(feed), file=sys.stderr), take_feed(own, feed))
+raise SystemExit(cli.main())
+"""
+
+
+def test_overlapped_ranks_and_then_an_orderly_stop(start, checkpoints, shared, tmp_path):
+    """A CPU does not overlap by itself. The second host is told to stop, as in a node drain."""
+    flags = "--data-parallel-attention=on", "--host-cache-mib=64", "--step-tokens=16"
+    command = sys.executable, "-c", OVERLAPPING
+    url, first, second = start(checkpoints["plain"], *flags, "--drain-timeout=200", command=command)
     wait_until_warm(url, first)
     assert_matches_transformers(url, checkpoints["plain"])
     assert_forced_calls_hold(url, shared)
-    first.terminate()
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+    stream = client.completions.create(**ENDLESS | {"max_tokens": 600}, stream=True)
+    next(stream)
+    second.terminate()
+    assert list(stream)[-1].choices[0].finish_reason == "length"
     assert (first.wait(60), second.wait(60)) == (0, 0)
+    # The sampled tokens went from device to device, and never through the first host's memory.
+    logs = [(tmp_path / f"{index}.log").read_text() for index in (0, 1)]
+    assert min(logs[0].count("ArrayImpl"), logs[1].count("NoneType")) > 500
 
 
 def test_a_host_that_freezes_is_lost_too(start, checkpoints):

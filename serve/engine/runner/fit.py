@@ -83,7 +83,8 @@ def with_best_mesh(
         return model
     other = mesh_choices(build, options)[-1]
     before, after = (limits_by_arithmetic(one, options, memory, platform) for one in (model, other))
-    if before and after and after.max_context >= before.max_context:
+    is_alike = other.partition.device_count == model.partition.device_count
+    if is_alike and before and after and after.max_context >= before.max_context:
         return other if after.cache_tokens >= _WORTHWHILE_GAIN * before.cache_tokens else model
     return model
 

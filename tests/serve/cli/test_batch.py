@@ -73,7 +73,7 @@ def test_an_output_that_is_not_this_batchs_is_left_as_it_is(tmp_path):
     for content in path.read_bytes(), b"My notes", line("a").encode():
         path.write_bytes(content)
         with (
-            pytest.raises(StartupError, match="line 1 .* not the result"),
+            pytest.raises(StartupError, match=r"line 1 .* not the result"),
             open_results(path, edited),
         ):
             pass
