@@ -8,7 +8,7 @@ PINNED_JAX = $(shell sed -n 's/^jax==\(.*\); python_version >=.*/\1/p' constrain
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-slow test-distributed test-gguf test-deploy test-browser soak lint test-compile test-gpus test-install test-clients accelerator accelerator-speed accelerator-wheels
+.PHONY: serve test test-slow test-distributed test-gguf test-deploy test-browser soak lint test-compile test-gpus test-install test-clients test-lm-eval accelerator accelerator-speed accelerator-wheels
 
 serve: $(VENV)/.serve
 	$(BIN)/callwright serve $(MODEL) $(ARGS)
@@ -29,7 +29,7 @@ test-gguf: $(VENV)/.dev
 	scripts/llama-cpp
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup tests/gguf $(ARGS)
 
-# Lints the image and the manifests, and runs the router in front of two servers. Linux only.
+# Lints the image and the manifests, and runs replicas behind routers, with a store. Linux only.
 test-deploy: $(VENV)/.dev
 	VENV=$(VENV) scripts/test-deploy
 
@@ -67,6 +67,10 @@ test-clients: export PATH := $(CURDIR)/.build/clients/node_modules/.bin:$(PATH):
 test-clients: $(VENV)/.dev
 	npm install --prefix .build/clients --no-audit --no-fund $(CLIENTS)
 	unshare --map-root-user --net sh -c 'ip link set lo up && $(BIN)/pytest tests/clients $(ARGS)'
+
+# lm-evaluation-harness on the default model, through the server and through transformers.
+test-lm-eval: $(VENV)/.dev
+	VENV=$(VENV) scripts/test-lm-eval $(ARGS)
 
 # Kernel and model tests, then timings, on this machine's TPU or GPU. It installs nothing, so it
 # runs offline, in any Python that has JAX, Flax, pytest, safetensors, tqdm and transformers.

@@ -7,6 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.serve.tokenizer import tokenizer_of
+from examples import early_stopping
 from tests import scripted
 from tests.browser.actions import KEY
 from tests.checkpoints import write_checkpoint
@@ -40,6 +41,7 @@ def model(tmp_path_factory):
 def url(browser, model):
     flags = ["--max-batch=1", "--max-queue=1", "--step-tokens=4", "--dtype=float32"]
     script = f"--processor={scripted.__file__}:SCRIPT"
+    flags.append(f"--processor={early_stopping.__file__}:CONFIDENCE")
     with launched(model, *flags, script, f"--api-key={KEY}") as url:
         yield url
 
@@ -64,7 +66,8 @@ def script(page, model):
 
     def add_fields(route):
         bodies.append(route.request.post_data_json)
-        route.continue_(post_data=bodies[-1] | added)
+        processors = bodies[-1].get("processors", {}) | added.get("processors", {})
+        route.continue_(post_data=bodies[-1] | added | {"processors": processors})
 
     def say(text, is_endless=False, **fields):
         added.clear()

@@ -26,6 +26,20 @@ def test_a_tokens_probability_shows_by_touch_and_by_keyboard(page, script):
     expect(readout).to_contain_text('"<|im_end|>"')
 
 
+def test_tokens_are_coloured_by_what_a_processor_emits(page, script):
+    page.get_by_label("Processors").fill('{"confidence": {"least": 0}}')
+    script("A reply of several tokens.")
+    reply = finished(page, send(page, "Hi"))
+    tokens, choice = reply.locator(".tokens pre > *"), reply.get_by_label("Colour by")
+    colours = "nodes => [...new Set(nodes.map(node => node.style.background))]"
+    expect(choice).to_have_value("confidence.token")
+    assert len(tokens.evaluate_all(colours)) > 1
+    tokens.first.tap()
+    expect(reply.locator(".probability")).to_contain_text("confidence.window is")
+    choice.select_option("")
+    assert tokens.evaluate_all(colours) == [""]
+
+
 @pytest.mark.parametrize("part", ["#chat", ".tokens pre"])
 def test_scrolling_up_a_little_holds_until_the_reader_is_back_at_the_end(page, script, part):
     def grow():
