@@ -34,3 +34,11 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
+
+
+def test_the_examples_of_sampling_run():
+    first, second = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/sampling.md").read_text(), re.S
+    )
+    exec(first + second, names := {})
+    assert (names["result"].values, names["state"].step.tolist()) == ({"peak": 0}, [1])

@@ -178,7 +178,7 @@ async def _props(request: Request) -> Response:
             "default_sampling": {k: v for k, v in sampling.items() if isinstance(v, int | float)},
             "load": {
                 "running": len(scheduler.running),
-                "waiting": len(scheduler.waiting),
+                "waiting": len(scheduler.queued),
                 "free_cache_tokens": limits.cache_tokens - scheduler.used_pages * limits.page_size,
                 "preemptions": scheduler.preemptions,
                 "guessed_tokens": engine.speculation.drafted,

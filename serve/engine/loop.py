@@ -50,7 +50,6 @@ class StepLoop:
         self._scheduler, self._runner = scheduler, runner
         self._sampler, self._speculator = sampler, speculator
         self._next: _RunningBatch | None = None
-        self._parents: dict[SequenceState, SequenceState] = {}  # of twins that wait to be forked
         self.unread: list[Output] = []  # made between steps, and returned by the next
 
     @property
@@ -61,9 +60,9 @@ class StepLoop:
     def add(self, seq: SequenceState, beside: SequenceState | None = None) -> None:
         """A sequence that starts as `beside` does waits for that one to compute what they share."""
         self.sequences[seq.id] = seq
-        parent = beside and self._parents.get(beside, beside)
+        parent = beside and self._scheduler.unforked.get(beside, beside)
         if parent and (position := _shared_length(parent, seq)) > parent.computed:
-            parent.twins[seq], self._parents[seq] = position, parent
+            parent.twins[seq], self._scheduler.unforked[seq] = position, parent
             return
         for one in seq.group:
             self._scheduler.add(one)
@@ -89,7 +88,7 @@ class StepLoop:
 
     def remove(self, request_id: int) -> None:
         if seq := self.sequences.pop(request_id, None):
-            if parent := self._parents.pop(seq, None):
+            if parent := self._scheduler.unforked.pop(seq, None):
                 del parent.twins[seq]
             for one in () if parent else seq.group:
                 self._scheduler.remove(one)
@@ -178,7 +177,7 @@ class StepLoop:
                         self._fork_at(seq, twin, position)
 
     def _queue_twin(self, parent: SequenceState, twin: SequenceState) -> None:
-        del parent.twins[twin], self._parents[twin]
+        del parent.twins[twin], self._scheduler.unforked[twin]
         self._scheduler.add(twin)
 
     def _fork_at(self, parent: SequenceState, child: SequenceState, position: int) -> bool:

@@ -29,7 +29,7 @@ class EngineCollector:
         )
         held = scheduler.used_pages * limits.page_size
         yield _gauge("running_requests", "Requests in the running batch", len(scheduler.running))
-        yield _gauge("waiting_requests", "Requests that wait to run", len(scheduler.waiting))
+        yield _gauge("waiting_requests", "Requests that wait to run", len(scheduler.queued))
         yield _gauge("cache_used_tokens", "KV cache held by running requests", held)
         yield _gauge("cache_capacity_tokens", "The size of the KV cache", limits.cache_tokens)
         yield _counter("preemptions", "Requests that were preempted", scheduler.preemptions)
@@ -56,7 +56,7 @@ class EngineCollector:
     def _for_endpoint_pickers(self) -> Iterator[Metric]:
         """The Gateway API Inference Extension's protocol, under the names that pickers expect."""
         engine, scheduler, limits = self.engine, self.engine.scheduler, self.engine.limits
-        running, waiting = list(scheduler.running), list(scheduler.waiting)
+        running, waiting = list(scheduler.running), scheduler.queued
         pages = limits.ranks * limits.page_count
         usage = scheduler.used_pages / pages
         yield GaugeMetricFamily("vllm:num_requests_waiting", "Queued requests", len(waiting))

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from callwright.serve.api.keys import OWNER
 from callwright.serve.chat.outcomes import Outcome
 from callwright.serve.engine.request import Output, Request
 from callwright.serve.telemetry.metrics import Metrics
@@ -117,7 +118,7 @@ class RequestStats:
             "finish": self.finishes,
             "calls": self._calls,
             "diagnostics": self._codes,
-            "key": self.client,
+            "key": None if self.client == OWNER else self.client,
             "trace": trace_id,
         }
         fields = {name: value for name, value in fields.items() if value or value == 0}

@@ -36,19 +36,15 @@ def fleet(tmp_path_factory):
         "CALLWRIGHT_RESPONSE_STORE": f"redis://127.0.0.1:{port}",
         "XDG_CACHE_HOME": str(folder),
     }
-    with contextlib.ExitStack() as stack:
-        started = [
-            stack.enter_context(
-                launched_process(
-                    *(model, *FLAGS, f"--served-model-name={name}"),
-                    env=os.environ | store,
-                    statuses=(0, -signal.SIGKILL),
-                )
-            )
-            for name in "abc"
-        ]
+    options = {"env": os.environ | store, "statuses": (0, -signal.SIGKILL)}
+    with contextlib.ExitStack() as stack, (folder / "log").open("a") as log:
+        started = []
+        for name in "abc":
+            flags = *FLAGS, f"--served-model-name={name}", "--log-format=json"
+            process = launched_process(model, *flags, stdout=log, stderr=log, **options)
+            started.append(stack.enter_context(process))
         urls, processes = zip(*started, strict=True)
-        yield SimpleNamespace(urls=list(urls), processes=processes, store_port=port)
+        yield SimpleNamespace(urls=urls, processes=processes, store_port=port, log=folder / "log")
 
 
 def words(seed, count):
@@ -96,6 +92,11 @@ def test_a_sticky_router_keeps_prefixes_and_spreads_the_load(fleet):
         _, spilled = run_agents(url, "HAProxy, one opening", share_opening=True)
     assert min(sticky, hashed) > blind
     assert len(loads) == len(spilled) == 3
+
+
+def test_every_line_of_a_json_log_is_an_object(fleet):
+    entries = list(map(json.loads, fleet.log.read_text().splitlines()))
+    assert sum(one["message"].startswith("Serving ") for one in entries) == 3
 
 
 def respond(url, **fields):

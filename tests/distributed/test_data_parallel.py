@@ -62,6 +62,15 @@ def test_adapters_forks_traces_and_new_weights(checkpoints, tmp_path):
     assert (alone.tokens[0].token, alone.weights_version) == (outputs[2].tokens[0].token, "1")
 
 
+@pytest.mark.parametrize("kernels", ["interpret", "interpret-gpu"])
+def test_pallas_kernels_run_on_each_ranks_tokens(checkpoints, kernels):
+    sizes = {"tensor_parallel": 1, "expert_parallel": 2, "max_batch": 4, "step_tokens": 4}
+    engine = start(checkpoints["hybrid"], [4], kernels=kernels, cache_tokens=1024, **sizes)
+    asked = [checks.request(random_tokens(count, count), max_tokens=2) for count in (3, 1, 2)]
+    for pair in zip(asked, engine.generate(asked), strict=True):
+        assert checks.largest_gap(reference_model(checkpoints["hybrid"]), *pair) < 1e-3
+
+
 def test_the_drafter(tmp_path):
     references = add_head(write_checkpoint(tmp_path, "qwen3_5_moe", **HYBRID))
     sizes = {"cache_tokens": 2048, "tensor_parallel": 1, "expert_parallel": 2}

@@ -34,12 +34,20 @@ class Admission:
         """`is_ready` says whether a sequence can run from a position. If not, others overtake."""
         self.pools, self.waiting = pools, WaitingLine()
         self.running: list[SequenceState] = []  # oldest first
+        self.unforked: dict[
+            SequenceState, SequenceState
+        ] = {}  # twins that wait, with their parents
         self.preemptions = 0
         self.is_draining = False  # if so, no new request starts
         self._step_tokens, self._is_ready, self._on_preempt = step_tokens, is_ready, on_preempt
         self._max_batch = sum(len(pool.free_slots) for pool in pools)
         self._hosts = [pool.host for pool in pools if pool.host]
         self._next_up: list[SequenceState] = []  # none may overtake these
+
+    @property
+    def queued(self) -> list[SequenceState]:
+        """All that have yet to run. It is safe from other threads."""
+        return [*self.waiting, *self.unforked.copy()]
 
     @property
     def used_pages(self) -> int:

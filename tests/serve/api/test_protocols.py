@@ -9,6 +9,7 @@ import pytest
 
 from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
+from callwright.serve.options import ServerOptions
 from callwright.serve.prompts import PromptBuilder
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import HERMES_JSON, QWEN_XML
@@ -110,7 +111,9 @@ def test_a_round_trip_keeps_the_reasoning_the_order_and_the_cache(
 ):
     dialogue, prompts = protocol(serve(chat_template=templates(template)), is_streamed), []
     submit = engine.submit
-    monkeypatch.setattr(engine, "submit", lambda one: prompts.append(one.prompt) or submit(one))
+    monkeypatch.setattr(
+        engine, "submit", lambda one, **how: prompts.append(one.prompt) or submit(one, **how)
+    )
     written = f"{opener}{THOUGHT}Checking.{calls}"
     script(written)
     first = dialogue.ask(tools=TOOLS)
@@ -166,6 +169,18 @@ def test_arguments_stream_only_when_asked_to(protocol, serve, templates, script,
         pieces = dialogue.argument_pieces()
         assert "".join(pieces) == json.dumps(call.arguments) * 2
         assert len(pieces) > 8 if is_asked else len(pieces) == 2
+
+
+def test_a_server_may_stream_arguments_unless_a_request_declines(protocol, async_engine, script):
+    app, prompts = create_app(), PromptBuilder(async_engine.engine.checkpoint)
+    options = ServerOptions(stream_arguments=True)
+    app.state.service = Service(async_engine, prompts, 0, options=options)
+    script(QWEN_XML.write([Call("save", {"body": "one\ntwo\nthree"})]))
+    with serving(app) as url:
+        for extra in {}, {"stream_arguments": False}:
+            dialogue = protocol(url, True)
+            dialogue.ask(tools=[{"name": "save", "parameters": required(body=TEXT)}], extra=extra)
+            assert (len(dialogue.argument_pieces()) == 1) == bool(extra)
 
 
 @pytest.mark.parametrize(

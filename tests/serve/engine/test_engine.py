@@ -320,8 +320,7 @@ def test_a_processor_that_is_faulty_or_not_loaded_is_named(warm_engine):
 
 
 def test_the_examples_in_the_manual(engine, monkeypatch, capsys):
-    docs = Path(__file__).parents[3] / "docs"
-    manual = (docs / "python.md").read_text() + (docs / "sampling.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/python.md").read_text()
     monkeypatch.setattr("callwright.serve.engine.Engine", lambda *_: engine)
     exec("".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
     printed = capsys.readouterr().out

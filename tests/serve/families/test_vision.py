@@ -135,7 +135,7 @@ def bodies(in_result):
 @pytest.mark.parametrize("in_result", [False, True])
 def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatch, in_result):
     seen, submit = [], engine.submit
-    monkeypatch.setattr(engine, "submit", lambda one: seen.append(one) or submit(one))
+    monkeypatch.setattr(engine, "submit", lambda one, **how: seen.append(one) or submit(one, **how))
     app, async_engine, short = (
         create_app(),
         AsyncEngine(engine),

@@ -32,7 +32,7 @@ from tests.servers import HTTP, metrics_of, wait_until
 
 
 def load(engine):
-    return len(engine.scheduler.running), len(engine.scheduler.waiting)
+    return len(engine.scheduler.running), len(engine.scheduler.queued)
 
 
 def health(url):
@@ -101,7 +101,9 @@ def test_choices_that_arrive_together_do_not_overshoot_the_queue(
 def test_the_choices_of_a_long_prompt_are_submitted_between_steps(url, engine, monkeypatch):
     monkeypatch.setattr(async_engine, "_SUBMITTED_TOKENS", 20)
     events, submit, step = [], engine.submit, engine.step
-    monkeypatch.setattr(engine, "submit", lambda one: events.append("+") or submit(one))
+    monkeypatch.setattr(
+        engine, "submit", lambda one, **how: events.append("+") or submit(one, **how)
+    )
     monkeypatch.setattr(engine, "step", lambda: events.append(".") or step())
     reply = ask(url, "/v1/completions", prompt=[5] * 10, n=5, limit=1).json()
     assert ("".join(events)[:8], len(reply["choices"])) == ("++.++.+.", 5)
@@ -176,9 +178,9 @@ def test_logits_that_are_not_finite_fail_one_request_alone(url, engine, monkeypa
     forward = runner.forward
 
     def spoil_long_prompts(chunks, *rest):
-        logits, hidden = forward(chunks, *rest)
+        result = forward(chunks, *rest)
         rows = [row for row, chunk in enumerate(chunks) if chunk.size > 100]
-        return logits.at[rows[0]].set(jnp.nan) if rows else logits, hidden
+        return result._replace(logits=result.logits.at[rows[0]].set(jnp.nan)) if rows else result
 
     monkeypatch.setattr(runner, "forward", spoil_long_prompts)
     with contextlib.closing(sent(url, CHAT, endless())):

@@ -156,7 +156,9 @@ SWITCHES = [
 @pytest.fixture
 def prompt_of(send, engine, monkeypatch):
     requests, submit = [], engine.submit
-    monkeypatch.setattr(engine, "submit", lambda one: requests.append(one) or submit(one))
+    monkeypatch.setattr(
+        engine, "submit", lambda one, **how: requests.append(one) or submit(one, **how)
+    )
 
     def render(route, **fields):
         assert ignored(send(route, **fields, **{limit_field(route): 1})) == []

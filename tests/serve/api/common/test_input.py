@@ -88,7 +88,9 @@ def lower():
 @pytest.fixture
 def submitted(engine, monkeypatch):
     requests, submit = [], engine.submit
-    monkeypatch.setattr(engine, "submit", lambda one: requests.append(one) or submit(one))
+    monkeypatch.setattr(
+        engine, "submit", lambda one, **how: requests.append(one) or submit(one, **how)
+    )
     return requests
 
 

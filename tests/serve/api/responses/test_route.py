@@ -61,7 +61,7 @@ def prompts(engine, monkeypatch):
     monkeypatch.setattr(
         engine,
         "submit",
-        lambda one: seen.append(engine.tokenizer.decode(one.prompt)) or submit(one),
+        lambda one, **how: seen.append(engine.tokenizer.decode(one.prompt)) or submit(one, **how),
     )
     return seen
 
