@@ -1,8 +1,10 @@
 import functools
 import gc
 import os
+import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -71,6 +73,14 @@ def set_optimizing(is_on):
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not is_on)  # for the processes that we start
     if jax := sys.modules.get("jax"):
         jax.config.update("jax_disable_most_optimizations", not is_on)
+
+
+@pytest.fixture(autouse=True)
+def repeatable_seeds(request, monkeypatch):
+    """Random weights can write anything, so a request with no seed gets the same in every run."""
+    if sequence := sys.modules.get("callwright.serve.engine.sequence"):
+        seeds = random.Random(request.node.nodeid.partition("@")[0])
+        monkeypatch.setattr(sequence, "secrets", SimpleNamespace(randbits=seeds.getrandbits))
 
 
 def unavailable(reason):

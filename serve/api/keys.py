@@ -10,9 +10,10 @@ from callwright.serve.startup_errors import StartupError
 OWNER = "default"
 """The client who has --api-key, or every client of a server that has no keys."""
 
+# A key does not look like padding, a comment, an unset variable or YAML's null.
 _LINE = re.compile(
-    r"""(?P<name>[\w.@-]{1,64}) \s*[=:]\s* (?P<quote>["']?) (?P<key>(?!=)[!-~]+?) (?P=quote)
-    (\s+\#.*)?""",
+    r"""(?P<name>[\w.@-]{1,64}) \s*[=:]\s* (?P<quote>["']?)
+    (?![="'\#~] | \$\{ | null\b) (?P<key>[!-~]+?) (?P=quote) (\s+\#.*)?""",
     re.VERBOSE,
 )
 
@@ -24,7 +25,8 @@ class ApiKeys:
 
     def __init__(self, own_key: str | None, file: Path | None) -> None:
         self._own = {} if own_key is None else {_digest(own_key): OWNER}
-        self._file, self._version = file, _version_of(file)
+        self._file = file = file and file.expanduser()
+        self._version = _version_of(file)
         self._named = _read(file) if file else {}
         if file and not self._named:
             raise StartupError(f"--api-key-file: {file} has no keys. Each line is NAME=KEY")
@@ -49,6 +51,8 @@ def _read(file: Path) -> dict[bytes, str]:
         raise StartupError(f"--api-key-file: cannot read {file}: {error.strerror}") from error
     except UnicodeError:
         raise StartupError(f"--api-key-file: {file} is not UTF-8") from None
+    if not lines:  # as it is for a moment, while a program rewrites it
+        raise StartupError(f"--api-key-file: {file} is empty")
     names: dict[bytes, str] = {}
     for number, line in enumerate(map(str.strip, lines), 1):
         if not line or line.startswith("#"):

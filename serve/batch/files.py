@@ -100,12 +100,16 @@ class Results:
 
 @contextlib.contextmanager
 def open_results(path: Path, requests: Mapping[str, BatchRequest]) -> Iterator[Results]:
-    with contextlib.ExitStack() as stack:
+    with _writing(path):
+        file = path.open("a+b")
+    try:
         with _writing(path):
-            file = stack.enter_context(path.open("a+b"))
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             results = Results(file, requests)
         yield results
+    finally:
+        with _writing(path):
+            file.close()
 
 
 @contextlib.contextmanager

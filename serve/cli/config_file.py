@@ -1,6 +1,7 @@
 """`--config FILE`: a YAML mapping, read as the flags that it stands for."""
 
 import argparse
+import contextlib
 import difflib
 import json
 from collections.abc import Collection, Iterator
@@ -60,7 +61,7 @@ def _entries(path: Path) -> dict[str, yaml.Node]:
         if (name := str(key.value).removeprefix("--").replace("_", "-")) in entries:
             raise StartupError(f"--config: {path} gives {name} twice")
         entries[name] = node
-    return {name: node for name, node in entries.items() if not node.tag.endswith(":null")}
+    return entries
 
 
 def _as_flags(flag: str, action: argparse.Action, node: yaml.Node) -> Iterator[str]:
@@ -69,8 +70,7 @@ def _as_flags(flag: str, action: argparse.Action, node: yaml.Node) -> Iterator[s
             raise ValueError("it must be true or false")
         yield from [flag] * is_on
     elif isinstance(node, yaml.MappingNode) and action.metavar == "JSON":
-        value: Any = yaml.safe_load(yaml.serialize(node))
-        yield f"{flag}={json.dumps(value)}"
+        yield f"{flag}={json.dumps(_as_json(node))}"
     elif isinstance(node, yaml.SequenceNode) and isinstance(action.default, list):
         yield from (f"{flag}={_text(one)}" for one in node.value)
     else:
@@ -80,4 +80,18 @@ def _as_flags(flag: str, action: argparse.Action, node: yaml.Node) -> Iterator[s
 def _text(node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
         raise ValueError("it takes a plain value, and not a list or a mapping")
+    if node.tag.endswith(":null"):  # passing over an empty api-key would leave the server open
+        raise ValueError("it has no value. A colon needs a space after it, and a # needs quotes")
     return str(node.value)
+
+
+def _as_json(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return {_text(key): _as_json(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return list(map(_as_json, node.value))
+    if isinstance(node, yaml.ScalarNode) and not node.style and node.value:
+        with contextlib.suppress(ValueError):
+            return json.loads(node.value)  # YAML 1.1 would take 1e-2 for text
+    is_typed = node.tag.endswith((":bool", ":float"))
+    return yaml.safe_load(node.value) if is_typed else _text(node)

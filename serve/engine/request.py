@@ -111,7 +111,7 @@ class Request:
     """Of one client's requests, those with a lower number run first, and preempt the others."""
     client: str = field(default="", kw_only=True)
     """Clients get equal shares of the batch, and share no cached prefix."""
-    phases: Callable[[], PhaseReader] | None = field(default=None, kw_only=True)
+    phases: Callable[[], PhaseReader] | None = field(default=None, kw_only=True, repr=False)
     """From `PromptBuilder`. Without it, a processor sees every reply as prose."""
 
     def __post_init__(self) -> None:

@@ -83,6 +83,7 @@ class SequenceState:
         self.computed = 0  # how many of the tokens are in the cache
         self.cached_tokens: int | None = None  # the prefix cache's hit, on first admission
         self.started_at: float | None = None  # and the time of that admission
+        self.ticket = 0  # orders the moments at which sequences last began to wait, or to run
         self.rank = 0  # while it runs, the index of its pool
         self.slot = -1  # while it runs, its row in the per-request arrays on the device
         self.pages = array("i")

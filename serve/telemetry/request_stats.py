@@ -104,6 +104,8 @@ class RequestStats:
         metrics, seconds = self._metrics, time.monotonic() - self.arrival
         metrics.requests.labels(route, self.status).inc()
         metrics.request_seconds.labels(route).observe(seconds)
+        if len(self._stage_starts) == 1 and not self._last_output:  # it left before any output
+            metrics.queue_seconds.observe(time.monotonic() - self._stage_starts[0])
         for choice in self._choices:
             self._end(choice, "abort")
         if self.client:

@@ -9,6 +9,7 @@ import itertools
 import logging
 import math
 import time
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,9 +33,16 @@ class ValkeyBackend:
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _TIMEOUT_SECONDS)
         try:
             self._client: Any = valkey.Valkey.from_url(url, decode_responses=True, **timeouts)
-        except ValueError:  # its message could quote a password
+            self._client.connection_pool.make_connection()  # which checks the URL's options
+            parts = urllib.parse.urlsplit(url)
+            if "@" in parts.query + parts.fragment + parts.path or not (
+                parts.hostname or parts.path
+            ):
+                raise ValueError  # the client would take it for localhost
+        except (TypeError, ValueError):  # their messages could quote a password
             raise StartupError(
-                "--response-store must be a URL like redis://HOST:6379, or rediss://... for TLS"
+                "--response-store must be a URL like redis://:PASSWORD@HOST:6379, or rediss://... "
+                "for TLS, with the password percent-encoded and only the client's own options"
             ) from None
         self._seconds, self._paused_until = math.ceil(days * 86_400), 0.0
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from callwright.serve.engine.scheduler.fairness import (
+    PrefillTurns,
     WaitingLine,
-    is_behind,
+    has_overtaken,
     least_deserving,
     outranked_by,
 )
@@ -19,6 +20,14 @@ from callwright.serve.engine.sequence import SequenceState
 class Placement(NamedTuple):
     pool: CachePool
     hit: PrefixHit
+
+
+class _Way(NamedTuple):
+    """A waiting sequence has no room, but would have if some of these were preempted."""
+
+    seq: SequenceState
+    placement: Placement
+    yielding: list[SequenceState]
 
 
 class Admission:
@@ -42,6 +51,7 @@ class Admission:
         self._step_tokens, self._is_ready, self._on_preempt = step_tokens, is_ready, on_preempt
         self._max_batch = sum(len(pool.free_slots) for pool in pools)
         self._hosts = [pool.host for pool in pools if pool.host]
+        self._tickets, self._prefill_turns = itertools.count(), PrefillTurns()
         self._next_up: list[SequenceState] = []  # none may overtake these
 
     @property
@@ -57,7 +67,7 @@ class Admission:
         # Only whole pages are shared, so a snapshot is taken only where a page ends.
         places = seq.boundaries if self.pools[0].snapshots else ()
         seq.boundaries = {place - place % self.pools[0].page_size for place in places}
-        self.waiting.add(seq)
+        self._join_line(seq)
 
     def fork(self, parent: SequenceState, child: SequenceState, position: int) -> bool:
         """Start a waiting sequence on a running one's first tokens, if there is room now.
@@ -104,48 +114,51 @@ class Admission:
                 self._preempt(least_deserving(self.pools[seq.rank].running))
                 self.preemptions += 1
 
-    def _make_way(self, *, is_stalled: bool) -> None:
-        if way := self._way_to_make(is_stalled=is_stalled):
-            first, (pool, hit), able = way
-            while not pool.has_room(first, hit):
-                self._preempt(able.pop(0))
+    def _make_way(self, way: _Way | None) -> None:
+        if way:
+            seq, (pool, hit), yielding = way
+            while not pool.has_room(seq, hit):
+                self._preempt(yielding.pop(0))
                 self.preemptions += 1
-            self._next_up = self._next_up or [first]
+            self._next_up = self._next_up or [seq]
 
-    def _way_to_make(
-        self, *, is_stalled: bool
-    ) -> tuple[SequenceState, Placement, list[SequenceState]] | None:
-        """The first in line, if it could start only by preempting some of the sequences listed.
+    def _way_past_outranked(self) -> _Way | None:
+        """For any client's next request."""
+        queues = () if any(map(self._wants_to_run, self._next_up)) else self.waiting.by_client()
+        heads = (
+            seq for one in queues for seq in itertools.islice(filter(self._wants_to_run, one), 1)
+        )
+        ways = (self._way_past(list(outranked_by(seq, self.running)), seq) for seq in heads)
+        return next(filter(None, ways), None)
 
-        They are those that it outranks or, if nothing can run, those that wait for their caller.
-        """
-        first = next(self._line(), None)
-        if first is None or first.error or (first in self._next_up and not is_stalled):
+    def _way_past_idle(self) -> _Way | None:
+        """For the first in line, past the sequences that wait for their caller."""
+        idle, first = (
+            [seq for seq in self.running if seq.group[0].proposal],
+            next(self._line(), None),
+        )
+        return self._way_past(idle[::-1], first) if first else None
+
+    def _way_past(self, others: list[SequenceState], seq: SequenceState) -> _Way | None:
+        # A fetch holds pages only for a moment.
+        if not others or seq.error or any(host.pending() for host in self._hosts):
             return None
-        if any(host.pending() for host in self._hosts):  # a fetch holds pages only for a moment
-            return None
-        idle = (seq for seq in self.running[::-1] if seq.group[0].proposal)
-        if not (able := list(idle if is_stalled else outranked_by(first, self.running))):
-            return None
-        placements = [Placement(pool, pool.prefixes.match(first)) for pool in self.pools]
-        if any(pool.has_room(first, hit) for pool, hit in placements):
+        placements = [Placement(pool, pool.prefixes.match(seq)) for pool in self.pools]
+        if any(pool.has_room(seq, hit) for pool, hit in placements):
             return None
         for pool, hit in placements:
-            own, start = [one for one in able if one.rank == pool.rank], len(hit.pages)
-            if pool.has_room(first, hit, own) and self._is_ready(first, start * pool.page_size):
-                return first, Placement(pool, hit), own
+            own, start = [one for one in others if one.rank == pool.rank], len(hit.pages)
+            if pool.has_room(seq, hit, own) and self._is_ready(seq, start * pool.page_size):
+                return _Way(seq, Placement(pool, hit), own)
         return None
 
+    def _wants_to_run(self, seq: SequenceState) -> bool:
+        return not seq.group[0].proposal and (not self.is_draining or seq.has_started)
+
     def _line(self) -> Iterator[SequenceState]:
-        """The waiting sequences that want to run."""
-
-        def wants_to_run(seq: SequenceState) -> bool:
-            return not seq.group[0].proposal and (not self.is_draining or seq.has_started)
-
-        next_up = list(filter(wants_to_run, self._next_up))
-        return (
-            iter(next_up) if next_up else filter(wants_to_run, self.waiting.in_turn(self.running))
-        )
+        """The waiting sequences that want to run, in the order that they should."""
+        next_up = list(filter(self._wants_to_run, self._next_up))
+        return filter(self._wants_to_run, next_up or self.waiting.in_turn(self.running))
 
     def _admissible(self) -> Iterator[tuple[SequenceState, Placement]]:
         for seq in itertools.islice(self._line(), self._max_batch - len(self.running)):
@@ -182,7 +195,7 @@ class Admission:
             return True
 
         def needed(pool: CachePool) -> int:
-            taken = sum(len(one.pages) for one in pool.running if is_behind(one, first))
+            taken = sum(len(one.pages) for one in pool.running if has_overtaken(one, first))
             own = pool.pages_for(len(seq.tokens)) if pool is chosen else 0
             return taken + own + pool.pages_for(len(first.tokens))
 
@@ -203,7 +216,12 @@ class Admission:
                 seq.started_at = time.monotonic()
             self._leave_line(seq)
             self.running.append(seq)
+            seq.ticket = next(self._tickets)
         return has_room
+
+    def _join_line(self, seq: SequenceState) -> None:
+        self.waiting.add(seq)
+        seq.ticket = next(self._tickets)
 
     def _leave_line(self, seq: SequenceState) -> None:
         self.waiting.remove(seq)
@@ -217,7 +235,7 @@ class Admission:
             if one.slot >= 0:
                 self._on_preempt(one)
                 self._release(one)
-                self.waiting.add(one)
+                self._join_line(one)
 
     def _release(self, seq: SequenceState) -> None:
         self.running.remove(seq)

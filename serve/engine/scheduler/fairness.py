@@ -7,7 +7,7 @@ import bisect
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from callwright.serve.engine.sequence import SequenceState
 
@@ -32,6 +32,9 @@ class WaitingLine:
         if queue:
             self._queues[seq.request.client] = queue
 
+    def by_client(self) -> Iterable[Sequence[SequenceState]]:
+        return self._queues.values()
+
     def in_turn(self, running: Iterable[SequenceState]) -> Iterator[SequenceState]:
         """The next is always of the client that would have the fewest running."""
         if len(self._queues) < 2:
@@ -41,16 +44,24 @@ class WaitingLine:
         return (seq for _, seq in heapq.merge(*turns, key=lambda turn: turn[0]))
 
 
-def is_behind(seq: SequenceState, first: SequenceState) -> bool:
-    """Whether a sequence has no claim to run before the first in line."""
-    return seq.request.client != first.request.client or _place(seq) > _place(first)
+class PrefillTurns:
+    """Clients take the reserved half of a step in rotation, however fast their requests end."""
+
+    def __init__(self) -> None:
+        self._clients: list[str] = []
+
+    def next_of(self, prompts: Collection[SequenceState]) -> SequenceState:
+        present = dict.fromkeys(seq.request.client for seq in prompts)
+        client, *others = dict.fromkeys([*filter(present.__contains__, self._clients), *present])
+        self._clients = [*others, client]
+        return min((seq for seq in prompts if seq.request.client == client), key=_place)
 
 
-def most_deserving(
-    among: Iterable[SequenceState], running: Iterable[SequenceState]
-) -> SequenceState:
-    shares = _shares(running)
-    return min(among, key=lambda seq: (shares[seq.request.client], _place(seq)))
+def has_overtaken(running: SequenceState, waiting: SequenceState) -> bool:
+    is_ahead = running.request.client == waiting.request.client and _place(running) < _place(
+        waiting
+    )
+    return running.ticket > waiting.ticket and not is_ahead
 
 
 def least_deserving(running: Sequence[SequenceState]) -> SequenceState:

@@ -5,7 +5,6 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from callwright.serve.engine.scheduler.admission import Admission
-from callwright.serve.engine.scheduler.fairness import most_deserving
 from callwright.serve.engine.sequence import SequenceState
 
 ON_DEVICE = -1
@@ -59,7 +58,7 @@ class Scheduler(Admission):
     def schedule(self, paused: Collection[SequenceState] = ()) -> list[Chunk]:
         """The next step's chunks. Paused sequences keep their slots and pages, and get none."""
         self._grow_or_preempt()
-        self._make_way(is_stalled=False)
+        self._make_way(self._way_past_outranked())
         wanted = {seq: len(seq.tokens) - seq.computed for seq in self.running if seq not in paused}
         decoding = [seq for seq, count in wanted.items() if count <= 1 + seq.replay_count]
         chunks, budgets = [], [self._step_tokens] * len(self.pools)
@@ -69,7 +68,7 @@ class Scheduler(Admission):
                 budgets[seq.rank] -= count
         chunks += self._schedule_prefills(wanted, budgets)
         if not chunks:
-            self._make_way(is_stalled=True)
+            self._make_way(self._way_past_idle())
         return chunks
 
     def before_running(self, chunks: Sequence[Chunk]) -> None:
@@ -95,7 +94,7 @@ class Scheduler(Admission):
         are_all = len(chunks) + len(paused) >= len(self.running)
         if not are_all or not all(one.seq.max_drafts for one in chunks):
             return []
-        if any(self._admissible()) or self._way_to_make(is_stalled=False):
+        if any(self._admissible()) or self._way_past_outranked():
             return []
         following = [
             Chunk(one.seq, one.end, one.end + 1, in_flight=drafts[row])
@@ -152,7 +151,7 @@ class Scheduler(Admission):
             wanted[seq], ranks[seq] = len(seq.tokens) - cached, pool.rank
         if not wanted:
             return []
-        favoured, chunks = most_deserving(wanted, self.running), []
+        favoured, chunks = self._prefill_turns.next_of(wanted), []
         kept = min(wanted[favoured], -(-budgets[ranks[favoured]] // 2))
         budgets[ranks[favoured]] -= kept
         for seq in sorted(wanted, key=lambda seq: (wanted[seq], seq.id)):

@@ -19,12 +19,11 @@ speculate: off
 --api-key: 0123
 no-auto-constraint: yes
 text-only: false
-max-context:
 lora: [a=x, b=y]
 default-sampling:
   top_k: 20
-  top_p: 0.5
-default-chat-template-kwargs: '{"enable_thinking": false}'
+  top_p: 5e-1
+default-chat-template-kwargs: {enable_thinking: False}
 """
 
 
@@ -50,6 +49,8 @@ def test_a_file_stands_for_its_flags_and_the_command_line_wins(tmp_path, encodin
         ("text-only: maybe", "true or false"),
         ("port: [1, 2]", "plain value"),
         ('api-key: "SECRET', "line 1 .* is not YAML"),
+        ("api-key: #SECRET", "api-key, on line 1 .* no value"),
+        ("default-chat-template-kwargs: {enable_thinking:false}", "needs a space"),
         ("config: other.yaml", "no such flag"),
         (None, "cannot read"),
     ],

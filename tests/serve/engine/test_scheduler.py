@@ -297,8 +297,40 @@ def test_a_long_prompt_is_not_starved_by_another_clients_older_short_ones():
     for index in range(100):
         scheduler.add(sequence(index, [index] * 40, client="batch"))
     step(scheduler)
-    # Half a step is 8 tokens, less those of the other client's decoding. In line it would be 250.
-    assert steps_until_first_token(scheduler, sequence(100, [100] * 80, client="chat")) <= 80 / 6
+    # It gets 6 to 8 tokens of every second step. At the back of one line it would wait 250 steps.
+    assert (
+        steps_until_first_token(scheduler, sequence(100, [100] * 80, client="chat")) <= 2 * 80 / 6
+    )
+
+
+@pytest.mark.parametrize("priority", [0, -1])
+def test_a_stream_of_requests_that_end_at_once_does_not_starve_another_client(priority):
+    scheduler, long = make(page_count=200, max_batch=16, step_tokens=16), sequence(0, [0] * 160)
+    scheduler.add(long)
+    for index in range(1, 500):
+        scheduler.add(sequence(index, [index] * 4, client="batch", priority=priority))
+    for _ in range(2 * 160 // 8):
+        step(scheduler)
+        for seq in [one for one in scheduler.running if one.id and len(one.tokens) > 4]:
+            scheduler.remove(seq)
+    assert long.computed >= 160
+
+
+def test_a_priority_counts_while_another_client_waits_too():
+    scheduler = make(step_tokens=64)
+    for index, client in enumerate("aabb"):
+        scheduler.add(sequence(index, [index], client=client, priority=5))
+    step(scheduler)
+    scheduler.add(sequence(4, [4], client="b", priority=5))
+    assert steps_until_first_token(scheduler, sequence(5, [5], client="a")) == 1
+    assert running(scheduler) == [0, 2, 3, 5]
+
+
+def test_a_prompt_that_waits_for_room_keeps_no_small_request_of_another_client_out():
+    scheduler = make(page_count=100, step_tokens=512)
+    steps_until_first_token(scheduler, sequence(0, [0] * 210, client="a"))
+    scheduler.add(sequence(1, [1] * 200, client="b"))
+    assert steps_until_first_token(scheduler, sequence(2, [2] * 3, client="c")) == 1
 
 
 def test_an_urgent_request_preempts_as_few_as_it_must_and_none_in_vain():

@@ -37,7 +37,9 @@ def test_a_file_as_people_write_it(keys, text):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"", "has no keys"),
+        (b"", "is empty"),
+        (b"# None yet", "has no keys"),
+        *((line, "is not NAME=KEY") for line in (b'a=""', b"a= #gone", b"a: null", b"a=${KEY}")),
         (b"a=1\nSECRET==", "line 2 .* is not NAME=KEY"),
         (b"red team=SECRET x", "line 1 .* is not NAME=KEY"),
         (b"red team=SECRET", "line 1 .* is not NAME=KEY"),
@@ -66,6 +68,8 @@ def test_keys_change_with_no_restart_and_a_broken_edit_changes_none(start, keys,
     assert statuses() == [401, 200, 200, 401]
     assert caplog.text.count("The API keys stay as they were") == 1
     keys.write_text("")
+    assert statuses() == [401, 200, 200, 401]
+    keys.write_text("# All revoked")
     assert statuses() == [401] * 4
 
 

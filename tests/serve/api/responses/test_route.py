@@ -7,7 +7,9 @@ import pytest
 
 from callwright.serve.api.responses.route import ResponsesHandler
 from callwright.serve.api.responses.store import MemoryBackend, ResponseStore
+from callwright.serve.api.responses.valkey_backend import ValkeyBackend
 from callwright.serve.api.service import Service
+from callwright.serve.engine import StartupError
 from callwright.serve.prompts import PromptBuilder
 from callwright.serve.telemetry.metrics import Metrics
 from callwright.serve.telemetry.request_stats import RequestStats
@@ -328,3 +330,13 @@ def test_each_text_has_the_log_probabilities_of_its_own_tokens(client, script):
         one.logprob for one in scored
     ]
     assert all(len(one.top_logprobs) == 2 and one.logprob < 0 for one in scored)
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["127.0.0.1:1", "redis://", "redis://127.0.0.1:1?ssl=true", "redis://:#SECRET@127.0.0.1:1"],
+)
+def test_a_faulty_store_url_is_refused_at_start_up(url):
+    with pytest.raises(StartupError, match="--response-store must be") as raised:
+        ValkeyBackend(url, 1)
+    assert "SECRET" not in str(raised.value)
