@@ -40,6 +40,7 @@ _MAX_SPLITS = 64  # the merge reads them all
 _MIN_SPLIT_PAGES = 4  # when the page table is full
 _SWIZZLE_ROWS = 8
 _MAX_STAGES = 4
+_COMPILERS_SMEM = 8 << 10 if jax.__version_info__ < (0, 12, 1) else 0  # older Mosaic takes this too
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running max, running sum, and accumulator
 
@@ -157,6 +158,7 @@ def _attend(
     first, end = (_first_page(length, page_size, split + side, splits) for side in (0, 1))
     buffers = *query_buffers, *page_buffers
     free = gpu.buffer_bytes() - sum(math.prod(one.shape) * one.dtype.itemsize for one in buffers)
+    free -= _COMPILERS_SMEM
 
     def widen(stored: jax.Array) -> jax.Array:
         is_emulated = stored.dtype == FP8_BITS and not gpu.has_fp8

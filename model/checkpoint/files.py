@@ -45,7 +45,7 @@ class Checkpoint:
         self.name = str(name_or_folder)
         self._bucket = Store(self.name) if is_url(self.name) else None
         place, wanted = (self.name, None) if self._bucket else _place_and_choice(self.name)
-        path = Path(place).expanduser()
+        path = local_path(place)
         self._hub = None if self._bucket or path.is_dir() else Repository(place, revision)
         if revision is not None and not self._hub:
             raise CheckpointError(f"--revision is for a model on the hub, and {self.name} is not")
@@ -173,9 +173,17 @@ def is_gguf_file(path: Path) -> bool:
         raise CheckpointError(f"{path} cannot be read: {error}") from error
 
 
+def local_path(name: str | Path) -> Path:
+    try:
+        (path := Path(name).expanduser()).exists()
+    except (OSError, RuntimeError) as error:  # an overlong name, or an unknown user's home
+        raise CheckpointError(f"{str(name)[:200]!r} is not a usable path") from error
+    return path
+
+
 def _place_and_choice(name: str) -> tuple[str, str | None]:
     """The folder or repository, and any choice among the GGUF files that it holds."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     if path.is_file():
         if is_gguf_file(path):
             # The parts of a large model are in a folder of their own, with the mmproj file above.

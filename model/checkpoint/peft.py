@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from callwright.model.adapters import Adapters, adaptable
-from callwright.model.checkpoint.files import read_json
+from callwright.model.checkpoint.files import local_path, read_json
 from callwright.model.checkpoint.formats.safetensors import Tensor, tensors_in
 from callwright.model.checkpoint.matching import is_used
 from callwright.model.checkpoint.tensor_names import plain_name
@@ -44,7 +44,7 @@ class PeftAdapter:
     """Opening one checks every name and shape against the model, and reads no weights."""
 
     def __init__(self, folder: str | Path, model: Transformer) -> None:
-        self._folder = folder = Path(folder).expanduser()
+        self._folder = folder = local_path(folder)
         if missing := [name for name in (CONFIG, WEIGHTS) if not (folder / name).is_file()]:
             raise CheckpointError(f"{folder} is not a folder with a PEFT adapter: no {missing[0]}")
         self._config, self._model = read_json(folder / CONFIG), model
@@ -61,6 +61,8 @@ class PeftAdapter:
                 if (name := names.get(id(update.target.owner))) is None:
                     raise self._error(f"it adapts {module}, which is not in a decoder layer")
                 self._updates[name, update.target.index[0]].append(update)
+        if not self._updates:
+            raise self._error("it changes none of this model's layers")
 
     def ranks(self) -> tuple[int, int]:
         """The `rank` and the `expert_rank` that it needs."""
@@ -99,6 +101,12 @@ class PeftAdapter:
         config = self._config
         if config.get("peft_type", "LORA") != "LORA":
             raise self._error(f"its peft_type is {config['peft_type']}, and not LORA")
+        try:
+            list(map(re.compile, (config.get("alpha_pattern") or {}).keys()))
+        except (AttributeError, re.error) as error:
+            raise self._error(
+                "its alpha_pattern must map regular expressions to numbers"
+            ) from error
         if used := next(filter(config.get, _OTHER_METHODS), None):
             raise self._error(f"{used} is not supported")
         if (start := str(config.get("init_lora_weights"))).startswith(_CHANGE_THE_BASE):
@@ -108,7 +116,8 @@ class PeftAdapter:
         """Each adapted module's name, with its A and its B."""
         tensors = {one.name: one for one in tensors_in(self._folder / WEIGHTS)}
         for name, tensor in tensors.items():
-            if not is_used(self._model, plain_name(name)):
+            is_head = plain_name(name).startswith("lm_head.")  # it counts even if it is tied
+            if not is_head and not is_used(self._model, plain_name(name)):
                 continue
             if not (found := _FACTOR.fullmatch(name)):
                 raise self._error(f"{name} is not a LoRA factor")

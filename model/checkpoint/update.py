@@ -14,6 +14,7 @@ from callwright.model.checkpoint.formats.base import FloatTensor, SourceTensor
 from callwright.model.checkpoint.formats.unpacked import common_format
 from callwright.model.checkpoint.load import load_tensor, tensors_of
 from callwright.model.checkpoint.matching import map_tensors, separated
+from callwright.model.checkpoint.ngram_table import NGRAM_TENSOR
 from callwright.model.checkpoint.tensor_names import plain_name
 from callwright.model.checkpoint.weight_loader import WeightLoader
 from callwright.model.checkpoint.weight_mapping import WeightMapping
@@ -40,6 +41,10 @@ class WeightUpdate:
         shapes = {name: one.shape for name, one in self._tensors.items()}
         optional = {name for name, one in self._tensors.items() if one.is_optional}
         self._mappings = map_tensors(model, shapes, optional, is_whole=is_whole)
+        if not is_whole and (table := next(filter(NGRAM_TENSOR.fullmatch, shapes), None)):
+            raise CheckpointError(f"{table} is read from its file, so it must come in a checkpoint")
+        if not self._mappings:
+            raise CheckpointError("none of these tensors is one that this model has loaded")
         for name, mapping in self._mappings.items():
             _check_format(name, mapping, self._tensors[name])
 
@@ -70,6 +75,8 @@ def _as_tensors(arrays: Iterable[tuple[Any, Any]]) -> Iterable[tuple[str, FloatT
         is_array = isinstance(name, str) and isinstance(array, jax.Array | np.ndarray)
         if not is_array or not jnp.issubdtype(array.dtype, jnp.floating):
             raise CheckpointError(f"{name!r} must name a JAX or NumPy array of floats")
+        if isinstance(array, jax.Array) and array.is_deleted():
+            raise CheckpointError(f"{name} has been deleted, as when it was donated to a step")
         yield plain_name(name), FloatTensor(array.shape, lambda at=(), own=array: own[at])
 
 

@@ -142,6 +142,8 @@ class Engine:
         """Run requests together to their ends, and return each one's whole result."""
         if not self.is_idle:
             raise RuntimeError("generate() would take the output of requests submitted earlier")
+        if self.scheduler.is_draining:
+            raise RuntimeError("after drain(), no request starts until update_weights() is called")
         ids: list[int] = []
         try:
             last = None
@@ -163,12 +165,15 @@ class Engine:
 
     def run(self) -> list[Output]:
         """Step until every request has ended or waits for `extend`, and join each one's outputs."""
-        pieces: dict[int, list[Output]] = collections.defaultdict(list)
+        outputs: list[Output] = []
         while self._loop.has_work:
-            for piece in self.step():
-                if piece.error:
-                    raise piece.refusal or GenerationError(piece.error)
-                pieces[piece.request_id].append(piece)
+            outputs += (new := self.step())
+            if failed := next((one for one in new if one.error), None):
+                self._loop.unread = [one for one in outputs if one.request_id != failed.request_id]
+                raise failed.refusal or GenerationError(failed.error)
+        pieces: dict[int, list[Output]] = collections.defaultdict(list)
+        for piece in outputs:
+            pieces[piece.request_id].append(piece)
         return [fold(own) for _, own in sorted(pieces.items())]
 
     def check(self, request: Request) -> None:
@@ -241,17 +246,21 @@ class Engine:
         Requests that have started finish first, with their outputs left for `step`, or they pause
         and go on under the new weights.
         """
-        check_in_flight(in_flight)
-        source = weights if isinstance(weights, Mapping) else Checkpoint(weights)
-        if isinstance(source, Mapping) and self.deployment.hosts.count > 1:
-            raise CheckpointError("on several hosts, weights must come from a checkpoint")
-        WeightUpdate(self.deployment.model, source)  # so that a refusal changes nothing
-        try:
+        try:  # a refusal changes nothing, but does end a drain
+            check_in_flight(in_flight)
+            source = weights if isinstance(weights, Mapping) else Checkpoint(weights)
+            if isinstance(source, Mapping) and self.deployment.hosts.count > 1:
+                raise CheckpointError("on several hosts, weights must come from a checkpoint")
+            WeightUpdate(self.deployment.model, source)
+            tables = (
+                ngram_tables(source, self.config.ngrams) if isinstance(source, Checkpoint) else []
+            )
             while in_flight == "finish" and self.drain():
                 self._loop.unread = self._loop.step()
         finally:
             self.scheduler.is_draining = False
         self._loop.clear_cache()
+        self._runner.ngram_tables = tables or self._runner.ngram_tables
         if encoder := self.deployment.encoder:
             encoder.forget()
         self.weights_version = str(next(self._updates) if version is None else version)
@@ -266,9 +275,15 @@ class Engine:
 
     def drain(self) -> bool:
         """Start no new request until the next update. Returns whether some have yet to finish."""
-        self.scheduler.is_draining = True
         sequences = self._loop.sequences.values()
-        return self._has_cache and any(seq.has_started and not seq.proposal for seq in sequences)
+        has_unfinished = any(seq.has_started and not seq.proposal for seq in sequences)
+        if has_unfinished and not self._has_cache:
+            message = (
+                "requests cannot finish while the cache is released. Restore it, or pause them"
+            )
+            raise RequestError(message, param="in_flight")
+        self.scheduler.is_draining = True
+        return has_unfinished
 
     def release_cache(self) -> None:
         """Free the cache's device memory. Requests pause until `restore_cache`."""

@@ -54,14 +54,18 @@ class StepLoop:
 
     @property
     def has_work(self) -> bool:
-        """False if every request waits for its caller."""
-        return bool(self.unread) or any(not seq.proposal for seq in self.sequences.values())
+        """False if every request waits for its caller, or for an update."""
+        return bool(self.unread) or any(map(self._scheduler.wants_to_run, self.sequences.values()))
 
     def add(self, seq: SequenceState, beside: SequenceState | None = None) -> None:
         """A sequence that starts as `beside` does waits for that one to compute what they share."""
         self.sequences[seq.id] = seq
         parent = beside and self._scheduler.unforked.get(beside, beside)
-        if parent and (position := _shared_length(parent, seq)) > parent.computed:
+        if (
+            parent
+            and not parent.proposal
+            and (position := _shared_length(parent, seq)) > parent.computed
+        ):
             parent.twins[seq], self._scheduler.unforked[seq] = position, parent
             return
         for one in seq.group:
@@ -74,6 +78,8 @@ class StepLoop:
         position, logits = parent.computed, self._sampler.deferred.get(parent)
         for row, chunk in enumerate(self._next.chunks if self._next else ()):
             if chunk.seq is parent and self._next:  # the device is a step ahead of the host
+                if not chunk.is_last or parent.score_from is not None:
+                    return  # that step has only begun on injected tokens
                 position, logits = chunk.end, (self._next.result, row)
         if parent.slot >= 0 and self._fork_at(parent, child, position):
             child.image_features = dict(parent.image_features)

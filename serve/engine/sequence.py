@@ -74,6 +74,7 @@ class SequenceState:
         self.trace = Trace(request) if request.returns else None
         self.phases = request.phases() if request.phases and self.plan.has_step else None
         self.proposal: ScoredToken | None = None  # while a stepwise request waits for its token
+        self._proposal_version = ""  # of the weights that made it
         self.coupled: list[SequenceState] = []  # these get its tokens, and have its id
         self.leader: SequenceState | None = None  # the one that it is coupled to
         self.twins: dict[SequenceState, int] = {}
@@ -157,7 +158,7 @@ class SequenceState:
             self._append(token, version)
         self.unobserved, self.score_from = list(parent.unobserved), parent.score_from
         self.proposal, self.cached_tokens = parent.proposal, parent.cached_tokens
-        self.page_hashes = list(parent.page_hashes)
+        self.page_hashes, self._proposal_version = [*parent.page_hashes], parent._proposal_version
         if self.trace and parent.trace:
             self.trace.continue_from(parent.trace)
 
@@ -179,6 +180,7 @@ class SequenceState:
         if self.request.stepwise and not token.is_forced:
             top = (one for one in token.top[: self.request.top_logprobs] if one[1] > -math.inf)
             self.proposal = dataclasses.replace(token, top=tuple(top))
+            self._proposal_version = self.weights_version
             return
         self._append(token)
         if rest_of_span:
@@ -206,7 +208,7 @@ class SequenceState:
                 proposal, token=token, logprob=logprob, sampled_logprob=None
             )
         self.unobserved.append(token)
-        self._append(proposal)
+        self._append(proposal, self._proposal_version)
         self._jump_forward()
 
     def verifiable(self, drafts: Sequence[int]) -> list[int]:

@@ -26,7 +26,7 @@ _SCORED_AT_ONCE = 64  # prompt tokens; each needs a row of logits
 
 class ModelRunner:
     def __init__(self, deployment: Deployment, ngram_tables: Sequence[NgramTable]) -> None:
-        self._deployment, self._ngram_tables = deployment, ngram_tables
+        self._deployment, self.ngram_tables = deployment, ngram_tables
         self._packer = deployment.worker.programs.packer
         self._page_counts = [0] * deployment.limits.max_batch  # in each slot's table on the device
 
@@ -85,7 +85,7 @@ class ModelRunner:
         tokens = self._deployment.limits.tokens_for(bucket)
         features = pack_features(chunks, tokens) if self._packer.reads_images else None
         packed = PackedBatch(self._packer.pack(chunks, bucket), features)
-        if tables := self._ngram_tables:
+        if tables := self.ngram_tables:
             # The n-gram table is in host memory, so this waits for the last step's tokens.
             on_host = None if feed is None else np.asarray(feed)
             packed = packed._replace(ngrams=pack_ngrams(chunks, tables, tokens, on_host))

@@ -124,9 +124,9 @@ class Admission:
 
     def _way_past_outranked(self) -> _Way | None:
         """For any client's next request."""
-        queues = () if any(map(self._wants_to_run, self._next_up)) else self.waiting.by_client()
+        queues = () if any(map(self.wants_to_run, self._next_up)) else self.waiting.by_client()
         heads = (
-            seq for one in queues for seq in itertools.islice(filter(self._wants_to_run, one), 1)
+            seq for one in queues for seq in itertools.islice(filter(self.wants_to_run, one), 1)
         )
         ways = (self._way_past(list(outranked_by(seq, self.running)), seq) for seq in heads)
         return next(filter(None, ways), None)
@@ -152,13 +152,13 @@ class Admission:
                 return _Way(seq, Placement(pool, hit), own)
         return None
 
-    def _wants_to_run(self, seq: SequenceState) -> bool:
+    def wants_to_run(self, seq: SequenceState) -> bool:
         return not seq.group[0].proposal and (not self.is_draining or seq.has_started)
 
     def _line(self) -> Iterator[SequenceState]:
         """The waiting sequences that want to run, in the order that they should."""
-        next_up = list(filter(self._wants_to_run, self._next_up))
-        return filter(self._wants_to_run, next_up or self.waiting.in_turn(self.running))
+        next_up = list(filter(self.wants_to_run, self._next_up))
+        return filter(self.wants_to_run, next_up or self.waiting.in_turn(self.running))
 
     def _admissible(self) -> Iterator[tuple[SequenceState, Placement]]:
         for seq in itertools.islice(self._line(), self._max_batch - len(self.running)):

@@ -76,6 +76,8 @@ def edit_factors(folder, edit):
     [
         (lambda at: (at / "adapter_config.json").unlink(), "no adapter_config.json"),
         (lambda at: edit_json(at / "adapter_config.json", use_dora=True), "use_dora"),
+        (lambda at: edit_json(at / "adapter_config.json", alpha_pattern={"(": 1}), "alpha_pattern"),
+        (lambda at: edit_factors(at, lambda _: {}), "changes none"),
         (lambda at: (at / "adapter_model.safetensors").write_bytes(b"abc"), "truncated"),
         (lambda at: edit_factors(at, lambda all: dict([*all.items()][1:])), "one of a pair"),
         (

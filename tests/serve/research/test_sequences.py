@@ -2,14 +2,15 @@
 
 import asyncio
 import collections
+import itertools
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
-from callwright.sampling import SamplingParams
-from callwright.serve.engine import AsyncEngine, Request, RequestError, Steering
+from callwright.sampling import AtBudget, SamplingParams, Span
+from callwright.serve.engine import AsyncEngine, GenerationError, Request, RequestError, Steering
 from callwright.serve.engine.request import fold
 from callwright.serve.prompts import Conversation, Grammar, Message
 from examples.beam_search import beam_search
@@ -60,6 +61,33 @@ def test_a_fork_at_any_step_matches_an_unforked_sequence(engine, prompts, is_ove
         assert [one.values["confidence.window"] for one in output.tokens if one.values][
             -1
         ] == pytest.approx(last, abs=1e-4)
+
+
+@pytest.mark.parametrize("is_overlapped", [False, True])
+def test_a_fork_straight_after_injected_tokens(engine, is_overlapped):
+    asked = asking(PROMPT, 10, sampling={"spans": [Span([7, 8, 9], AtBudget(2))]})
+    (expected,) = engine.generate([asked])
+    engine._loop.async_scheduling, parent = is_overlapped, engine.submit(asked)
+    while len(engine._loop.sequences[parent].tokens) < len(PROMPT) + 5:
+        engine.step()
+    child = engine.fork(parent)
+    pieces = [one for _ in range(20) for one in engine.step() if one.request_id == child]
+    assert_same(fold(pieces), expected)
+
+
+def test_a_failure_loses_no_other_requests_output(engine):
+    engine.submit(asking(PROMPT, 6))
+    doomed = engine.submit(asking(PROMPT, 6))
+    step, count = engine.step, itertools.count()
+
+    def step_or_fail():
+        if next(count) == 3:
+            engine._loop.sequences[doomed].fail(ValueError("it broke"))
+        return step()
+
+    with mock.patch.object(engine, "step", step_or_fail), pytest.raises(GenerationError):
+        engine.run()
+    assert [len(one.tokens) for one in engine.run()] == [6]
 
 
 def test_a_fork_with_a_seed_of_its_own_goes_another_way_and_outlives_its_parent(engine):

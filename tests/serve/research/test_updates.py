@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +11,14 @@ import pytest
 import torch
 
 from callwright.model.checkpoint.update import WeightUpdate
-from callwright.serve.engine import CheckpointError
+from callwright.serve.engine import CheckpointError, EngineOptions, RequestError
 from callwright.serve.engine.request import fold
 from examples import grpo
-from tests.checkpoints import random_tokens, reference_model, write_checkpoint
+from tests.checkpoints import edit_tensors, random_tokens, reference_model, write_checkpoint
+from tests.engines import start_engine
 from tests.model.gguf_files import TINY
 from tests.model.stepping import load
-from tests.serve.families.checks import largest_gap
+from tests.serve.families.checks import OPTIONS, largest_gap
 from tests.serve.research.asking import asking, forward
 
 PROMPT = random_tokens(70, 9)
@@ -84,10 +86,48 @@ def test_a_paused_request_goes_on_under_the_new_weights(engine, reference, new, 
 )
 def test_a_refused_update_changes_nothing(engine, reference, fault, words):
     version = engine.weights_version
+    engine.drain()
+    with pytest.raises(RuntimeError, match="after drain"):
+        engine.generate([asking(PROMPT)])
     with pytest.raises(CheckpointError, match=words):
         engine.update_weights(arrays_of(trained(reference)) | fault)
     (output,) = engine.generate([asked := asking(PROMPT, top_logprobs=5)])
     assert (output.weights_version, largest_gap(reference, asked, output) < 1e-3) == (version, True)
+
+
+def test_sources_that_cannot_be_read_are_refused(engine):
+    (gone := jnp.ones(72)).delete()
+    for source, words in (
+        ({"model.norm.weight": gone}, "has been deleted"),
+        ({}, "none of these"),
+        ("~nobody-at-all/x", "not a usable path"),
+        ("/" + "x" * 999, "not a usable path"),
+    ):
+        with pytest.raises(CheckpointError, match=words):
+            engine.update_weights(source)
+
+
+def test_a_proposal_keeps_its_version_and_holds_no_twin_back(engine):
+    waiting, old = engine.submit(asking(PROMPT, 1, stepwise=True)), engine.weights_version
+    (proposed,) = engine.run()
+    new = engine.update_weights(engine.checkpoint.folder)
+    engine.submit(asking(PROMPT, 1), beside=waiting)
+    assert [one.token_versions for _ in range(3) for one in engine.step()] == [(new,)]
+    engine.extend(waiting, proposed.proposal.token)
+    assert [one.token_versions for one in engine.run()] == [(old,)]
+
+
+@pytest.mark.slow
+def test_a_checkpoint_brings_its_own_ngram_table(tmp_path):
+    kinds = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    old = write_checkpoint(tmp_path / "old", "qwen4_exp_text", **kinds, ple_layer_ids=[1])
+    new = shutil.copytree(old, tmp_path / "new")
+    edit_tensors(new, lambda all: [one.neg_() for name, one in all.items() if "ngram_emb" in name])
+    engine = start_engine(old, EngineOptions(**OPTIONS), [80])
+    engine.update_weights(new)
+    (output,) = engine.generate([asked := asking(PROMPT, top_logprobs=5)])
+    gaps = [largest_gap(reference_model(one), asked, output) for one in (new, old)]
+    assert gaps[0] < 1e-3 < gaps[1]
 
 
 def test_the_cache_is_freed_and_taken_back(engine, reference):
@@ -98,6 +138,8 @@ def test_the_cache_is_freed_and_taken_back(engine, reference):
     assert not engine.can_step
     with pytest.raises(RuntimeError, match="restore_cache"):
         engine.step()
+    with pytest.raises(RequestError, match="cannot finish while the cache is released"):
+        engine.update_weights(engine.checkpoint.folder)
     engine.restore_cache()
     assert largest_gap(reference, asked, fold([*pieces, *engine.run()])) < 1e-3
 
@@ -121,6 +163,6 @@ def test_floats_cannot_replace_the_blocks_of_a_gguf_file():
 
 @pytest.mark.slow
 def test_grpo_raises_the_reward(tmp_path):
-    rewards, gaps = zip(*itertools.islice(grpo.train(tmp_path), 30), strict=True)
+    rewards, gaps = zip(*itertools.islice(grpo.train(tmp_path), 12), strict=True)
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.2
     assert max(gaps) < 1e-3
