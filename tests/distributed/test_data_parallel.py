@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from callwright.kernels_pallas.common.weight import round_up
+from callwright.kernels_pallas.registry import Kernels
 from callwright.model.errors import MeshError
 from callwright.model.sharding.partition import Partition
 from callwright.serve.engine import EngineOptions, StartupError, Steering
@@ -62,8 +64,11 @@ def test_adapters_forks_traces_and_new_weights(checkpoints, tmp_path):
     assert (alone.tokens[0].token, alone.weights_version) == (outputs[2].tokens[0].token, "1")
 
 
-@pytest.mark.parametrize("kernels", ["interpret", "interpret-gpu"])
-def test_pallas_kernels_run_on_each_ranks_tokens(checkpoints, kernels):
+@pytest.mark.parametrize("kernels", ["interpret", "xla"])
+def test_kernels_run_on_each_ranks_tokens(checkpoints, monkeypatch, kernels):
+    """The GPU interpreter cannot run on a mesh, so plain JAX gets the fused kernels' padding."""
+    if kernels == "xla":
+        monkeypatch.setattr(Kernels, "rows_for", lambda _, tokens: round_up(tokens, 16))
     sizes = {"tensor_parallel": 1, "expert_parallel": 2, "max_batch": 4, "step_tokens": 4}
     engine = start(checkpoints["hybrid"], [4], kernels=kernels, cache_tokens=1024, **sizes)
     asked = [checks.request(random_tokens(count, count), max_tokens=2) for count in (3, 1, 2)]
