@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from callwright.sampling.blocks import BLOCKS, in_blocks, total
 from callwright.sampling.largest import largest
 from callwright.sampling.spans import Array
 from callwright.sampling.state import SamplerSettings, SamplerState
@@ -18,7 +19,6 @@ from callwright.sampling.state import SamplerSettings, SamplerState
 _FEW = 64  # a top-k up to this takes the quick path; the usual ones are 20, 40 and 50
 _PATTERN_BITS = 30  # 1.0 is 0x3F800000
 _BITS_A_PASS = 6
-_BLOCKS = 32
 
 
 def penalize(logits: jax.Array, state: SamplerState, settings: SamplerSettings) -> jax.Array:
@@ -76,7 +76,7 @@ def _threshold(probs: jax.Array, weights: jax.Array, target: Array) -> jax.Array
 
     def in_few_passes(cut: jax.Array) -> jax.Array:
         for shift in reversed(range(0, _PATTERN_BITS, _BITS_A_PASS)):
-            cut = narrowed(cut, np.arange(1, 1 << _BITS_A_PASS, dtype=np.int32) << shift, _BLOCKS)
+            cut = narrowed(cut, np.arange(1, 1 << _BITS_A_PASS, dtype=np.int32) << shift, BLOCKS)
         return cut
 
     cut = lax.platform_dependent(
@@ -90,12 +90,8 @@ def _narrowed(
     probs: jax.Array, weights: jax.Array, target: Array, cut: jax.Array, rises: Array, blocks: int
 ) -> jax.Array:
     """One pass: raise the bit pattern `cut` by the largest of `rises` that keeps the target."""
-    rows, size = probs.shape
-    patterns, own = (
-        jnp.pad(one, [(0, 0), (0, -size % blocks)]).reshape(rows, blocks, 1, -1)
-        for one in (lax.bitcast_convert_type(probs, jnp.int32), weights)
-    )
+    bits = lax.bitcast_convert_type(probs, jnp.int32)
+    patterns, own = (in_blocks(one, blocks)[:, :, None] for one in (bits, weights))
     sums = jnp.where(patterns - rises[:, None] >= cut[:, None, None, None], own, 0).sum(-1)
-    # Unrolled, this sum fuses with the next line: two launches a pass, not four.
-    kept = functools.reduce(jnp.add, jnp.unstack(sums, axis=1))
+    kept = total(sums)
     return (cut[:, None] + rises * ((kept >= target[:, None]) & (kept > 0))).max(-1)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from callwright.sampling.blocks import in_blocks, total
 from callwright.sampling.largest import largest
 
 MAX_TOP_LOGPROBS = 20
@@ -29,7 +30,7 @@ def logprobs_of(
     `ranking` gives other logits to choose the top tokens by. Where one is -inf, so is its value.
     """
     peaks = logits.max(-1, keepdims=True)
-    log_mass = jnp.log(jnp.exp(logits - peaks).sum(-1, keepdims=True))
+    log_mass = jnp.log(total(in_blocks(jnp.exp(logits - peaks)).sum(-1)))[:, None]
     shape = (len(logits), min(MAX_TOP_LOGPROBS, logits.shape[1]))
     ranks, top_tokens = lax.cond(
         with_top,

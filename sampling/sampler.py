@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from callwright.sampling.blocks import BLOCKS, in_blocks, total
 from callwright.sampling.context import NO_TOKEN
 from callwright.sampling.filters import apply_top_k_top_p_min_p, penalize
 from callwright.sampling.mask import Mask, unpack_mask
@@ -87,24 +88,23 @@ def choose(
     logits = _withhold(logits, raw, mask)
     peaks = logits.max(-1)
     if any(one.step for one in processors):
+        filtered = _filtered(logits, peaks, settings)
         final, state, effects = step_processors(
-            _filtered(logits, peaks, settings),
-            state,
-            settings,
-            processors,
-            "after",
-            inputs,
-            effects,
+            filtered, state, settings, processors, "after", inputs, effects
         )
         is_allowed = jnp.take_along_axis(logits, effects.token[:, None], 1)[:, 0] > -jnp.inf
-        given = jnp.where(is_allowed, effects.token, NO_TOKEN)
-        drawn, logprob = _draw(final - final.max(-1, keepdims=True), state, settings, given)
+        drawn, masses = _draw(final := final - final.max(-1, keepdims=True), state, settings)
+        drawn = jnp.where(is_allowed & (effects.token >= 0), effects.token, drawn)
     else:
-        drawn, logprob = lax.cond(
+        # On a GPU, whatever is left outside the branch fuses with later work, and saves a launch.
+        final = _scaled(logits, peaks, settings)
+        drawn, masses = lax.cond(
             (settings.temperature > 0).any(),
             lambda: _draw(_filtered(logits, peaks, settings), state, settings),
-            lambda: (jnp.argmax(logits, axis=-1), jnp.zeros_like(peaks)),
+            lambda: (jnp.argmax(logits, axis=-1), jnp.ones((len(logits), BLOCKS), logits.dtype)),
         )
+    chosen = jnp.take_along_axis(final, drawn[:, None], 1, mode="promise_in_bounds")[:, 0]
+    logprob = jnp.where(settings.temperature > 0, chosen - jnp.log(total(masses)), 0)
 
     is_end = (drawn[:, None] == settings.end_tokens).any(-1)
     allowed = mask.spans & ~effects.withheld_spans
@@ -167,11 +167,15 @@ def _add_token(
     )
 
 
+def _scaled(logits: jax.Array, peaks: jax.Array, settings: SamplerSettings) -> jax.Array:
+    # A tiny temperature sends the rest to -inf, and nothing to +inf.
+    temperature = settings.temperature[:, None]
+    return (logits - peaks[:, None]) / jnp.where(temperature > 0, temperature.clip(1e-20), 1)
+
+
 def _filtered(logits: jax.Array, peaks: jax.Array, settings: SamplerSettings) -> jax.Array:
     """After temperature and truncation, with a largest of 0. A greedy row has neither."""
-    # A tiny temperature sends the rest to -inf, and nothing to +inf.
-    temperature, is_random = settings.temperature[:, None], settings.temperature[:, None] > 0
-    scaled = (logits - peaks[:, None]) / jnp.where(is_random, jnp.maximum(temperature, 1e-20), 1)
+    scaled, is_random = _scaled(logits, peaks, settings), settings.temperature[:, None] > 0
     return jnp.where(is_random, apply_top_k_top_p_min_p(scaled, settings), scaled)
 
 
@@ -179,12 +183,9 @@ def _draw(
     logits: jax.Array,  # [rows, vocabulary] whose largest is 0
     state: SamplerState,
     settings: SamplerSettings,
-    given: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The Gumbel-max draw of `jax.random.categorical`, or a given token, with its score."""
+    """The Gumbel-max draw of `jax.random.categorical`, and the block sums of the probabilities."""
     is_random, keys = settings.temperature > 0, step_keys(settings, state)
     noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], logits.dtype))(keys)
     drawn = jnp.argmax(jnp.where(is_random[:, None], noise + logits, logits), axis=-1)
-    drawn = drawn if given is None else jnp.where(given >= 0, given, drawn)
-    chosen = jnp.take_along_axis(logits, drawn[:, None], 1, mode="promise_in_bounds")[:, 0]
-    return drawn, jnp.where(is_random, chosen - jnp.log(jnp.exp(logits).sum(-1)), 0)
+    return drawn, in_blocks(jnp.exp(logits)).sum(-1)

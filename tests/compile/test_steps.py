@@ -105,7 +105,9 @@ def test_another_step(config, name, target_name, tokens, options):
 @pytest.mark.parametrize(("name", "tokens"), [(HYBRID, 2048), ("Qwen3.5-122B-A10B-FP8", 4)])
 def test_data_parallel_attention(config, name, tokens):
     target = compilable("h100-8")
-    model, kernels, limits = described(config(name), target, data_parallel_attention="on")
+    model, kernels, limits = described(
+        config(name), target, quantize="fp8", data_parallel_attention="on"
+    )
     mesh = model.partition.mesh(devices_of(target))
     compiled = plan.compile_step(model, kernels, limits, mesh, tokens)
     assert (limits.ranks, "all-to-all" in compiled.as_text()) == (4, True)
