@@ -28,13 +28,14 @@ def test_a_tokens_probability_shows_by_touch_and_by_keyboard(page, script):
 
 def test_tokens_are_coloured_by_what_a_processor_emits(page, script):
     page.get_by_label("Processors").fill('{"confidence": {"least": 0}}')
-    script("A reply of several tokens.")
+    page.locator("#temperature").fill("0")  # a scripted reply would be certain of every token
+    page.locator("#limit").fill("8")
     reply = finished(page, send(page, "Hi"))
     tokens, choice = reply.locator(".tokens pre > *"), reply.get_by_label("Colour by")
     colours = "nodes => [...new Set(nodes.map(node => node.style.background))]"
     expect(choice).to_have_value("confidence.token")
     assert len(tokens.evaluate_all(colours)) > 1
-    tokens.first.tap()
+    reply.locator(".tokens pre").press("Home")
     expect(reply.locator(".probability")).to_contain_text("confidence.window is")
     choice.select_option("")
     assert tokens.evaluate_all(colours) == [""]
