@@ -10,9 +10,8 @@ BLOCKS = 32
 
 def in_blocks(values: jax.Array, blocks: int = BLOCKS) -> jax.Array:
     """[rows, size] -> [rows, blocks, size / blocks], padded with zeros."""
-    return jnp.pad(values, [(0, 0), (0, -values.shape[1] % blocks)]).reshape(
-        len(values), blocks, -1
-    )
+    padded = jnp.pad(values, [(0, 0), (0, -values.shape[1] % blocks)])
+    return padded.reshape(len(values), blocks, -1)
 
 
 def total(sums: jax.Array) -> jax.Array:

@@ -115,5 +115,8 @@ def as_text(plan: "DeploymentPlan") -> str:
 
 
 def _mesh_flags(plan: "DeploymentPlan | MeshPlan") -> str:
-    sizes = f"--tensor-parallel {plan.tensor_parallel} --expert-parallel {plan.expert_parallel}"
-    return sizes + " --data-parallel-attention on" * plan.data_parallel_attention
+    from callwright.model.sharding.mesh import flags_of
+    from callwright.model.sharding.partition import Partition
+
+    sizes = plan.expert_parallel, plan.tensor_parallel
+    return flags_of(Partition(*sizes, plan.data_parallel_attention))

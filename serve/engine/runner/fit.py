@@ -1,7 +1,6 @@
 """Whether a model fits a device, and what would, from arithmetic alone."""
 
 import bisect
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -65,10 +64,17 @@ def mesh_choices(
     build: Callable[[EngineOptions], Transformer], options: EngineOptions
 ) -> list[Transformer]:
     """The model without data-parallel attention, and with it if the options and devices allow."""
-    models = [build(dataclasses.replace(options, data_parallel_attention="off"))]
-    with contextlib.suppress(*EXPLAINED):
-        models.append(build(dataclasses.replace(options, data_parallel_attention="on")))
-    return models
+    plain = build(dataclasses.replace(options, data_parallel_attention="off"))
+    return [plain, other] if (other := _data_parallel(build, options)) else [plain]
+
+
+def _data_parallel(
+    build: Callable[[EngineOptions], Transformer], options: EngineOptions
+) -> Transformer | None:
+    try:
+        return build(dataclasses.replace(options, data_parallel_attention="on"))
+    except EXPLAINED:
+        return None
 
 
 def with_best_mesh(
@@ -81,10 +87,11 @@ def with_best_mesh(
     """Data-parallel attention is the default if it caches far more, at no cost in context."""
     if options.data_parallel_attention != "auto" or model.partition.device_count == 1:
         return model
-    other = mesh_choices(build, options)[-1]
+    other = _data_parallel(build, options)
+    if other is None or other.partition.device_count != model.partition.device_count:
+        return model
     before, after = (limits_by_arithmetic(one, options, memory, platform) for one in (model, other))
-    is_alike = other.partition.device_count == model.partition.device_count
-    if is_alike and before and after and after.max_context >= before.max_context:
+    if before and after and after.max_context >= before.max_context:
         return other if after.cache_tokens >= _WORTHWHILE_GAIN * before.cache_tokens else model
     return model
 

@@ -109,7 +109,7 @@ def check_weights_fit(model: Transformer, devices: Sequence[Any]) -> None:
 
 
 def check_host_cache(options: EngineOptions) -> None:
-    if (asked := options.host_cache_mib or 0) > (most := host_memory() >> 20):
+    if (asked := options.host_cache_mib) > (most := host_memory() >> 20):
         raise StartupError(f"--host-cache-mib is {asked}, but this host has only {most} MiB")
 
 

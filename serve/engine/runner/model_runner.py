@@ -1,5 +1,6 @@
 """Turns the scheduler's chunks into calls on the model, on every host."""
 
+import functools
 from array import array
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -45,7 +46,7 @@ class ModelRunner:
         ]
         for pool in pools if limits.host_cache_bytes else ():
             transfers = _Transfers(self, pool.rank)
-            pool.add_host_cache(transfers, limits.host_cache_bytes, self._entry_bytes())
+            pool.add_host_cache(transfers, limits.host_cache_bytes, self._entry_bytes)
         return pools
 
     def warm_up(self, seq: SequenceState, *, with_controls: bool) -> Iterator[ForwardPass]:
@@ -62,7 +63,7 @@ class ModelRunner:
         self._score(np.asarray(result.hidden), [0], 0)
         self._give_feed(np.zeros((limits.max_batch, FEED_WIDTH), np.int32))
         transfers = _Transfers(self, 0)
-        for kind, size in self._entry_bytes().items():
+        for kind, size in self._entry_bytes.items():
             self.call("copy_entry", 0, kind, 0, 0)
             for count in transfer_sizes(size) if limits.host_cache_bytes else ():
                 transfers.save(keys := [(kind, b"")] * count, [0] * count)
@@ -176,6 +177,7 @@ class ModelRunner:
         self._deployment.hosts.send(("take_feed", (None,)))
         self._deployment.worker.take_feed(feed)
 
+    @functools.cached_property
     def _entry_bytes(self) -> dict[Kind, int]:
         page, slot = page_and_slot_bytes(self._deployment.model, self._deployment.kernels)
         return {"page": page, "snapshot": slot} if slot else {"page": page}

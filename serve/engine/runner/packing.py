@@ -66,7 +66,8 @@ class BatchPacker:
         counts = [0] * self.limits.ranks
         for chunk in chunks:
             counts[chunk.seq.rank] += chunk.size
-        return next(size for size in self.limits.buckets if size >= max(counts))
+        most = max(counts)
+        return next(size for size in self.limits.buckets if size >= most)
 
     def pack(self, chunks: Sequence[Chunk], bucket: int) -> np.ndarray:
         """Row i is chunk i, with logits for its last known token. Those for drafts follow."""

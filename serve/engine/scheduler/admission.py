@@ -22,12 +22,12 @@ class Placement(NamedTuple):
     hit: PrefixHit
 
 
-class _Way(NamedTuple):
+class _PreemptionPlan(NamedTuple):
     """A waiting sequence has no room, but would have if some of these were preempted."""
 
     seq: SequenceState
     placement: Placement
-    yielding: list[SequenceState]
+    victims: list[SequenceState]
 
 
 class Admission:
@@ -43,12 +43,12 @@ class Admission:
         """`is_ready` says whether a sequence can run from a position. If not, others overtake."""
         self.pools, self.waiting = pools, WaitingLine()
         self.running: list[SequenceState] = []  # oldest first
-        self.unforked: dict[
-            SequenceState, SequenceState
-        ] = {}  # twins that wait, with their parents
+        self.unforked: dict[SequenceState, SequenceState] = {}
+        """Sequences that wait to be forked, each with the parent whose prefill it will share."""
         self.preemptions = 0
         self.is_draining = False  # if so, no new request starts
         self._step_tokens, self._is_ready, self._on_preempt = step_tokens, is_ready, on_preempt
+        self._page_size, self._is_recurrent = pools[0].page_size, pools[0].snapshots is not None
         self._max_batch = sum(len(pool.free_slots) for pool in pools)
         self._hosts = [pool.host for pool in pools if pool.host]
         self._tickets, self._prefill_turns = itertools.count(), PrefillTurns()
@@ -65,8 +65,8 @@ class Admission:
 
     def add(self, seq: SequenceState) -> None:
         # Only whole pages are shared, so a snapshot is taken only where a page ends.
-        places = seq.boundaries if self.pools[0].snapshots else ()
-        seq.boundaries = {place - place % self.pools[0].page_size for place in places}
+        places = seq.boundaries if self._is_recurrent else ()
+        seq.boundaries = {place - place % self._page_size for place in places}
         self._join_line(seq)
 
     def fork(self, parent: SequenceState, child: SequenceState, position: int) -> bool:
@@ -114,32 +114,35 @@ class Admission:
                 self._preempt(least_deserving(self.pools[seq.rank].running))
                 self.preemptions += 1
 
-    def _make_way(self, way: _Way | None) -> None:
-        if way:
-            seq, (pool, hit), yielding = way
+    def _carry_out(self, plan: _PreemptionPlan | None) -> None:
+        """Preempt no more of the victims than it must."""
+        if plan:
+            seq, (pool, hit), victims = plan
             while not pool.has_room(seq, hit):
-                self._preempt(yielding.pop(0))
+                self._preempt(victims.pop(0))
                 self.preemptions += 1
             self._next_up = self._next_up or [seq]
 
-    def _way_past_outranked(self) -> _Way | None:
+    def _plan_to_preempt_outranked(self) -> _PreemptionPlan | None:
         """For any client's next request."""
-        queues = () if any(map(self.wants_to_run, self._next_up)) else self.waiting.by_client()
-        heads = (
-            seq for one in queues for seq in itertools.islice(filter(self.wants_to_run, one), 1)
-        )
-        ways = (self._way_past(list(outranked_by(seq, self.running)), seq) for seq in heads)
-        return next(filter(None, ways), None)
+        if self._pinned():
+            return None
+        for queue in self.waiting.by_client():
+            if (seq := next(filter(self.wants_to_run, queue), None)) and (
+                plan := self._plan_to_preempt(list(outranked_by(seq, self.running)), seq)
+            ):
+                return plan
+        return None
 
-    def _way_past_idle(self) -> _Way | None:
-        """For the first in line, past the sequences that wait for their caller."""
-        idle, first = (
-            [seq for seq in self.running if seq.group[0].proposal],
-            next(self._line(), None),
-        )
-        return self._way_past(idle[::-1], first) if first else None
+    def _plan_to_preempt_idle(self) -> _PreemptionPlan | None:
+        """For the first in line. The victims are the sequences that wait for their caller."""
+        idle = [seq for seq in reversed(self.running) if seq.group[0].proposal]
+        first = next(self._line(), None)
+        return self._plan_to_preempt(idle, first) if first else None
 
-    def _way_past(self, others: list[SequenceState], seq: SequenceState) -> _Way | None:
+    def _plan_to_preempt(
+        self, others: list[SequenceState], seq: SequenceState
+    ) -> _PreemptionPlan | None:
         # A fetch holds pages only for a moment.
         if not others or seq.error or any(host.pending() for host in self._hosts):
             return None
@@ -149,16 +152,19 @@ class Admission:
         for pool, hit in placements:
             own, start = [one for one in others if one.rank == pool.rank], len(hit.pages)
             if pool.has_room(seq, hit, own) and self._is_ready(seq, start * pool.page_size):
-                return _Way(seq, Placement(pool, hit), own)
+                return _PreemptionPlan(seq, Placement(pool, hit), own)
         return None
 
     def wants_to_run(self, seq: SequenceState) -> bool:
         return not seq.group[0].proposal and (not self.is_draining or seq.has_started)
 
+    def _pinned(self) -> list[SequenceState]:
+        """Those that none may overtake for now."""
+        return list(filter(self.wants_to_run, self._next_up))
+
     def _line(self) -> Iterator[SequenceState]:
         """The waiting sequences that want to run, in the order that they should."""
-        next_up = list(filter(self.wants_to_run, self._next_up))
-        return filter(self.wants_to_run, next_up or self.waiting.in_turn(self.running))
+        return filter(self.wants_to_run, self._pinned() or self.waiting.in_turn(self.running))
 
     def _admissible(self) -> Iterator[tuple[SequenceState, Placement]]:
         for seq in itertools.islice(self._line(), self._max_batch - len(self.running)):
@@ -167,7 +173,7 @@ class Admission:
 
     def _placement(self, seq: SequenceState) -> Placement | None:
         """Where a sequence can start now. If its prefix is in host memory, that is fetched."""
-        if self._next_up and seq not in self._next_up and next(self._line()) in self._next_up:
+        if (pinned := self._pinned()) and seq not in pinned:
             return None
         cached: dict[CachePool, tuple[PrefixHit, int]] = {}
         for pool in self.pools:

@@ -58,9 +58,8 @@ class PrefillTurns:
 
 
 def has_overtaken(running: SequenceState, waiting: SequenceState) -> bool:
-    is_ahead = running.request.client == waiting.request.client and _place(running) < _place(
-        waiting
-    )
+    is_same_client = running.request.client == waiting.request.client
+    is_ahead = is_same_client and _place(running) < _place(waiting)
     return running.ticket > waiting.ticket and not is_ahead
 
 

@@ -41,14 +41,6 @@ class Chunk(NamedTuple):
 class Scheduler(Admission):
     """Decoding goes first, and prompts share the rest of each pool's tokens in a step."""
 
-    @property
-    def _is_recurrent(self) -> bool:
-        return self.pools[0].snapshots is not None
-
-    @property
-    def _page_size(self) -> int:
-        return self.pools[0].page_size
-
     def can_fork_at(self, parent: SequenceState, position: int) -> bool:
         """Keys and values can be cut back to a position, but recurrent state cannot."""
         return parent.computed == position or (
@@ -58,7 +50,7 @@ class Scheduler(Admission):
     def schedule(self, paused: Collection[SequenceState] = ()) -> list[Chunk]:
         """The next step's chunks. Paused sequences keep their slots and pages, and get none."""
         self._grow_or_preempt()
-        self._make_way(self._way_past_outranked())
+        self._carry_out(self._plan_to_preempt_outranked())
         wanted = {seq: len(seq.tokens) - seq.computed for seq in self.running if seq not in paused}
         decoding = [seq for seq, count in wanted.items() if count <= 1 + seq.replay_count]
         chunks, budgets = [], [self._step_tokens] * len(self.pools)
@@ -68,7 +60,7 @@ class Scheduler(Admission):
                 budgets[seq.rank] -= count
         chunks += self._schedule_prefills(wanted, budgets)
         if not chunks:
-            self._make_way(self._way_past_idle())
+            self._carry_out(self._plan_to_preempt_idle())
         return chunks
 
     def before_running(self, chunks: Sequence[Chunk]) -> None:
@@ -94,7 +86,7 @@ class Scheduler(Admission):
         are_all = len(chunks) + len(paused) >= len(self.running)
         if not are_all or not all(one.seq.max_drafts for one in chunks):
             return []
-        if any(self._admissible()) or self._way_past_outranked():
+        if any(self._admissible()) or self._plan_to_preempt_outranked():
             return []
         following = [
             Chunk(one.seq, one.end, one.end + 1, in_flight=drafts[row])
