@@ -81,6 +81,11 @@ class SamplingFields(AnswerFields):
             return value
         return {token: -100 if bias is False else bias for token, bias in value}
 
+    @field_validator("priority")
+    @classmethod
+    def _whole_float_as_int(cls, value: Any) -> Any:
+        return int(value) if isinstance(value, float) and value.is_integer() else value
+
     def overridden_fields(self) -> Iterator[tuple[str, str]]:
         yield from super().overridden_fields()
         if type(self.priority) is not int:

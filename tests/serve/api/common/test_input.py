@@ -342,8 +342,9 @@ def test_every_encoding_gives_the_same_prompt(accept, submitted, engine, route):
     list(zip(GENERATING, (ChatBody, ResponsesBody, MessagesBody, CompletionBody), strict=True)),
 )
 def test_null_is_absence_and_a_whole_float_an_integer(accept, submitted, route, model):
-    accept(route, body_for(route, seed=7, top_k=3, n=1))
+    accept(route, body_for(route, seed=7, top_k=3, n=1, priority=-2))
     floats = {"seed": 7.0, "top_k": 3.0, "n": 1.0, limit_field(route): 1.0, "novel": 1}
+    floats["priority"] = -2.0
     accept(route, dict.fromkeys(model.model_fields) | body_for(route, **floats))
     plain, varied = (dataclasses.replace(one, constraint=None, parser=None) for one in submitted)
     assert repr(plain) == repr(varied)
