@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.kernel import Kernel
@@ -29,7 +30,7 @@ class TiledMatmul:
     x: jax.Array  # [tiles, rows, in], or [tokens, in] with `sources`
     matrices: Matrices
     groups: jax.Array | None  # [tiles] an index among the matrices; None if there is only one
-    count: jax.Array  # [] how many tiles are in use
+    count: jax.Array  # [] how many tiles are in use; with no `groups`, how many rows
     dtype: DTypeLike  # of the tiles
     out_dtype: DTypeLike
     sources: jax.Array | None = None  # [tiles, rows] the row of `x` to gather into each place
@@ -49,6 +50,11 @@ class TiledMatmul:
     def tiled_shape(self) -> tuple[int, int, int]:
         tiles, rows = (self.x if self.sources is None else self.sources).shape[:2]
         return tiles, rows, self.weight.in_features
+
+    def tiles_in_use(self, count: jax.Array) -> jax.Array:
+        """From `count`, as a kernel has loaded it. Outside one, this would cost a GPU a launch."""
+        height = self.tiled_shape[1]
+        return jnp.maximum(pl.cdiv(count, height), 1) if self.groups is None else count
 
     def tiles(self) -> jax.Array:
         """[tiles, rows, in]."""
@@ -70,7 +76,8 @@ class MatmulKernel(Kernel):
         if self.run_together:
             return self.run_together(matmuls)
         return [
-            self.run(m.tiles(), m.weight, m.stack_indices, m.count, m.out_dtype) for m in matmuls
+            self.run(m.tiles(), m.weight, m.stack_indices, m.tiles_in_use(m.count), m.out_dtype)
+            for m in matmuls
         ]
 
     def best_tile_rows(self, rows: int, groups: int) -> int:

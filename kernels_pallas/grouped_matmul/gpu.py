@@ -76,7 +76,7 @@ def run_together(
         else:
             x = bfloat16_terms(matmul.tiles(), term_count(matmul.dtype))
         splits = split_count(gpu, sum(blocks), rows, width)
-        work = functools.partial(_multiply_band, gpu, index, is_8bit)
+        work = functools.partial(_multiply_band, gpu, matmul, index, is_8bit)
         tasks.append((blocks[index] * splits, work))
         inputs.append((matmul.count[None], matmul.matrices.first, matmul.groups, weight, x))
         dtype = matmul.out_dtype if splits == 1 else jnp.float32
@@ -89,14 +89,20 @@ def run_together(
 
 
 def _multiply_band(
-    gpu: Gpu, index: int, is_8bit: bool, block: jax.Array, refs: Any, out_refs: Any
+    gpu: Gpu,
+    matmul: TiledMatmul,
+    index: int,
+    is_8bit: bool,
+    block: jax.Array,
+    refs: Any,
+    out_refs: Any,
 ) -> None:
     (count_ref, first_ref, groups_ref, weight, x_refs), out_ref = refs[index], out_refs[index]
     splits, per_band = out_ref.shape[0], ALIGNMENT // panel_outputs(weight)
     # For the L2 cache's sake, adjacent blocks share a tile of x, and adjacent tiles an expert.
     tile, band, split = unravel(block, weight.out_features // ALIGNMENT, splits)
 
-    @pl.when(tile < count_ref[0])
+    @pl.when(tile < matmul.tiles_in_use(count_ref[0]))
     def _() -> None:
         indices = [band * per_band + panel for panel in range(per_band)]
         steps = weight.in_features // BLOCK_K // splits

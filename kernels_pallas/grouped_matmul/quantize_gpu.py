@@ -26,7 +26,7 @@ def quantize_rows(matmuls: Sequence[TiledMatmul], **options: Any) -> list[list[j
         matmul, (rows, width) = matmuls[index], levels_ref.shape[1:]
         tile, row = unravel(block, rows)
 
-        @pl.when(tile < count_ref[0])
+        @pl.when(tile < matmul.tiles_in_use(count_ref[0]))
         def _() -> None:
             source = (
                 x_ref.at[tile, row] if sources_ref is None else x_ref.at[sources_ref[tile, row]]

@@ -69,7 +69,7 @@ def moe(
         tiled = tiling.groups, tiling.count, x.dtype, x.dtype, tiling.sources
         gate_ups.append(TiledMatmul(x, routed.gate_up, *tiled))
     if shared:
-        tiles, count = as_tiles(x, tokens, matmul)
+        tiles, count = as_tiles(x, matmul), tokens.actual[0]
         gate_ups.append(TiledMatmul(tiles, shared.gate_up, None, count, x.dtype, x.dtype))
     downs = [experts.down for experts in (routed, shared) if experts]
     down_matmuls = [

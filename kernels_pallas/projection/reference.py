@@ -21,16 +21,15 @@ def projection(
     matmul: MatmulKernel,
 ) -> list[jax.Array]:  # [parts, rows, out] for each matrix
     del in_parts
-    (tiles, count), out_dtype = as_tiles(x, tokens, matmul), out_dtype or jnp.float32
+    tiles, count, out_dtype = as_tiles(x, matmul), tokens.actual[0], out_dtype or jnp.float32
     matmuls = [TiledMatmul(tiles, one, None, count, x.dtype, out_dtype) for one in matrices]
     return [as_rows(result, len(x))[None] for result in matmul.run_all(matmuls)]
 
 
-def as_tiles(x: jax.Array, tokens: TokenCount, matmul: MatmulKernel) -> tuple[jax.Array, jax.Array]:
-    """[rows, in] -> [tiles, tile rows, in], and how many of the tiles hold tokens."""
+def as_tiles(x: jax.Array, matmul: MatmulKernel) -> jax.Array:
+    """[rows, in] -> [tiles, tile rows, in]."""
     height = matmul.best_tile_rows(len(x), 1)
-    tiles = pad_axis(x, 0, round_up(len(x), height)).reshape(-1, height, x.shape[1])
-    return tiles, jnp.maximum(-(-tokens.actual[0] // height), 1)
+    return pad_axis(x, 0, round_up(len(x), height)).reshape(-1, height, x.shape[1])
 
 
 def as_rows(tiles: jax.Array, rows: int) -> jax.Array:

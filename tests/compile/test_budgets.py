@@ -60,7 +60,7 @@ def test_a_prefill_step(config, name, streams, written):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("tokens", "launches"), [(1, 500), (2048, 1515)])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 500), (2048, 1500)])
 def test_a_q4_k_m_file_whose_types_differ_by_layer(config, tokens, launches):
     _, counts, (model, *_) = counts_of(as_q4_k_m(config(PLAIN)), 1, plan.compile_step, tokens)
     assert counts.launches <= launches
