@@ -26,6 +26,7 @@ UNFINISHED = "callwright.unfinished"  # marks the output of `convert` while it i
 WEIGHTS = "weights"  # the folder that holds the Orbax checkpoint
 _SINGLE = "model.safetensors"
 _USUAL_HEADER = 1 << 24
+_HUB_HOST = re.compile(r"^(hf|huggingface)\.co/")  # as llama.cpp and Ollama name a model
 
 
 class Checkpoint:
@@ -55,8 +56,8 @@ class Checkpoint:
             self.folder = self._gguf.folder
         elif mmproj is not None:
             raise CheckpointError(f"--mmproj is for a GGUF model, and {self.name} is not one")
-        else:
-            self._download(SMALL_FILES)
+        elif hub := self._hub:
+            hub.download([name for one in SMALL_FILES for name in fnmatch.filter(hub.names, one)])
         self.manifest = self._read_manifest()  # None unless `convert` wrote the checkpoint
         if self._bucket and self.manifest:
             self.folder = self._root = cache_folder() / "checkpoints" / self.manifest.id
@@ -75,14 +76,14 @@ class Checkpoint:
     def tensors(self) -> dict[str, Tensor]:
         """Read every shard's header, so that a bad file is found before any weights load."""
         if self._gguf:
-            self.fetch(self._gguf.files)
+            self._fetch_weights(self._gguf.files)
             return self._gguf.tensors
         index = {} if self.manifest else self._index()
         names = (
             self.manifest.tensor_files if self.manifest else sorted({*index.values()} or [_SINGLE])
         )
         tensors: dict[str, Tensor] = {}
-        for file, path in zip(names, self.fetch(names), strict=True):
+        for file, path in zip(names, self._fetch_weights(names), strict=True):
             for tensor in tensors_in(path):
                 first = tensors.setdefault(name := plain_name(tensor.name), tensor)
                 if first.name != tensor.name:
@@ -93,7 +94,8 @@ class Checkpoint:
 
     def converted_weights(self) -> Store:
         """The store that holds the Orbax checkpoint. A bucket is read without a local copy."""
-        self._download([f"{WEIGHTS}/*"])
+        if self._hub:
+            self._fetch_weights(fnmatch.filter(self._hub.names, f"{WEIGHTS}/*"))
         return self._bucket or Store(self.folder)
 
     def fetch(self, names: list[str]) -> list[Path]:
@@ -107,10 +109,17 @@ class Checkpoint:
                 raise CheckpointError(f"the file {place}/{name} is missing")
         return [self._root / name for name in names]
 
+    def _fetch_weights(self, names: list[str]) -> list[Path]:
+        paths = self.fetch(names)
+        if self._hub:
+            self._hub.keep_for_offline()
+        return paths
+
     def _open_gguf(
         self, place: str, wanted: str | None, mmproj: str | None, text_only: bool
     ) -> "GgufModel | None":
-        names = self._hub.names if self._hub else files_in(self._root)
+        # Each quantization of a large model is usually in a folder of its own.
+        names = self._hub.names if self._hub else files_in(self._root, "*", "*/*")
         has_other = MANIFEST in names or any(re.fullmatch(r"[^/]*\.safetensors", n) for n in names)
         if wanted is None and (has_other or not any(map(choice.is_gguf_name, names))):
             return None
@@ -119,8 +128,10 @@ class Checkpoint:
         name = wanted if wanted in names else choice.choose_model(names, wanted, place)
         if mmproj is not None and (own := Path(mmproj).expanduser()).is_file():
             mmproj = str(own.absolute())
-        tower = None if text_only else mmproj or choice.choose_tower(names, name)
-        return GgufModel(name, tower, self._gguf_header, is_guess=mmproj is None)
+        towers = [mmproj] if mmproj else choice.towers_for(names, name)
+        return GgufModel(
+            name, [] if text_only else towers, self._gguf_header, is_guess=mmproj is None
+        )
 
     def _gguf_header(self, name: str) -> "Header":
         from callwright.model.checkpoint.formats.gguf import header
@@ -159,10 +170,6 @@ class Checkpoint:
         has_single = _SINGLE in self._hub.names if self._hub else (self.folder / _SINGLE).exists()
         return {} if has_single and _SINGLE not in index.values() else index
 
-    def _download(self, patterns: list[str]) -> None:
-        if hub := self._hub:
-            hub.download([name for one in patterns for name in fnmatch.filter(hub.names, one)])
-
 
 def is_gguf_file(path: Path) -> bool:
     """Ollama keeps its GGUF files with no suffix."""
@@ -187,16 +194,17 @@ def _place_and_choice(name: str) -> tuple[str, str | None]:
     if path.is_file():
         if is_gguf_file(path):
             # The parts of a large model are in a folder of their own, with the mmproj file above.
-            folder = (path := path.absolute()).parents[choice.is_quantization(path.parent.name)]
+            path = path.absolute()
+            folder = path.parents[choice.is_own_folder(path.parent.name, path.name)]
             return str(folder), path.relative_to(folder).as_posix()
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
-    place, colon, wanted = name.rpartition(":")
     if path.is_dir():
         return name, None
+    place, colon, wanted = (name := _HUB_HOST.sub("", name)).rpartition(":")
     if colon:
-        return re.sub(r"^(hf|huggingface)\.co/", "", place), wanted
+        return place, wanted
     if choice.is_gguf_name(name):
-        raise CheckpointError(f"the file {path} is missing")
+        raise CheckpointError(f"the file {path} is missing. On the hub, name it as OWNER/REPO:FILE")
     return name, None
 
 

@@ -20,14 +20,16 @@ logger = logging.getLogger(__name__)
 
 class Repository:
     def __init__(self, name: str, revision: str | None) -> None:
-        self._name = name
+        self._name, self._revision = name, revision or constants.DEFAULT_REVISION
         with self._reporting():
-            self._commit = _commit_of(name, revision)
             own = repo_folder_name(repo_id=name, repo_type="model")
             self._cache = Path(constants.HF_HUB_CACHE).expanduser().resolve() / own
-            self.folder = self._cache / "snapshots" / self._commit
-            self._listing = self._list()
-        self.names = sorted(self._listing) or files_in(self.folder)
+            self._ref = self._cache / "refs" / self._revision
+            self._commit, self._listing = self._look_up()
+        self.folder = self._cache / "snapshots" / self._commit
+        self.names = sorted(self._listing) or files_in(self.folder, "**/*")
+        if not self._listing:
+            logger.info("The hub is unavailable, so only the cached files of %s are used", name)
 
     def size_of(self, name: str) -> int:
         return int(self._listing[name].size)
@@ -50,6 +52,16 @@ class Repository:
             huggingface_hub.snapshot_download(
                 self._name, allow_patterns=patterns, revision=self._commit
             )
+        if not self._ref.exists():
+            self.keep_for_offline()
+
+    def keep_for_offline(self) -> None:
+        """Point the revision at this commit. Until it has the weights, an older one is better."""
+        if self._listing and self._revision != self._commit:
+            with suppress(OSError):  # the cache may be read-only
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                if not self._ref.exists() or self._ref.read_text() != self._commit:
+                    self._ref.write_text(self._commit)
 
     def copy_start(self, name: str, size: int, target: Path) -> None:
         """Write a file's first bytes, which is enough to plan with."""
@@ -65,13 +77,17 @@ class Repository:
                     if file.tell() >= size:  # a mirror may ignore the range
                         break
 
-    def _list(self) -> dict[str, hf_api.RepoFile]:
+    def _look_up(self) -> tuple[str, dict[str, hf_api.RepoFile]]:
+        """The commit and its files. A cached model starts even if the hub refuses or is silent."""
+        name, revision, timeout = self._name, self._revision, constants.HF_HUB_ETAG_TIMEOUT
         try:
-            tree = huggingface_hub.list_repo_tree(self._name, recursive=True, revision=self._commit)
-            return {one.path: one for one in tree if isinstance(one, hf_api.RepoFile)}
+            commit = str(huggingface_hub.model_info(name, revision=revision, timeout=timeout).sha)
+            tree = huggingface_hub.list_repo_tree(name, recursive=True, revision=commit)
+            return commit, {one.path: one for one in tree if isinstance(one, hf_api.RepoFile)}
         except Exception:
-            if self.folder.is_dir():
-                return {}
+            commit = self._ref.read_text().strip() if self._ref.is_file() else revision
+            if (self._cache / "snapshots" / commit).is_dir():
+                return commit, {}
             raise
 
     def _bytes_to_fetch(self, name: str) -> int:
@@ -93,22 +109,8 @@ class Repository:
             ) from error
 
 
-def _commit_of(name: str, revision: str | None) -> str:
-    """A model that is in the cache starts even if the hub refuses, as it does over a rate limit."""
-    try:
-        return huggingface_hub.resolve_revision(name, revision=revision).resolved
-    except Exception:
-        with suppress(Exception):
-            cached = huggingface_hub.resolve_revision(
-                name, revision=revision, local_files_only=True
-            )
-            return cached.resolved
-        raise
-
-
-def files_in(folder: Path) -> list[str]:
-    """Each quantization of a large model is usually in a folder of its own."""
-    paths = (*folder.glob("*"), *folder.glob("*/*"))
+def files_in(folder: Path, *patterns: str) -> list[str]:
+    paths = (path for pattern in patterns for path in folder.glob(pattern))
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 

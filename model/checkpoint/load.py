@@ -49,6 +49,11 @@ def _load_tensors(checkpoint: Checkpoint, model: _Model, mesh: Mesh) -> _Model:
     optional = {name for name, one in tensors.items() if one.is_optional}
     model = with_formats(model, _formats_of(tensors, map_tensors(model, shapes, optional)))
     mappings = map_tensors(model, shapes, optional)  # these point into the new model
+    gguf.report_growth(
+        (tensors[name], one.owner.formats[one.index[0]])
+        for name, one in mappings.items()
+        if isinstance(one.owner, Linear)
+    )
 
     loader = WeightLoader(without_drafter(parameters_of(model)).values(), mesh)
     total = sum(math.prod(mapping.shape) for mapping in mappings.values())

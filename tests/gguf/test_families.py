@@ -8,6 +8,7 @@ import safetensors.numpy
 
 from callwright.kernels_pallas.registry import kernels_for
 from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.formats.gguf.header import read_header
 from callwright.model.checkpoint.formats.orbax.save import convert as convert_checkpoint
 from callwright.model.checkpoint.ngram_table import ngram_tables
 from callwright.model.checkpoint.storage import Store
@@ -137,8 +138,21 @@ def test_an_mmproj_file_is_used_only_if_it_fits(converted, tmp_path, caplog):
     assert sees(nested := shutil.copy(model, tmp_path / "Q8_0"))
     assert not sees(nested, text_only=True)
     assert not sees(shutil.copy(TINY, tmp_path))
-    assert "another model's" in caplog.text
+    assert "mmproj-F32.gguf is not an mmproj file for tiny-Q4_K_M.gguf" in caplog.text
     with pytest.raises(CheckpointError, match="not an mmproj file for tiny"):
         sees(TINY, mmproj=str(tower))
     with pytest.raises(CheckpointError, match="is an mmproj file"):
         sees(tower)
+
+
+def test_a_tower_that_is_damaged_or_of_another_family_is_passed_over(converted, tmp_path):
+    folder, model = converted["qwen3_5"]
+    other = converted["qwen3_vl"][1].with_name("mmproj-tiny-F32.gguf")
+    assert read_header(other).value("clip.vision.projection_dim", int) == 72  # as this one's is
+    shutil.copy(other, tmp_path / "mmproj-BF16.gguf")
+    (tmp_path / "mmproj-F16.gguf").write_bytes(other.read_bytes()[:-100])
+    convert([folder, tmp_path / "mmproj-Q8_0.gguf", "--mmproj", "--outtype", "q8_0"])
+    checkpoint = Checkpoint(model := shutil.copy(model, tmp_path))
+    quantized = {one.path.name for one in checkpoint.tensors.values() if one.block_type}
+    assert quantized == {"mmproj-Q8_0.gguf"}
+    assert load(model, quantize="int8").attention.query.formats[0].encoding == "int8"

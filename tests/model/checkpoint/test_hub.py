@@ -24,6 +24,8 @@ COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
+        if not self.server.answers.is_set():
+            return self.server.answers.wait()
         route = r"/(?:api/models/)?o/r(?:/(revision|tree|resolve)/([^/?]+)/?([^?]*))?"
         kind, revision, name = re.match(route, unquote(self.path)).groups()
         commit = COMMITS.get(revision or "main", revision)
@@ -70,16 +72,18 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        data, server.downloaded = TINY.read_bytes(), []
+        data, server.downloaded, server.answers = TINY.read_bytes(), [], threading.Event()
+        server.answers.set()
         server.files = {
             COMMITS["main"]: {
                 "config.json": b"{}",
                 "m-Q4_K_M.gguf": data,
                 "m-Q8_0.gguf": data + b" ",
             },
-            COMMITS["v1"]: {"old/m-Q6_K.gguf": data},
+            COMMITS["v1"]: {"old/Q6_K/m-Q6_K.gguf": data},
         }
         yield server
+        server.answers.set()
         server.shutdown()
 
 
@@ -101,6 +105,27 @@ def test_only_the_chosen_file_is_downloaded_and_only_for_its_weights(hub, caplog
         Checkpoint("o/r:Q8_0")
 
 
+def test_a_new_commit_is_used_offline_only_once_it_has_the_weights(hub, monkeypatch):
+    def open_offline():
+        with monkeypatch.context() as patch:
+            go_offline(patch)
+            return Checkpoint("o/r:Q4_K_M").tensors
+
+    old = Checkpoint("o/r:Q4_K_M").tensors
+    hub.files["c" * 40] = hub.files[COMMITS["main"]] | {"README.md": b"#"}
+    monkeypatch.setitem(COMMITS, "main", "c" * 40)
+    planned = Checkpoint("o/r:Q4_K_M")
+    assert open_offline() == old
+    assert planned.tensors == open_offline() != old
+
+
+def test_a_cached_model_starts_if_the_hub_never_answers(hub, monkeypatch):
+    tensors = Checkpoint("hf.co/o/r", revision="v1").tensors
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
+    hub.answers.clear()
+    assert Checkpoint("o/r", revision="v1").tensors == tensors
+
+
 def test_several_files_and_no_choice(hub):
     with pytest.raises(CheckpointError, match=r"o/r:NAME.*Q4_K_M, Q8_0"):
         Checkpoint("o/r")
@@ -108,7 +133,7 @@ def test_several_files_and_no_choice(hub):
 
 def test_a_revision(hub, monkeypatch):
     tensors = Checkpoint("o/r", revision="v1").tensors
-    assert hub.downloaded == ["old/m-Q6_K.gguf"]
+    assert hub.downloaded == ["old/Q6_K/m-Q6_K.gguf"]
     with pytest.raises(CheckpointError, match="Revision Not Found"):
         Checkpoint("o/r", revision="v2")
     with pytest.raises(CheckpointError, match="--revision is for a model on the hub"):

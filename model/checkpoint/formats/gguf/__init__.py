@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -39,9 +40,7 @@ def named_tensors(
     restored = restored_tensors(
         checkpoint.tensors, read_config(checkpoint.read_json("config.json"))
     )
-    tensors = {name: one for name, one in restored if is_wanted(name)}
-    _report_growth(tensors.values())
-    yield from tensors.items()
+    return ((name, one) for name, one in restored if is_wanted(name))
 
 
 def format_finder(values: dict[str, Any]) -> Callable[[Sequence[str]], WeightFormat] | None:
@@ -55,21 +54,23 @@ def format_finder(values: dict[str, Any]) -> Callable[[Sequence[str]], WeightFor
     return format_of if types.keys() else None
 
 
-def _report_growth(tensors: Iterable[SourceTensor]) -> None:
-    counts = dict.fromkeys(BLOCK_TYPES, 0)
-    for one in tensors:
+def report_growth(matrices: Iterable[tuple[SourceTensor, WeightFormat]]) -> None:
+    """Each comes with the format that holds it, which it may share with one of another type."""
+    counts = Counter[tuple[str, WeightFormat]]()
+    for one, stored in matrices:
         if isinstance(one, BlockMatrix):
-            counts[one.blocks.block_type] += math.prod(one.shape)
-    grown = {}
-    for name, kind in BLOCK_TYPES.items():
-        parts = jax.tree.leaves(kind.format.describe((1024, 1024), "float32"))
-        held = sum(part.size * part.dtype.itemsize for part in parts) / 1024**2
-        if counts[name] and held > _NOTABLE_GROWTH * (filed := kind.byte_count / kind.weights):
-            grown[name] = held * counts[name], filed * counts[name]
-    if grown:
-        sizes = (tqdm.format_sizeof(sum(side), "B") for side in zip(*grown.values(), strict=True))
+            counts[one.blocks.block_type, stored] += math.prod(one.shape)
+    names, held, filed = set(), 0.0, 0.0
+    for (name, stored), count in counts.items():
+        parts = jax.tree.leaves(stored.describe((1024, 1024), "float32"))
+        own = sum(part.size * part.dtype.itemsize for part in parts) / 1024**2
+        size = BLOCK_TYPES[name].byte_count / BLOCK_TYPES[name].weights
+        if own > _NOTABLE_GROWTH * size:
+            names.add(name)
+            held, filed = held + own * count, filed + size * count
+    if names:
         logger.warning(
-            "Tensors in %s are widened to 4 bits, with no loss. They take %s, against %s on disk",
-            ", ".join(grown),
-            *sizes,
+            "Tensors in %s are widened, with no loss. They take %s, against %s on disk",
+            ", ".join(sorted(names)),
+            *(tqdm.format_sizeof(size, "B") for size in (held, filed)),
         )

@@ -11,7 +11,8 @@ _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])((?:UD-)?(?:[IT]?Q\d|B?F(?:16|32)|FP16|MXFP4|NVFP4)(?:_[A-Z0-9]+)*)(?![A-Z0-9])",
     re.IGNORECASE,
 )
-_NO_MODEL = re.compile(r"mmproj|^imatrix|\.imatrix\.|^mtp-|^\._", re.IGNORECASE)
+_NO_MODEL = re.compile(r"mmproj|^mtp-|^\._", re.IGNORECASE)
+_IMATRIX = re.compile(r"^imatrix|\.imatrix\.", re.IGNORECASE)
 _TOWER_TYPES = ["BF16", "F16", "F32"]  # the best first
 
 
@@ -19,8 +20,9 @@ def is_gguf_name(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def is_quantization(name: str) -> bool:
-    return _QUANTIZATION.fullmatch(name) is not None
+def is_own_folder(folder: str, model: str) -> bool:
+    """Whether a repository made this folder for the parts of one quantization."""
+    return bool(_quantization(folder)) and _stem(folder) in ("", _stem(model))
 
 
 def parts_of(name: str) -> list[str]:
@@ -57,8 +59,8 @@ def choose_model(names: Collection[str], wanted: str | None, place: str) -> str:
     )
 
 
-def choose_tower(names: Collection[str], model: str) -> str | None:
-    """The model's mmproj file. A folder of downloads may also hold those of other models."""
+def towers_for(names: Collection[str], model: str) -> list[str]:
+    """The mmproj files that may be the model's, the best first. A folder may hold others' too."""
     towers = [one for one in sorted(names) if is_gguf_name(one) and "mmproj" in one.lower()]
     folders = PurePosixPath(model).parents
     paths = map(PurePosixPath, towers)
@@ -70,12 +72,17 @@ def choose_tower(names: Collection[str], model: str) -> str | None:
     def rank(name: str) -> int:
         return [*_TOWER_TYPES, _quantization(name)].index(_quantization(name))
 
-    return min(named or unnamed, key=rank, default=None)
+    return sorted(named or unnamed, key=rank)
 
 
 def _models_in(names: Collection[str]) -> list[str]:
-    own = (one for one in names if not _NO_MODEL.search(PurePosixPath(one).name))
-    return sorted({parts_of(one)[0] for one in own if is_gguf_name(one)})
+    return sorted({parts_of(one)[0] for one in names if _is_model(PurePosixPath(one).name)})
+
+
+def _is_model(name: str) -> bool:
+    """A model's name may say that an importance matrix was used, but then has a quantization."""
+    is_imatrix = _IMATRIX.search(name) or ("imatrix" in name.lower() and not _quantization(name))
+    return is_gguf_name(name) and not is_imatrix and not _NO_MODEL.search(name)
 
 
 def _quantization(name: str) -> str:
@@ -86,4 +93,4 @@ def _quantization(name: str) -> str:
 def _stem(name: str) -> str:
     """What a file's name says of the model, without its quantization."""
     plain = _QUANTIZATION.sub("", _PART.sub("", PurePosixPath(name).name).lower())
-    return re.sub(r"mmproj|\.gguf$|[\W_]", "", plain)
+    return re.sub(r"mmproj|(-split)?\.gguf$|[\W_]", "", plain)

@@ -176,9 +176,12 @@ def _flash_next(header: Header, tensors: Mapping[str, Tensor]) -> dict[str, Any]
     }
 
 
-def is_tower_of(tower: Header, text: dict[str, Any]) -> bool:
-    keys = "clip.projector_type", "clip.vision.projection_dim"
-    return [*map(tower.metadata.get, keys)] == ["qwen3vl_merger", text["hidden_size"]]
+def is_tower_of(tower: Header, model: Header) -> bool:
+    """Qwen3-VL and Qwen3.5 have towers of one width. Only the first feeds several layers."""
+    kind, width = map(tower.metadata.get, ["clip.projector_type", "clip.vision.projection_dim"])
+    deep_layers = sum(map(bool, tower.value("clip.vision.is_deepstack_layers", list, [])))
+    wanted = model.value("{}.embedding_length", int), model.value("{}.n_deepstack_layers", int, 0)
+    return (kind, width, deep_layers) == ("qwen3vl_merger", *wanted)
 
 
 def with_tower(text: dict[str, Any], tower: Header, tokens: Sequence[str]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from callwright.model.checkpoint.formats.gguf import config
 from callwright.model.checkpoint.formats.gguf.choice import parts_of
 from callwright.model.checkpoint.formats.gguf.header import Header
 from callwright.model.checkpoint.formats.gguf.matrix import BlockMatrix
-from callwright.model.checkpoint.formats.gguf.tensors import restored_tensors
+from callwright.model.checkpoint.formats.gguf.tensors import is_in_tower, restored_tensors
 from callwright.model.checkpoint.formats.gguf.tokenizer import tokenizer_files
 from callwright.model.checkpoint.formats.safetensors import Tensor, tensors_in
 from callwright.model.errors import CheckpointError
@@ -38,22 +38,19 @@ class GgufModel:
     """Only headers are read here, so the files need not have been downloaded."""
 
     def __init__(
-        self, name: str, tower: str | None, header_of: Callable[[str], Header], *, is_guess: bool
+        self, name: str, towers: list[str], header_of: Callable[[str], Header], *, is_guess: bool
     ) -> None:
-        """`tower` is an mmproj file. If it `is_guess`, it may turn out to be another model's."""
+        """`towers` are mmproj files. If the list `is_guess`, the first that fits is used."""
         self.files = parts_of(name)
         first, *_ = headers = list(map(header_of, self.files))
         stored = _tensors_of(headers)
         values = config.text_config(first, stored)
         contents = tokenizer_files(first)
         may_see = FAMILIES[values["model_type"]].may_have_tower
-        images = header_of(tower) if tower and may_see else None
-        if tower and not (images and config.is_tower_of(images, values)):
-            if not is_guess:
-                raise CheckpointError(f"{tower} is not an mmproj file for {first.name}")
-            if may_see:
-                logger.warning("%s is another model's, so this one reads only text", tower)
-        elif tower and images:
+        if towers and not (may_see or is_guess):
+            raise CheckpointError(f"{towers[0]} is not an mmproj file for {first.name}")
+        if may_see and (found := _fitting_tower(first, towers, header_of, is_guess)):
+            tower, images = found
             logger.info("Reading the vision tower from %s", tower)
             self.files.append(tower)
             values = config.with_tower(values, images, first.value("tokenizer.ggml.tokens", list))
@@ -68,6 +65,22 @@ class GgufModel:
         values["gguf_types"] = _block_types(self.tensors, values)
         for file, content in (contents | {"config.json": json.dumps(values, indent=1)}).items():
             (self.folder / file).write_text(content, encoding="utf-8")
+
+
+def _fitting_tower(
+    model: Header, towers: list[str], header_of: Callable[[str], Header], is_guess: bool
+) -> tuple[str, Header] | None:
+    for name in towers:
+        try:
+            if config.is_tower_of(header := header_of(name), model):
+                return name, header
+            raise CheckpointError(f"{name} is not an mmproj file for {model.name}")
+        except CheckpointError as error:
+            if not is_guess:
+                raise
+            logger.warning("Passing over a vision tower: %s", str(error))
+    logger.info("With no mmproj file, the model reads only text")
+    return None
 
 
 def _tensors_of(headers: list[Header]) -> dict[str, Tensor]:
@@ -121,5 +134,5 @@ def _block_types(tensors: Mapping[str, Tensor], values: dict[str, Any]) -> dict[
     return {
         name.removesuffix(".weight"): one.blocks.block_type
         for name, one in restored
-        if isinstance(one, BlockMatrix)
+        if isinstance(one, BlockMatrix) and not is_in_tower(one.blocks.name)
     }

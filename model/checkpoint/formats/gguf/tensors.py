@@ -28,11 +28,15 @@ _JOINED = {
 }
 
 
+def is_in_tower(name: str) -> bool:
+    return name.startswith(("v.", "mm."))
+
+
 def restored_tensors(
     tensors: Mapping[str, Tensor], config: ModelConfig, *, most_experts: int | None = None
 ) -> _Named:
     """No data is read until a tensor is asked for it."""
-    may_quantize = not any(one.block_type for one in tensors.values())
+    may_quantize = not any(one.block_type for name, one in tensors.items() if not is_in_tower(name))
     rest = {name: one for name, one in tensors.items() if not _UNUSED.search(name)}
     scales = {name: rest.pop(name) for name in list(rest) if name.endswith(".scale")}
 
@@ -148,7 +152,7 @@ def _with_values(name: str, tensor: SourceTensor, config: ModelConfig) -> Source
         return _mapped(tensor, np.asarray, (tensor.shape[0], 1, tensor.shape[-1]))
     if module == "ffn_gate_inp_shexp":
         return _mapped(tensor, np.asarray, (1, tensor.shape[-1]))
-    if "norm" in module and module != "ssm_norm" and not name.startswith("v."):
+    if "norm" in module and module != "ssm_norm" and not is_in_tower(name):
         return _mapped(tensor, lambda scale: scale.astype(np.float32) - config.norm_offset)
     return tensor
 

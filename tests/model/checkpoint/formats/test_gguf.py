@@ -2,6 +2,7 @@
 
 import shutil
 import tracemalloc
+from types import SimpleNamespace
 
 import gguf
 import jax
@@ -10,8 +11,10 @@ import pytest
 
 from callwright.kernels_pallas.common.weight import dequantize
 from callwright.model.checkpoint.files import Checkpoint
+from callwright.model.checkpoint.formats.gguf import report_growth
 from callwright.model.checkpoint.formats.gguf.block_types import BLOCK_TYPES
-from callwright.model.checkpoint.formats.gguf.choice import choose_model, choose_tower
+from callwright.model.checkpoint.formats.gguf.choice import choose_model, is_own_folder, towers_for
+from callwright.model.checkpoint.formats.gguf.matrix import BlockMatrix
 from callwright.model.checkpoint.formats.unpacked import common_format, repack_rows
 from callwright.model.errors import CheckpointError
 from callwright.serve.engine.defaults import default_sampling, end_tokens
@@ -158,15 +161,39 @@ def test_with_no_choice_that_fits_the_choices_are_listed(wanted):
         choose_model(REPOSITORY, wanted, "a/b")
 
 
+def test_an_importance_matrix_is_no_model():
+    assert choose_model(["X-imatrix.gguf", "X-Q8_0.gguf"], None, "a/b") == "X-Q8_0.gguf"
+    assert choose_model(["X-Q8_0-imatrix.gguf"], None, "a/b") == "X-Q8_0-imatrix.gguf"
+
+
 def test_a_model_gets_its_own_mmproj_file():
-    assert choose_tower(REPOSITORY, REPOSITORY[2]) == "mmproj-BF16.gguf"
-    downloads = [
-        "A-Q8_0.gguf",
-        "B-Q8_0.gguf",
-        "C-Q8_0.gguf",
-        "mmproj-A-F16.gguf",
-        "B.mmproj-f16.gguf",
-    ]
-    assert choose_tower(REPOSITORY, REPOSITORY[7]) == "mmproj-BF16.gguf"
-    assert choose_tower(["A-Q8_0.gguf", "other/mmproj-F16.gguf"], "A-Q8_0.gguf") is None
-    assert [choose_tower(downloads, name) for name in downloads[:3]] == [*downloads[3:], None]
+    best_first = [f"mmproj-{kind}.gguf" for kind in ("BF16", "F16", "F32")]
+    assert (
+        towers_for(REPOSITORY, REPOSITORY[2]) == towers_for(REPOSITORY, REPOSITORY[7]) == best_first
+    )
+    assert towers_for(["A-Q8_0.gguf", "other/mmproj-F16.gguf"], "A-Q8_0.gguf") == []
+    models = ["A-Q8_0.gguf", "A-F16-split-00001-of-00002.gguf", "B-Q8_0.gguf", "C-Q8_0.gguf"]
+    first, second = towers = "mmproj-A-F16.gguf", "B.mmproj-f16.gguf"
+    found = [towers_for([*models, *towers], name) for name in models]
+    assert found == [[first], [first], [second], []]
+
+
+@pytest.mark.parametrize(
+    ("folder", "is_own"),
+    [("Q8_0", True), ("Qwen_X-Q8_0", True), ("Qwen_X", False), ("all-my-Q8_0", False)],
+)
+def test_the_mmproj_file_may_be_above_a_folder_of_parts(folder, is_own):
+    assert is_own_folder(folder, "Qwen_X-Q8_0-00001-of-00002.gguf") == is_own
+
+
+def test_the_cost_of_widening_is_that_of_the_shared_format(caplog):
+    def matrix(name):
+        shape = 1000, 1024 // BLOCK_TYPES[name].weights * BLOCK_TYPES[name].byte_count
+        return BlockMatrix(SimpleNamespace(block_type=name, shape=shape))
+
+    pair = matrix("IQ4_XS"), matrix("Q4_K")
+    formats = [BLOCK_TYPES[one.blocks.block_type].format for one in pair]
+    report_growth(zip(pair, formats, strict=True))
+    assert not caplog.messages
+    report_growth((one, common_format(formats)) for one in pair)
+    assert "IQ4_XS, Q4_K are widened, with no loss. They take 2.30MB, against 1.12MB" in caplog.text
