@@ -58,20 +58,24 @@ def read_video(data: bytes, form: ImageFormat) -> list[tuple[str, Image]]:
 
 
 def _chosen_frames(container: Any, most: int) -> set[int]:
-    """Evenly spaced ones. A header may lack the count of frames, so packets are counted."""
+    """Evenly spaced in time. A recording's rate varies, so only its packets know their times."""
     if not container.streams.video or not (stream := container.streams.video[0]).codec_context:
         raise ValueError("has no video stream that can be decoded")
     codec = stream.codec_context
     check_limit("video_pixels", codec.width * codec.height, "has an area that")
-    count, ticks = 0, 0
+    ticks: list[int] = []
     for packet in container.demux(stream):
         if packet.size and not packet.is_discard:
-            count, ticks = count + 1, ticks + (packet.duration or 0)
-            check_limit("video_frames", count, "has a number of frames that")
-    rate = stream.average_rate or stream.guessed_rate
-    seconds = count / rate if rate else ticks * stream.time_base
+            ticks.append((packet.dts or 0) if packet.pts is None else packet.pts)
+            check_limit("video_frames", len(ticks), "has a number of frames that")
+    if (count := len(ticks)) < 2:
+        return set(range(count))
+    ticks.sort()
+    # The last frame lasts as long as the mean, and the half tick makes up for rounded timestamps.
+    seconds = float((ticks[-1] - ticks[0] + 0.5) * count / (count - 1) * stream.time_base)
     wanted = min(max(int(seconds * _FRAMES_PER_SECOND), _FEWEST_FRAMES), most, count)
-    return set(np.linspace(0, count - 1, wanted).round().astype(int).tolist())
+    places = np.interp(np.linspace(ticks[0], ticks[-1], wanted), ticks, range(count))
+    return set(places.round().astype(int).tolist())
 
 
 def _decoded(

@@ -357,6 +357,14 @@ def test_a_video_looks_as_a_player_shows_it_within_its_tokens(engine, how):
     np.testing.assert_allclose(shown[-1][1].pixels[0, 20, [20, 100]], [RED, BLUE], atol=6)
 
 
+@pytest.mark.parametrize("how", [("webm", "libvpx-vp9"), ("mp4", "libx264")])
+def test_a_recording_whose_rate_varies_is_seen_evenly_in_time(engine, how):
+    ticks = [*range(0, 1000, 10), *range(1000, 8001, 250)]
+    data = encoded(noise_frames(len(ticks), 32, 32), 1000, *how, "yuv420p", ticks=ticks)
+    times = [float(text[1:4]) for text, _ in read_video(data, engine.image_format)]
+    np.testing.assert_allclose(times, np.linspace(0.25, 7.75, 8), atol=0.15)
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
