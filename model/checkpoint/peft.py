@@ -28,7 +28,7 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _FACTOR = re.compile(r"(.+?)(?:\.base_layer)*\.lora_([AB])(?:\.\w+)?\.weight")
 _OTHER_METHODS = "use_dora", "alora_invocation_tokens", "layer_replication", "use_qalora"
-_CHANGE_THE_BASE = "pissa", "olora", "corda", "loftq"
+_KEEP_THE_BASE = None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora"
 _FUSED_EXPERTS = "gate_up_proj", "down_proj"
 
 
@@ -102,14 +102,15 @@ class PeftAdapter:
         if config.get("peft_type", "LORA") != "LORA":
             raise self._error(f"its peft_type is {config['peft_type']}, and not LORA")
         try:
-            list(map(re.compile, (config.get("alpha_pattern") or {}).keys()))
+            patterns = (config.get("alpha_pattern") or {}).items()
+            self._alphas = [(re.compile(rf"(.*\.)?({one})"), alpha) for one, alpha in patterns]
         except (AttributeError, re.error) as error:
             raise self._error(
                 "its alpha_pattern must map regular expressions to numbers"
             ) from error
         if used := next(filter(config.get, _OTHER_METHODS), None):
             raise self._error(f"{used} is not supported")
-        if (start := str(config.get("init_lora_weights"))).startswith(_CHANGE_THE_BASE):
+        if (start := config.get("init_lora_weights")) not in _KEEP_THE_BASE:
             raise self._error(f"{start} changed the base model, so convert it to plain LoRA first")
 
     def _pairs(self) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
@@ -163,9 +164,12 @@ class PeftAdapter:
             yield _Update(target, rank, read)
 
     def _scale(self, module: str, rank: int) -> float:
-        config = self._config
-        patterns = (config.get("alpha_pattern") or {}).items()
-        alphas = (alpha for one, alpha in patterns if re.fullmatch(rf"(.*\.)?({one})", module))
+        """PEFT matches a pattern with the module's name, or with that of a targeted parameter."""
+        config, name = self._config, module.removeprefix("base_model.model.")
+        parameters = config.get("target_parameters") or ()
+        if any(f".{name}.weight".endswith(f".{one}") for one in parameters):
+            name += ".weight"
+        alphas = (alpha for pattern, alpha in self._alphas if pattern.fullmatch(name))
         if not isinstance(alpha := next(alphas, config.get("lora_alpha")), int | float):
             raise self._error(f"its lora_alpha is {alpha!r}, and not a number")
         return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -21,7 +21,8 @@ SETTINGS = {
         "target_modules": ["v_proj", "in_proj_qkv", "out_proj"],
         "r": 3,
         "use_rslora": True,
-        "alpha_pattern": {"v_proj": 5},
+        "target_parameters": ["mlp.gate.weight"],
+        "alpha_pattern": {"v_proj": 5, "^model.layers.0.linear_attn.out_proj": 7, "gate.weight": 1},
         "rank_pattern": {"out_proj": 2},
     },
 }
@@ -76,7 +77,11 @@ def edit_factors(folder, edit):
     [
         (lambda at: (at / "adapter_config.json").unlink(), "no adapter_config.json"),
         (lambda at: edit_json(at / "adapter_config.json", use_dora=True), "use_dora"),
-        (lambda at: edit_json(at / "adapter_config.json", alpha_pattern={"(": 1}), "alpha_pattern"),
+        (
+            lambda at: edit_json(at / "adapter_config.json", alpha_pattern={"(?i)": 1}),
+            "alpha_pattern",
+        ),
+        (lambda at: edit_json(at / "adapter_config.json", init_lora_weights="astra"), "the base"),
         (lambda at: edit_factors(at, lambda _: {}), "changes none"),
         (lambda at: (at / "adapter_model.safetensors").write_bytes(b"abc"), "truncated"),
         (lambda at: edit_factors(at, lambda all: dict([*all.items()][1:])), "one of a pair"),
