@@ -215,6 +215,9 @@ def _state_like(old: Any, new: Any, function: str) -> Any:
         if jnp.shape(new) not in (old.shape, ()):
             shapes = f"{jnp.shape(new)}, but it started as {old.shape}"
             raise TypeError(f"{function} returned a state of the shape {shapes}")
+        is_cut = jnp.issubdtype(jnp.result_type(new), jnp.floating) and old.dtype.kind in "biu"
+        if is_cut and function == "step":
+            raise TypeError(f"step returned floats for a state of {old.dtype}; start it as 0.0")
         return jnp.broadcast_to(new, old.shape)
 
     return jax.tree.map(leaf, old, new)

@@ -88,7 +88,9 @@ def choose(
     logits = _withhold(logits, raw, mask)
     peaks = logits.max(-1)
     if any(one.step for one in processors):
-        filtered = _filtered(logits, peaks, settings)
+        is_greedy, top = settings.temperature[:, None] <= 0, logits.argmax(-1, keepdims=True)
+        is_dropped = is_greedy & (jnp.arange(logits.shape[1]) != top)
+        filtered = jnp.where(is_dropped, -jnp.inf, _filtered(logits, peaks, settings))
         final, state, effects = step_processors(
             filtered, state, settings, processors, "after", inputs, effects
         )
@@ -104,7 +106,8 @@ def choose(
             lambda: (jnp.argmax(logits, axis=-1), jnp.ones((len(logits), BLOCKS), logits.dtype)),
         )
     chosen = jnp.take_along_axis(final, drawn[:, None], 1, mode="promise_in_bounds")[:, 0]
-    logprob = jnp.where(settings.temperature > 0, chosen - jnp.log(total(masses)), 0)
+    was_random = (settings.temperature > 0) & (chosen > -jnp.inf)  # a processor may pick any token
+    logprob = jnp.where(was_random, chosen - jnp.log(total(masses)), 0)
 
     is_end = (drawn[:, None] == settings.end_tokens).any(-1)
     allowed = mask.spans & ~effects.withheld_spans

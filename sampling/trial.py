@@ -28,11 +28,12 @@ def run_processor(
     phase: Phase = Phase.PROSE,
     hidden: ArrayLike | None = None,
     coupled: ArrayLike | None = None,
+    max_context: int = 4096,
 ) -> Result:
     """One step, traced and guarded as in the engine, with every field of its result filled in.
 
     Unless a `state` is given, the processor starts from its own and observes the `output`.
-    `Result.span` is an index, or -1.
+    `Result.span` is an index, or -1. `max_context` is the length of `Context.tokens`.
     """
     _check_definition(processor)
     rows, name = jnp.asarray(logits, jnp.float32)[None], processor.name
@@ -42,7 +43,8 @@ def run_processor(
         [processor],
     )
     fixed = make_settings(params, seed, size, processors=own)
-    whole = make_state(prompt, size, processors=own, max_length=len(prompt) + len(output) + 64)
+    length = max(max_context, len(prompt) + len(output) + 1)
+    whole = make_state(prompt, size, processors=own, max_length=length)
     tokens, count = np.array([[*output, 0]], np.int32), np.array([len(output)], np.int32)
     whole = observe(whole, fixed, tokens, count, own)
     if state is not None:

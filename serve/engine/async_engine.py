@@ -97,10 +97,13 @@ class AsyncEngine:
         def run() -> None:
             self._last_progress = None  # loading weights may take longer than a step may
             if result.set_running_or_notify_cancel():
+                self.engine.listeners = self._listeners  # in case the function steps the engine
                 try:
                     result.set_result(function(self.engine))
                 except Exception as error:
                     result.set_exception(error)
+                finally:
+                    self.engine.listeners = {}
 
         self._commands.put(run)
         return await asyncio.wrap_future(result)

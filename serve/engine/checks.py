@@ -1,5 +1,6 @@
 """What the engine refuses before it starts: requests that it cannot run, and faulty processors."""
 
+import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -159,7 +160,11 @@ def _salt(request: Request, adapter: LoadedAdapter | None) -> bytes:
 
 
 def check_processors(
-    processors: Sequence[Processor], size: int, hidden_size: int = 1, layer_count: int = 0
+    processors: Sequence[Processor],
+    size: int,
+    hidden_size: int = 1,
+    layer_count: int = 0,
+    max_context: int = 1,
 ) -> None:
     """Trace each one, so that a fault in it shows before the weights are loaded.
 
@@ -176,9 +181,8 @@ def check_processors(
             np.zeros(hidden_size, np.float32),
             np.zeros((one.coupled, size), np.float32),
         )
-        jax.eval_shape(
-            lambda: run_processor(one, np.zeros(size), hidden=hidden, coupled=coupled).logits
-        )
+        trial = functools.partial(run_processor, one, np.zeros(size), max_context=max_context)
+        jax.eval_shape(lambda: trial(hidden=hidden, coupled=coupled).logits)
 
     for processor in processors:
         try:

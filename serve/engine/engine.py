@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -72,7 +72,8 @@ class Engine:
         self.config = config = described.config
         self.image_format = image_format(checkpoint, options)
         self.processors = tuple(processors)
-        check_processors(processors, config.vocabulary_size, config.hidden_size, config.layer_count)
+        sizes = config.vocabulary_size, config.hidden_size, config.layer_count
+        check_processors(processors, *sizes, options.max_context or config.max_context)
         self.vocabulary_size, self.weights_version = config.vocabulary_size, "0"
         self.tokenizer = tokenizer_of(checkpoint)
         self.default_sampling = default_sampling(checkpoint)
@@ -122,7 +123,10 @@ class Engine:
         self._speculator = Speculator(options.speculate, self.scheduler, runner)
         self.speculation = self._speculator.policy
         self._loop = StepLoop(self.scheduler, runner, sampler, self._speculator)
-        self._ids, self._updates = itertools.count(), itertools.count(1)
+        self._ids, self._versions = itertools.count(), {self.weights_version}
+        self._numbers = map(str, itertools.count())  # for versions that the caller does not name
+        self.listeners: Mapping[int, Callable[[Output], None]] = {}
+        """By request id. These get their requests' outputs, which `step` and `run` leave out."""
         self._has_cache = True
 
     @property
@@ -132,7 +136,7 @@ class Engine:
     @property
     def can_step(self) -> bool:
         """False if it is idle, if its cache is released, or if all requests wait for `extend`."""
-        return self._has_cache and self._loop.has_work
+        return self._has_cache and self._loop.has_work()
 
     @property
     def adapters(self) -> list[str]:
@@ -166,7 +170,7 @@ class Engine:
     def run(self) -> list[Output]:
         """Step until every request has ended or waits for `extend`, and join each one's outputs."""
         outputs: list[Output] = []
-        while self._loop.has_work:
+        while self._loop.has_work(excepted=self.listeners):
             outputs += (new := self.step())
             if failed := next((one for one in new if one.error), None):
                 self._loop.unread = [one for one in outputs if one.request_id != failed.request_id]
@@ -232,7 +236,11 @@ class Engine:
         """Run one batch. Each request that got tokens, or ended, gives one output."""
         if not self._has_cache and not self.is_idle:
             raise RuntimeError("the cache is released; call restore_cache() first")
-        return self._loop.step()
+        outputs = self._loop.step()
+        for one in outputs:
+            if listener := self.listeners.get(one.request_id):
+                listener(one)
+        return [one for one in outputs if one.request_id not in self.listeners]
 
     def update_weights(
         self,
@@ -263,7 +271,9 @@ class Engine:
         self._runner.ngram_tables = tables or self._runner.ngram_tables
         if encoder := self.deployment.encoder:
             encoder.forget()
-        self.weights_version = str(next(self._updates) if version is None else version)
+        unused = (one for one in self._numbers if one not in self._versions)
+        self.weights_version = next(unused) if version is None else str(version)
+        self._versions.add(self.weights_version)
         for seq in self._loop.sequences.values():
             seq.weights_version = self.weights_version
         try:

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 import jax
@@ -52,10 +52,10 @@ class StepLoop:
         self._next: _RunningBatch | None = None
         self.unread: list[Output] = []  # made between steps, and returned by the next
 
-    @property
-    def has_work(self) -> bool:
+    def has_work(self, excepted: Container[int] = ()) -> bool:
         """False if every request waits for its caller, or for an update."""
-        return bool(self.unread) or any(map(self._scheduler.wants_to_run, self.sequences.values()))
+        own = (seq for seq in self.sequences.values() if seq.id not in excepted)
+        return bool(self.unread) or any(map(self._scheduler.wants_to_run, own))
 
     def add(self, seq: SequenceState, beside: SequenceState | None = None) -> None:
         """A sequence that starts as `beside` does waits for that one to compute what they share."""
@@ -179,8 +179,9 @@ class StepLoop:
             for twin, position in [*seq.twins.items()]:
                 if position <= seq.computed:
                     self._queue_twin(seq, twin)
-                    if self._scheduler.can_fork_at(seq, position):
-                        self._fork_at(seq, twin, position)
+                    can_fork = self._scheduler.can_fork_at(seq, position)
+                    if can_fork and self._fork_at(seq, twin, position) and twin.trace:
+                        twin.trace.copy_start(seq.trace, position)
 
     def _queue_twin(self, parent: SequenceState, twin: SequenceState) -> None:
         del parent.twins[twin], self._scheduler.unforked[twin]
@@ -221,7 +222,7 @@ def _shared_length(parent: SequenceState, seq: SequenceState) -> int:
     if parent.salt != seq.salt or parent.images != seq.images or seq.coupled or seq.error:
         return 0
     ours, theirs = seq.request.prompt, parent.request.prompt
-    length = min(seq.reusable_tokens, len(ours), len(theirs))
+    length = min(seq.tokens_reusable_from(parent), len(ours), len(theirs))
     if ours is not theirs:
         length = next((index for index in range(length) if ours[index] != theirs[index]), length)
     return 0 if any(image.end > length for image in seq.images) else length

@@ -133,9 +133,14 @@ class SequenceState:
 
     @property
     def reusable_tokens(self) -> int:
+        return self.tokens_reusable_from(None)
+
+    def tokens_reusable_from(self, parent: "SequenceState | None") -> int:
         """Logits are not cached, so the last token runs, as do those to be scored or traced."""
         tokens = len(self.tokens) - 1 if self.score_from is None else self.score_from
-        return min(tokens, self.trace.first_missing) if self.trace else tokens
+        if not self.trace:
+            return tokens
+        return min([tokens, *self.trace.first_missing(parent.trace if parent else None)])
 
     @property
     def max_drafts(self) -> int:

@@ -17,11 +17,16 @@ class Trace:
         }
         self._rows: dict[str, list[np.ndarray]] = {name: [] for name in request.returns}
         self._taken = dict.fromkeys(self._rows, 0)
+        self._hidden_layer = request.hidden_layer
 
-    @property
-    def first_missing(self) -> int:
-        """The position from which tokens must run through the model, cached or not."""
-        return min(self._next.values())
+    def first_missing(self, parent: "Trace | None") -> list[int]:
+        """Where tokens must start to run, cached or not, for each array that a parent lacks."""
+        shared = self._shared_with(parent)
+        return [first for name, first in self._next.items() if name not in shared]
+
+    def copy_start(self, parent: "Trace | None", length: int) -> None:
+        for name, rows in self._shared_with(parent).items():
+            self.add(name, np.concatenate(rows)[:length])
 
     def wanted(self, start: int, end: int) -> Iterator[tuple[str, int, int]]:
         """Which positions of a chunk each array lacks. After a preemption, it has some already."""
@@ -40,3 +45,10 @@ class Trace:
     def continue_from(self, other: "Trace") -> None:
         self._next = dict(other._next)
         self._rows = {name: list(rows) for name, rows in other._rows.items()}
+
+    def _shared_with(self, parent: "Trace | None") -> dict[str, list[np.ndarray]]:
+        """Logits are left out, since they do not start at the first token."""
+        if parent is None or parent._hidden_layer != self._hidden_layer:
+            return {}
+        names = (self._rows.keys() & parent._rows) - {"logits"}
+        return {name: parent._rows[name] for name in names}

@@ -193,14 +193,16 @@ class PromptBuilder:
             return render_all([*messages, *more])
 
         history = text = render([])
-        if past := as_ints("past_token_ids", conversation.past_tokens):
+        past = as_ints("past_token_ids", conversation.past_tokens)
+        if past and not begun:
             text = text_after_last_reply(messages, render_all, self._closers(), past[-1])
         text, prefill = renderer.continue_reply(text, begun) if begun else (text, "")
         start = ReplyStart(
             control.unmark(text), control.unmark(prefill), capabilities.thinks_by_default
         )
         check_prompt_text(len(start.prompt) + len(start.prefill), "messages")
-        tokens = control.encode(text + prefill, max_context)
+        # Past tokens stand for all of the assistant's last message, even one that is to go on.
+        tokens = [] if past and begun else control.encode(text + prefill, max_context)
         if (form := self._pictures.form) and images:
             new = tokens.count(form.vision.image_token) if past else len(images)
             tokens = form.expand(tokens, images[len(images) - new :])

@@ -84,6 +84,7 @@ def test_a_stage_is_before_or_after_temperature_and_truncation(stage, count):
         ({"step": lambda logits, _: (logits, ())}, "a tuple for logits"),
         ({"step": lambda logits, _: logits if logits[0] > 0 else 0}, "TracerBoolConversionError"),
         ({"step": lambda logits, _: Result(state=logits), "state": 0}, "state of the shape"),
+        ({"step": lambda logits, _: Result(state=logits[0]), "state": 0}, "start it as 0.0"),
         ({"step": lambda logits, _: Result(values={"all": logits})}, "all of the shape"),
         ({"apply": lambda logits, *_: logits}, r"the pair \(logits, state\)"),
         ({"observe": lambda *_: (1, 2), "state": 0}, "observe returned a state like"),
@@ -94,3 +95,13 @@ def test_a_stage_is_before_or_after_temperature_and_truncation(stage, count):
 def test_a_faulty_processor_is_named_with_the_cause(fields, cause):
     with pytest.raises(StartupError, match=f"'mine' fails: .*{cause}"):
         check_processors([Processor(name="mine", **fields)], 5, 4, 2)
+
+
+def test_a_processor_is_tried_at_the_engines_context():
+    def step(logits, context):
+        return logits + jax.lax.dynamic_slice(context.tokens, [context.position - 128], [128]).sum()
+
+    own = [Processor(name="mine", step=step)]
+    check_processors(own, 5, max_context=128)
+    with pytest.raises(StartupError, match="128"):
+        check_processors(own, 5, max_context=127)

@@ -27,7 +27,7 @@ def token_fields(body: SamplingFields, outputs: Sequence[Output]) -> Json:
         }
     if body.return_token_ids or output.weights_version != "0":
         fields["weights_version"] = output.weights_version
-    if body.processors and any(one.values for one in tokens):
+    if body.processors and (body.return_token_ids or any(one.values for one in tokens)):
         fields["token_values"] = list(map(values_json, tokens))
     if output.routed_experts is not None:
         fields["routed_experts"] = output.routed_experts.tolist()

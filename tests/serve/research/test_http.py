@@ -98,6 +98,16 @@ def test_a_tool_rollout_goes_on_from_its_own_ids(send, engine, ending):
     assert "Fog" in new_text
 
 
+def test_a_reply_that_was_cut_off_goes_on_from_its_own_ids(send, engine):
+    fields = {"return_token_ids": True, "max_tokens": 1}
+    messages = [*HI, {"role": "assistant", "content": "Yes"}, *HI]
+    past = send(CHAT, messages=messages, **fields).json()["prompt_token_ids"]
+    past += [token for letter in "there" for token in engine.tokenizer.encode(letter)]
+    messages.append({"role": "assistant", "content": "there"})
+    reply = send(CHAT, messages=messages, **fields, past_token_ids=past).json()
+    assert reply["prompt_token_ids"] == past
+
+
 def test_steering_and_coupled_prompts(send):
     def text(**fields):
         reply = send("/v1/completions", prompt="Hi", temperature=0, **fields).raise_for_status()

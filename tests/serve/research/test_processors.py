@@ -111,6 +111,16 @@ def test_the_watermark_is_found_only_with_its_key(engine):
     assert min(p_value(marked.token_ids, 6, size), p_value(plain.token_ids, 5, size)) > 0.01
 
 
+def test_a_step_after_temperature_leaves_a_greedy_request_greedy(engine):
+    marked, plain = engine.generate([asking(PROMPT, 8, one, 0) for one in ({"gumbel": {}}, None)])
+    assert marked.token_ids == plain.token_ids
+
+
+def test_a_token_that_only_a_processor_could_pick_was_certain(engine):
+    (output,) = engine.generate([asking(PROMPT, 1, {"probe": {"token": 7}}, sampling={"top_k": 1})])
+    assert (output.token_ids, output.tokens[0].sampled_logprob) == ([7], 0)
+
+
 def test_the_sampled_distribution_is_the_one_after_every_setting(engine, reference):
     asked = asking(PROMPT, 5, temperature=0.7, sampling={"top_k": 5})
     script = asking(PROMPT, 2, wanting(engine.tokenizer, "ab"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import itertools
 from unittest import mock
 
@@ -104,14 +105,17 @@ def test_a_fork_with_a_seed_of_its_own_goes_another_way_and_outlives_its_parent(
     assert tokens_in(forward) == 2 * 15
 
 
-def test_the_choices_of_one_prompt_prefill_it_once(engine):
+@pytest.mark.parametrize("returns", [[], ["hidden", "logits", "routed_experts"]])
+def test_the_choices_of_one_prompt_prefill_it_once(engine, returns):
     prompt = random_tokens(93, 4)
-    asked = [asking(prompt, 3, seed=seed) for seed in range(4)]
+    asked = [asking(prompt, 3, seed=seed, returns=returns) for seed in range(4)]
     with counting_tokens(engine) as forward:
         outputs = engine.generate(asked)
     assert tokens_in(forward) == 92 + 4 * 3
     for one, output in zip(asked, outputs, strict=True):
-        assert_same(output, engine.generate([one])[0])
+        assert_same(output, alone := engine.generate([one])[0])
+        for name in returns:
+            np.testing.assert_allclose(getattr(output, name), getattr(alone, name), atol=1e-3)
 
 
 def test_twins_go_on_when_the_first_is_cancelled(engine):
@@ -226,3 +230,17 @@ def test_the_async_interface(engine):
     assert scored.prompt_scores[-1].logprob == pytest.approx(
         expected[0].tokens[-1].logprob, abs=1e-3
     )
+
+
+def test_a_search_on_the_engines_thread_leaves_other_tasks_their_outputs(engine):
+    search = functools.partial(beam_search, request=asking(PROMPT, 4), width=2)
+    asked = [asking(PROMPT, 200), asking(PROMPT, 2)]
+    expected = engine.generate(asked), search(engine)
+
+    async def main():
+        async with AsyncEngine(engine) as running:
+            return await asyncio.gather(running.results(asked), running.call(search))
+
+    outputs, beams = asyncio.run(asyncio.wait_for(main(), 60))
+    assert [one.token_ids for one in outputs] == [one.token_ids for one in expected[0]]
+    assert [tokens for _, tokens in beams] == [tokens for _, tokens in expected[1]]

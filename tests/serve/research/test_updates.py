@@ -166,3 +166,10 @@ def test_grpo_raises_the_reward(tmp_path):
     rewards, gaps = zip(*itertools.islice(grpo.train(tmp_path), 12), strict=True)
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.2
     assert max(gaps) < 1e-3
+
+
+def test_a_version_that_the_caller_has_used_is_not_counted_again(engine, reference):
+    weights = {"model.norm.weight": arrays_of(reference)["model.norm.weight"]}
+    last = int(engine.update_weights(weights))
+    engine.update_weights(weights, version=str(last + 1))
+    assert engine.update_weights(weights) == str(last + 2)
