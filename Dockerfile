@@ -1,10 +1,10 @@
 # docker build --build-arg EXTRA=tpu --tag callwright:tpu .
 FROM python:3.13-slim-bookworm
 
-# tpu or cuda. The wheels carry libtpu or CUDA, so the host needs only its driver.
+# tpu, cuda or cuda12. The wheels carry libtpu or CUDA, so the host needs only its driver.
 ARG EXTRA
 # pip only warns of an unknown extra, which would leave an image that runs on the CPU.
-RUN case "$EXTRA" in tpu | cuda) ;; *) echo "EXTRA must be tpu or cuda" >&2; exit 1 ;; esac \
+RUN case "$EXTRA" in tpu | cuda | cuda12) ;; *) echo "EXTRA must be tpu, cuda or cuda12" >&2; exit 1 ;; esac \
     && useradd --uid 1000 --create-home callwright \
     && install --directory --owner callwright /cache
 

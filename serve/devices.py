@@ -36,28 +36,27 @@ def start_devices() -> None:
     log.propagate = False  # its tracebacks would bury the message
     try:
         platform = jax.default_backend()
+    except AssertionError:  # JAX_PLATFORMS names only cuda, which JAX skips if it sees no GPU
+        platform = None
     except RuntimeError as error:
         advice = f" {fix}." * bool(plugins)
         raise StartupError(f"JAX cannot start its device: {error}{advice}") from error
     finally:
         log.removeHandler(said)
         log.propagate = True
-    if platform != "cpu" or _is_cpu_asked_for():
+    asked = (jax.config.jax_platforms or os.environ.get("JAX_PLATFORM_NAME", "")).split(",")[0]
+    are_gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if platform and (platform != "cpu" or asked == "cpu" or are_gpus_hidden):
         return
-    if plugins:
+    if plugins or asked:
         causes = [str(one.exc_info[1]) if one.exc_info else one.getMessage() for one in said.buffer]
+        source = f"JAX's plugin {plugins[0]} is installed" if plugins else f"JAX is set to {asked}"
         raise StartupError(
-            f"JAX's plugin {plugins[0]} is installed, but gives no GPU: "
-            f"{[*causes, 'it finds no device'][0].rstrip('.')}. {fix}. To serve on the CPU, set "
-            "JAX_PLATFORMS=cpu"
+            f"{source}, but gives no GPU: {[*causes, 'it finds no device'][0].rstrip('.')}. {fix}. "
+            "To serve on the CPU, set JAX_PLATFORMS=cpu"
         )
     if _NVIDIA_DRIVER.exists():
         logger.warning("Serving on the CPU. To use this machine's GPU, install the [cuda] extra")
-
-
-def _is_cpu_asked_for() -> bool:
-    asked = jax.config.jax_platforms or os.environ.get("JAX_PLATFORM_NAME", "")
-    return "cpu" in asked.split(",") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
 
 
 def name_of_devices(count: int) -> str:

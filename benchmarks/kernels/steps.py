@@ -33,7 +33,7 @@ def main() -> None:
     options, target = engine_options(arguments), arguments.target
     model = abstract_model(json.loads(arguments.config.read_text()), None, options, target.count)
     model, devices = fit.fitted(model, options, target.chip.memory, "gpu"), devices_of(target)
-    unchecked = Checker("", lambda *_: None)
+    unchecked = Checker("", None)
     kernels = select_kernels(options.kernels, workload_of(model), devices[0], unchecked)
     limits = fit.limits_within(model, kernels, options, target.chip.memory)
     deployment = model, kernels, limits, model.partition.mesh(devices)

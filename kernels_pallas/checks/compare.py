@@ -39,8 +39,8 @@ class Checker:
     """What a kernel must pass to be chosen. With no device, `callwright plan` only compiles it."""
 
     verdict: str
-    run: Callable[[Callable[..., Any], Callable[..., Any], Sequence[Any]], None]
-    """Takes (kernel, reference, operands), and raises if the kernel is unfit."""
+    run: Callable[[Callable[..., Any], Callable[..., Any], Sequence[Any]], None] | None
+    """Takes (kernel, reference, operands), and raises if the kernel is unfit. None passes all."""
 
 
 def _compare(
@@ -66,6 +66,8 @@ def check_kernel(
     checker: Checker = MATCHES_REFERENCE,
 ) -> None:
     """Check the chosen kernel for one operation against the plain JAX one."""
+    if checker.run is None:
+        return
     cases = _BASIC_CASES.get(operation, partial(_fused_cases, operation))
     for case in cases(chosen, plain, workload):
         checker.run(*case)

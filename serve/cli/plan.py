@@ -33,8 +33,10 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
 def run_plan(arguments: argparse.Namespace) -> int:
     keep_off_the_hardware()
     from callwright.model.checkpoint.files import is_gguf_file, read_json
+    from callwright.serve.engine.runner.adapter_room import with_room_only
+    from callwright.serve.engine.runner.advice import quantization_fits, remedies
     from callwright.serve.engine.runner.deployment import abstract_model, open_checkpoint
-    from callwright.serve.engine.runner.fit import mesh_choices, quantization_fits, with_best_mesh
+    from callwright.serve.engine.runner.fit import mesh_choices, with_best_mesh
     from callwright.serve.planning.plan import make_plan, mesh_plan
 
     options, path = engine_options(arguments), Path(arguments.model).expanduser()
@@ -48,7 +50,10 @@ def run_plan(arguments: argparse.Namespace) -> int:
     target = arguments.target
     build = functools.partial(abstract_model, values, manifest, device_count=target.count)
     room = target.chip.memory, target.chip.platform
-    plan = make_plan(with_best_mesh(build(options), build, options, *room), options, target)
+    options = with_room_only(model := build(options), options)
+    plan = make_plan(with_best_mesh(model, build, options, *room), options, target)
+    if plan.reason:
+        plan = dataclasses.replace(plan, reason=f"{plan.reason}. {remedies(build, options, *room)}")
     if target.count > 1:
         meshes = [mesh_plan(one, options, target) for one in mesh_choices(build, options)]
         plan = dataclasses.replace(plan, meshes=meshes)

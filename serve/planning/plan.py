@@ -19,12 +19,13 @@ from callwright.model.sharding.exchange import bytes_exchanged_per_token
 from callwright.model.sharding.parameters import bytes_per_device
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
+from callwright.serve.engine.runner.adapter_room import adapter_bytes
+from callwright.serve.engine.runner.advice import QuantizationFit
 from callwright.serve.engine.runner.fit import (
-    QuantizationFit,
-    advice_on_host_experts,
     fitted,
     host_bytes_per_token,
     host_layers_of,
+    is_usable,
     limits_by_arithmetic,
     limits_within,
     tower_reserve,
@@ -58,6 +59,7 @@ class MemoryPlan:
 
     available: int
     weights: int
+    adapters: int = 0
     recurrent_state: int = 0
     cache: int = 0
     reserved_for_steps: int
@@ -130,16 +132,16 @@ def make_plan(model: Transformer, options: EngineOptions, target: Target) -> Dep
     room = options, target.chip.memory, target.chip.platform
     model = fitted(model, *room)
     kernels, weights = _kernels(model, options, target, devices), bytes_per_device(model)
-    step_tokens = step_tokens_for(model, options, target.chip.memory - weights)
+    adapters = adapter_bytes(model, options)
+    step_tokens = step_tokens_for(model, options, target.chip.memory - weights - adapters)
     memory = MemoryPlan(
         available=target.chip.memory,
         weights=weights,
+        adapters=adapters,
         reserved_for_steps=step_reserve(model, step_tokens),
         reserved_for_images=tower_reserve(model, options),
     )
-    limits, reason = _limits(model, kernels, options, memory)
-    if not limits:
-        reason = ". ".join(filter(None, [reason, advice_on_host_experts(model, *room)]))
+    limits, reason = _limits(model, kernels, options, memory, will_compile=bool(devices))
     if limits:
         page_bytes, slot_bytes = page_and_slot_bytes(model, kernels)
         memory = dataclasses.replace(
@@ -186,7 +188,7 @@ def _kernels(
             "compiles for", lambda run, _, given: compile_for_one(device, run, *given)
         )
     else:
-        device, checker = stand_in_for(target), Checker("not compiled for", lambda *_: None)
+        device, checker = stand_in_for(target), Checker("not compiled for", None)
     choices = options.kernels, workload_of(model), device, checker
     return select_kernels(*choices, quantize_activations=options.quantize_activations)
 
@@ -220,17 +222,23 @@ def compile_sampler(
 
 
 def _limits(
-    model: Transformer, kernels: Kernels, options: EngineOptions, memory: MemoryPlan
+    model: Transformer,
+    kernels: Kernels,
+    options: EngineOptions,
+    memory: MemoryPlan,
+    *,
+    will_compile: bool,
 ) -> tuple[EngineLimits | None, str | None]:
     try:
-        limits = limits_within(model, kernels, options, memory.available)
+        limits = limits_within(
+            model, kernels, options, memory.available, keeps_reserve=not will_compile
+        )
     except StartupError as error:
         return None, str(error)
     if limits.max_context < (options.max_context or 0):
-        return limits, (
-            f"the cache holds {limits.max_context} tokens, fewer than --max-context. Try "
-            "--quantize, --kv-cache-dtype fp8, or more chips"
-        )
+        return limits, f"the cache holds {limits.max_context} tokens, fewer than --max-context"
+    if not is_usable(limits, model, options):
+        return limits, f"the cache holds only {limits.max_context} tokens"
     return limits, None
 
 
@@ -262,8 +270,8 @@ def _with_steps(
         usage = compiled.memory_analysis()
         results = usage.output_size_in_bytes - usage.alias_size_in_bytes
         needs[f"{name}_step"] = usage.temp_size_in_bytes + results
-    left = memory.available - memory.weights - memory.cache - memory.recurrent_state
-    reason = too_large if max(needs.values()) > left else None
+    taken = memory.weights + memory.adapters + memory.cache + memory.recurrent_state
+    reason = too_large if max(needs.values()) > memory.available - taken else None
     return dataclasses.replace(memory, **needs), counts, reason
 
 

@@ -14,12 +14,11 @@ from jax.sharding import Mesh
 
 from callwright.kernels_pallas.registry import Kernels
 from callwright.kernels_pallas.selection import check_choice, select_kernels
-from callwright.model.adapters import Adapters, AdapterSizes
+from callwright.model.adapters import Adapters
 from callwright.model.checkpoint.describe import describe_model
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.formats.orbax.manifest import Manifest
 from callwright.model.checkpoint.load import load_model
-from callwright.model.checkpoint.peft import PeftAdapter
 from callwright.model.checkpoint.random_weights import with_random_weights
 from callwright.model.checkpoint.weight_loader import WeightLoader
 from callwright.model.config import Precision
@@ -29,9 +28,10 @@ from callwright.model.sharding.parameters import bytes_per_device, parameters_of
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
 from callwright.serve.engine.images import ImageFormat
+from callwright.serve.engine.runner.adapter_room import adapter_sizes, with_room_only
+from callwright.serve.engine.runner.advice import check_fit
 from callwright.serve.engine.runner.executables import ExecutableCache
 from callwright.serve.engine.runner.fit import (
-    check_fit,
     fitted,
     host_bytes_per_token,
     host_layers_of,
@@ -52,8 +52,6 @@ from callwright.serve.engine.runner.limits import (
 from callwright.serve.engine.runner.worker import Worker, own_copy
 from callwright.serve.options import EngineOptions
 from callwright.serve.startup_errors import StartupError
-
-_LORA_RANK = 16
 
 logger = logging.getLogger(__name__)
 
@@ -134,9 +132,10 @@ def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Tr
     check_choice(options.kernels, device)
     check_host_cache(options)
     if device.platform != "cpu":
-        room = min(hosts.gather(device.memory_stats()["bytes_limit"])), device.platform
-        model = fitted(with_best_mesh(model, build, options, *room), options, *room)
-        check_fit(model, build, options, *room)
+        memory = min(hosts.gather(device.memory_stats()["bytes_limit"]))
+        room = with_room_only(model, options), memory, device.platform
+        model = fitted(with_best_mesh(model, build, *room), *room)
+        check_fit(model, build, *room)
     check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
     return model
 
@@ -193,14 +192,10 @@ def deploy(
 
 
 def _empty_adapters(model: Transformer, options: EngineOptions, mesh: Mesh) -> Adapters | None:
-    """With room for those of `--lora`, which are checked here and loaded by the engine."""
-    ranks = [PeftAdapter(path, model).ranks() for path in options.adapters.values()]
-    if not (slots := max(options.max_loras or 0, len(ranks))):
+    if (sizes := adapter_sizes(model, options)) is None:
         return None
-    rank, expert_rank = map(max, zip((0, 0), *ranks, strict=True))
-    rank = options.lora_rank or rank or _LORA_RANK
-    adapters = Adapters(model, AdapterSizes(slots, rank, options.lora_expert_rank or expert_rank))
-    logger.info("Room for %d adapters takes %d MiB", slots, bytes_per_device(adapters) >> 20)
+    adapters = Adapters(model, sizes)
+    logger.info("Room for %d adapters takes %d MiB", sizes.slots, bytes_per_device(adapters) >> 20)
     return WeightLoader(parameters_of(adapters).values(), mesh).finish(adapters)
 
 

@@ -1,43 +1,37 @@
-"""Whether a model fits a device, and what would, from arithmetic alone."""
+"""Whether a model fits a device, and in which layout, from arithmetic alone."""
 
 import bisect
 import dataclasses
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from callwright.kernels_pallas.registry import Kernels, kernels_for
-from callwright.model.checkpoint.describe import quantization_of
 from callwright.model.layers.vision import estimated_scratch
 from callwright.model.sharding.parameters import bytes_per_device, replace_nodes
 from callwright.model.transformer import Transformer
+from callwright.serve.engine.runner.adapter_room import adapter_bytes
 from callwright.serve.engine.runner.limits import EngineLimits, plan_limits
-from callwright.serve.options import EngineOptions, option_choices
+from callwright.serve.options import EngineOptions
 from callwright.serve.startup_errors import EXPLAINED, StartupError
 
+_USABLE_CONTEXT = 1 << 11  # with less, a model does not count as fitting
 _LEAST_CONTEXT, _USEFUL_CONTEXT = 1 << 14, 1 << 15  # for an agent
 _WORTHWHILE_GAIN = 1.5  # in cached tokens, for which a single stream may decode more slowly
 _MOST_HOST_SHARE = 1 / 4  # of the layers, unless more are asked for
 
 
-@dataclass(frozen=True)
-class QuantizationFit:
-    quantize: str
-    weights: int
-    """Bytes on each device."""
-    max_context: int
-    """0 if the model does not fit."""
-    host_expert_layers: int = 0
-
-
 def limits_within(
-    model: Transformer, kernels: Kernels, options: EngineOptions, memory: int
+    model: Transformer,
+    kernels: Kernels,
+    options: EngineOptions,
+    memory: int,
+    *,
+    keeps_reserve: bool = False,
 ) -> EngineLimits:
     """What `serve` would come to on a device with this much memory."""
-    if (weights := bytes_per_device(model)) > memory:
-        raise StartupError(
-            "the weights alone need more memory than there is. Try --quantize, or more chips"
-        )
-    return plan_limits(model, kernels, options, memory - weights, tower_reserve(model, options))
+    if (free := memory - bytes_per_device(model) - adapter_bytes(model, options)) < 0:
+        raise StartupError("the weights alone need more memory than there is")
+    tower_bytes = tower_reserve(model, options)
+    return plan_limits(model, kernels, options, free, tower_bytes, keeps_reserve=keeps_reserve)
 
 
 def tower_reserve(model: Transformer, options: EngineOptions) -> int:
@@ -48,14 +42,24 @@ def tower_reserve(model: Transformer, options: EngineOptions) -> int:
 def context_left(model: Transformer, options: EngineOptions, memory: int, platform: str) -> int:
     """The longest request that a device with this much memory could serve, or 0."""
     limits = limits_by_arithmetic(model, options, memory, platform)
-    return limits.max_context if limits else 0
+    return limits.max_context if limits and is_usable(limits, model, options) else 0
+
+
+def is_usable(limits: EngineLimits, model: Transformer, options: EngineOptions) -> bool:
+    return limits.max_context >= _wanted(model, options, _USABLE_CONTEXT)
 
 
 def limits_by_arithmetic(
-    model: Transformer, options: EngineOptions, memory: int, platform: str
+    model: Transformer,
+    options: EngineOptions,
+    memory: int,
+    platform: str,
+    *,
+    keeps_reserve: bool = True,
 ) -> EngineLimits | None:
+    kernels = kernels_for("xla", platform)
     try:
-        return limits_within(model, kernels_for("xla", platform), options, memory)
+        return limits_within(model, kernels, options, memory, keeps_reserve=keeps_reserve)
     except StartupError:
         return None
 
@@ -120,24 +124,28 @@ def fitted(model: Transformer, options: EngineOptions, memory: int, platform: st
         return model
     if context_left(model, options, memory, platform) >= _wanted(model, options, _LEAST_CONTEXT):
         return model
-    layers = _host_layers_needed(model, options, memory, platform)
+    layers = host_layers_needed(model, options, memory, platform)
     is_few = layers and layers <= _MOST_HOST_SHARE * len(model.config.expert_layers)
     return with_host_experts(model, layers) if is_few else model
 
 
 def _wanted(model: Transformer, options: EngineOptions, context: int) -> int:
     most = options.max_context or model.config.max_context
-    return min(context, most, options.cache_tokens or context)
+    return min(context, most, (options.cache_tokens or 0) // model.partition.ranks or context)
 
 
-def _host_layers_needed(
-    model: Transformer, options: EngineOptions, memory: int, platform: str
+def host_layers_needed(
+    model: Transformer,
+    options: EngineOptions,
+    memory: int,
+    platform: str,
+    context: int | None = None,
 ) -> int:
-    """The fewest that leave a useful context, or 0 if no number does."""
+    """The fewest that leave this context, or else a useful one. It is 0 if no number does."""
 
     def is_enough(layers: int) -> bool:
         left = context_left(with_host_experts(model, layers), options, memory, platform)
-        return left >= _wanted(model, options, _USEFUL_CONTEXT)
+        return left >= _wanted(model, options, context or _USEFUL_CONTEXT)
 
     counts = range(1, len(model.config.expert_layers) + 1)
     return [*counts, 0][bisect.bisect(counts, False, key=is_enough)]
@@ -148,56 +156,3 @@ def host_bytes_per_token(model: Transformer) -> int:
     if (experts := model.experts) is None:
         return 0
     return experts.host_bytes * experts.config.chosen // experts.expert_split.local
-
-
-def advice_on_host_experts(
-    model: Transformer, options: EngineOptions, memory: int, platform: str
-) -> str:
-    layers = _host_layers_needed(model, options, memory, platform)
-    return f"--host-expert-layers {layers} would fit it, at a cost in speed" if layers else ""
-
-
-def quantization_fits(
-    build: Callable[[EngineOptions], Transformer],
-    options: EngineOptions,
-    memory: int,
-    platform: str,
-) -> list[QuantizationFit]:
-    """One for each `--quantize`. There are none for a checkpoint that is quantized already."""
-    if quantization_of(build(dataclasses.replace(options, quantize="none"))) != "none":
-        return []
-    fits = []
-    for name in option_choices("quantize"):
-        own = dataclasses.replace(options, quantize=name)  # type: ignore[arg-type]
-        try:
-            model = fitted(build(own), own, memory, platform)
-        except EXPLAINED:  # a converted checkpoint stays as it is
-            continue
-        context = context_left(model, own, memory, platform)
-        fits.append(QuantizationFit(name, bytes_per_device(model), context, host_layers_of(model)))
-    return fits
-
-
-def check_fit(
-    model: Transformer,
-    build: Callable[[EngineOptions], Transformer],
-    options: EngineOptions,
-    memory: int,
-    platform: str,
-) -> None:
-    """Refuse a model before its weights are downloaded, and say what would fit."""
-    if context_left(model, options, memory, platform):
-        return
-    fitting = [
-        f"--quantize {one.quantize} (for a context of {one.max_context:,})"
-        for one in quantization_fits(build, options, memory, platform)
-        if one.max_context
-    ]
-    advice = "It needs more devices, a smaller quantization, or less for --cache-tokens"
-    sentences = [
-        f"the weights need {bytes_per_device(model) / 2**30:.1f} GiB on each device, which has "
-        f"{memory / 2**30:.1f} GiB and must hold the steps and the cache too",
-        advice_on_host_experts(model, options, memory, platform),
-        f"It would fit with {' or '.join(fitting)}" if fitting else advice,
-    ]
-    raise StartupError(". ".join(filter(None, sentences)))

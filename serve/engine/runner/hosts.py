@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 import jax
 from jax._src import distributed  # nothing public tells what was detected
 
+from callwright.serve.devices import start_devices
 from callwright.serve.options import HostOptions
 from callwright.serve.startup_errors import EXPLAINED, StartupError
 
@@ -137,8 +138,9 @@ def _is_alone_on_host() -> bool:
 
 @contextlib.contextmanager
 def joined(options: HostOptions) -> Iterator[Hosts]:
-    """Wait for every host. Call it before JAX first looks at its devices."""
+    """Wait for every host, and start the devices. JAX must not have looked at them yet."""
     if options.coordinator is None:
+        start_devices()
         yield Hosts()
         return
     logger.info("Waiting for the other hosts")
@@ -169,6 +171,7 @@ def joined(options: HostOptions) -> Iterator[Hosts]:
         index, count = state.process_id, state.num_processes
         peers = _connect(host, port + 1, index) if index else _accept(host, port + 1, count - 1)
         hosts = Hosts(peers, index, count)
+        start_devices()
         if jax.default_backend() == "cpu":
             # On a CPU, a cached step also differs from the same step newly compiled.
             jax.config.update("jax_enable_compilation_cache", False)

@@ -135,8 +135,13 @@ def plan_limits(
     options: EngineOptions,
     free: int | None,
     tower_bytes: int = 0,
+    *,
+    keeps_reserve: bool = False,
 ) -> EngineLimits:
-    """Fill in what was not given. `free` is what the weights leave of a device; None on a CPU."""
+    """Fill in what was not given. `free` is what the weights leave of a device; None on a CPU.
+
+    The steps' reserve is a high estimate, so `--cache-tokens` may use it unless `keeps_reserve`.
+    """
     on_cpu, free = free is None, _CPU_STATE_BYTES if free is None else free
     attention = kernels.paged_attention
     max_context = options.max_context
@@ -170,6 +175,7 @@ def plan_limits(
     else:
         page_count = int(0.95 * (free - reserve)) // bytes_per_page
         needed = pages_for(cache_tokens or 1) * bytes_per_page
+        free -= reserve * keeps_reserve
         if needed > free or (page_count < 1 and not cache_tokens):
             raise StartupError(
                 f"only {max(free, 0) / 2**30:.1f} GiB of device memory is left for the cache. Try "

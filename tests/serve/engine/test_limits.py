@@ -1,5 +1,6 @@
 import functools
 import json
+import re
 from types import SimpleNamespace
 
 import jax
@@ -9,8 +10,11 @@ from callwright.kernels_pallas.registry import kernels_for
 from callwright.model.config import Precision
 from callwright.model.families import read_config
 from callwright.model.transformer import Transformer
+from callwright.serve.cli import main
+from callwright.serve.cli import plan as plan_command
+from callwright.serve.engine.runner.advice import check_fit
 from callwright.serve.engine.runner.deployment import abstract_model
-from callwright.serve.engine.runner.fit import check_fit, fitted, limits_within
+from callwright.serve.engine.runner.fit import fitted, limits_within
 from callwright.serve.engine.runner.limits import (
     check_cache_dtype,
     check_weights_fit,
@@ -18,6 +22,7 @@ from callwright.serve.engine.runner.limits import (
     report_cut_context,
 )
 from callwright.serve.options import EngineOptions
+from callwright.serve.planning import plan as planning
 from callwright.serve.planning.targets import CHIPS
 from callwright.serve.startup_errors import StartupError
 
@@ -104,12 +109,14 @@ def test_a_model_that_does_not_fit_is_told_what_would(shared):
         check_fit(build(own), build, own, CHIPS[chip].memory, "gpu")
 
     check("rtx4090", quantize="int4")
-    with pytest.raises(StartupError, match=r"56\.9 GiB.*fit with --quantize int4 \([^)]*\)$"):
+    with pytest.raises(
+        StartupError, match=r"56\.9 GiB.*fit with --quantize int4 \([^)]*\)\. --host"
+    ):
         check("rtx4090")
     with pytest.raises(StartupError, match=r"int8 \(for a context of 40,960\) or .*int4.*fp8"):
         check("l40s")
     with pytest.raises(StartupError, match="more devices"):
-        check("v5e", quantize="int4")
+        check("rtx4090", quantize="int4", max_loras=32, lora_expert_rank=16)
 
 
 @pytest.mark.parametrize(
@@ -145,3 +152,34 @@ def test_a_far_larger_model_goes_to_host_memory_only_if_that_is_asked_for(shared
     with pytest.raises(StartupError, match="--host-expert-layers 35 would fit"):
         check()
     check(host_expert_layers=35)
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "flags", "advice"),
+    [
+        ("Qwen3-30B-A3B", "rtx4090", "--quantize int8 --max-context 40960", "--host-expert-layers"),
+        (
+            "Qwen3-30B-A3B",
+            "rtx4090",
+            "--quantize int8 --cache-tokens 65536",
+            "--host-expert-layers",
+        ),
+        ("Qwen3.5-27B", "rtx4090", "--quantize int4", "--text-only"),
+        ("Qwen3.8-Flash-Next.DERIVED", "rtx5090", "", "--quantize int4 --host-expert-layers"),
+    ],
+)
+def test_following_a_plans_advice_makes_it_fit(
+    shared, capsys, monkeypatch, name, target, flags, advice
+):
+    monkeypatch.setattr(plan_command, "keep_off_the_hardware", lambda: None)
+    monkeypatch.setattr(planning, "missing_compiler", lambda _: "none is wanted")
+
+    def planned(more=""):
+        path = shared / "qwen" / "configs" / f"{name}.json"
+        main(["plan", str(path), f"--target={target}", "--json", *f"{flags} {more}".split()])
+        return json.loads(capsys.readouterr().out)
+
+    made = planned(re.search(rf"{advice}( \d+)?", planned()["reason"])[0])
+    sizes = made["memory_per_chip"]
+    assert made["fits"]
+    assert sizes.pop("available") > sum(filter(None, sizes.values()))
