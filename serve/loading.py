@@ -10,10 +10,10 @@ from pathlib import Path
 import jax
 
 from callwright.sampling.processors import Processor
+from callwright.serve.api.common.thinking import plain_arguments
 from callwright.serve.api.responses.store import MemoryBackend, StoreBackend
 from callwright.serve.api.service import Service
 from callwright.serve.cli.plugins import load_plugin
-from callwright.serve.devices import start_devices
 from callwright.serve.engine.async_engine import AsyncEngine
 from callwright.serve.engine.defaults import check_sampling_defaults
 from callwright.serve.engine.engine import Engine
@@ -32,7 +32,6 @@ def on_devices(options: HostOptions) -> Iterator[tuple[Hosts, Path | None]]:
     take_gpu_memory()
     step_cache = keep_compiled_steps()
     with joined(options) as hosts:
-        start_devices()
         yield hosts, step_cache
 
 
@@ -49,7 +48,8 @@ def load_service(launch: Launch, hosts: Hosts, step_cache: Path | None) -> Servi
     store = _open_store(server)
     checkpoint = open_checkpoint(launch.model, options)
     checkpoint.read_json("config.json")  # the likeliest failure, so report it first
-    prompts = PromptBuilder(checkpoint, options, **launch.prompts)
+    defaults = {"template_arguments": plain_arguments(launch.prompts.get("template_arguments"))}
+    prompts = PromptBuilder(checkpoint, options, **{**launch.prompts, **defaults})
     engine = Engine(checkpoint, options, processors=processors, hosts=hosts, step_cache=step_cache)
     engine.default_sampling = dataclasses.replace(engine.default_sampling, **sampling)
     prompts.warm_up()

@@ -163,6 +163,11 @@ class Launch:
     """The keyword arguments of `PromptBuilder`."""
 
 
+def is_variable(text: str) -> bool:
+    """Whether a file has what only a shell would expand. As a key, anyone could guess it."""
+    return re.fullmatch(r"\$(\{.*|\(.*|[A-Za-z_]\w*)", text) is not None
+
+
 def flag_name(option: str) -> str:
     return "--" + option.replace("_", "-")
 

@@ -5,15 +5,16 @@ import logging
 import re
 from pathlib import Path
 
+from callwright.serve.options import is_variable
 from callwright.serve.startup_errors import StartupError
 
 OWNER = "default"
 """The client who has --api-key, or every client of a server that has no keys."""
 
-# A key does not look like padding, a comment, an unset variable or YAML's null.
+# A key does not look like padding, a comment or YAML's null.
 _LINE = re.compile(
     r"""(?P<name>[\w.@-]{1,64}) \s*[=:]\s* (?P<quote>["']?)
-    (?![="'\#~] | \$\{ | null\b) (?P<key>[!-~]+?) (?P=quote) (\s+\#.*)?""",
+    (?![="'\#~] | null\b) (?P<key>[!-~]+?) (?P=quote) (\s+\#.*)?""",
     re.VERBOSE,
 )
 
@@ -51,7 +52,7 @@ def _read(file: Path) -> dict[bytes, str]:
         raise StartupError(f"--api-key-file: cannot read {file}: {error.strerror}") from error
     except UnicodeError:
         raise StartupError(f"--api-key-file: {file} is not UTF-8") from None
-    if not lines:  # as it is for a moment, while a program rewrites it
+    if not any(map(str.strip, lines)):  # as it is for a moment, while a program rewrites it
         raise StartupError(f"--api-key-file: {file} is empty")
     names: dict[bytes, str] = {}
     for number, line in enumerate(map(str.strip, lines), 1):
@@ -59,6 +60,8 @@ def _read(file: Path) -> dict[bytes, str]:
             continue
         if not (found := _LINE.fullmatch(line)):
             fault = "is not NAME=KEY, with a key of printable ASCII, and no spaces in either"
+        elif is_variable(found["key"]):
+            fault = "has a variable in place of its key, and variables are not expanded"
         elif found["name"] == OWNER:
             fault = f"has the name {OWNER}, which is that of --api-key"
         elif names.setdefault(_digest(found["key"]), found["name"]) != found["name"]:

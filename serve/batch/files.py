@@ -16,13 +16,13 @@ _OPENING = b'{"id":"batch_req_'
 
 class BatchRequest(NamedTuple):
     id: str
-    """From its content, so that a result is never taken for that of an edited request."""
+    """From its content and the model, so that no other request's result is taken for its own."""
     custom_id: str
     url: str
     body: str
 
 
-def read_requests(path: Path, urls: Collection[str]) -> dict[str, BatchRequest]:
+def read_requests(path: Path, urls: Collection[str], setup: str = "") -> dict[str, BatchRequest]:
     """By `custom_id`. A fault in any line's envelope stops the batch before it begins."""
     requests: dict[str, BatchRequest] = {}
     try:
@@ -30,7 +30,7 @@ def read_requests(path: Path, urls: Collection[str]) -> dict[str, BatchRequest]:
             for number, line in enumerate(file, 1):
                 try:
                     if line.strip():
-                        request = _request_of(json.loads(line), urls)
+                        request = _request_of(json.loads(line), urls, setup)
                         if requests.setdefault(request.custom_id, request) is not request:
                             raise ValueError(f"the custom_id {request.custom_id!r} is used twice")
                 except (ValueError, RecursionError) as error:
@@ -46,7 +46,7 @@ def read_requests(path: Path, urls: Collection[str]) -> dict[str, BatchRequest]:
     return requests
 
 
-def _request_of(fields: Any, urls: Collection[str]) -> BatchRequest:
+def _request_of(fields: Any, urls: Collection[str], setup: str) -> BatchRequest:
     if not isinstance(fields, dict) or not isinstance(body := fields.get("body"), dict):
         raise ValueError("it must be an object with a custom_id, a url and a body")
     if not isinstance(custom_id := fields.get("custom_id"), str):
@@ -55,7 +55,7 @@ def _request_of(fields: Any, urls: Collection[str]) -> BatchRequest:
         raise ValueError(f"its url must be one of {', '.join(urls)}")
     if str(fields.get("method") or "POST").upper() != "POST":
         raise ValueError("its method must be POST")
-    content = json.dumps([custom_id, url, body], sort_keys=True).encode()
+    content = json.dumps([setup, custom_id, url, body], sort_keys=True).encode()
     digest = hashlib.sha256(content).hexdigest()[:32]
     return BatchRequest(f"batch_req_{digest}", custom_id, url, json.dumps(body))
 
@@ -77,7 +77,8 @@ class Results:
                     return
                 raise StartupError(
                     f"line {number} of {file.name} is not the result of a request as the input "
-                    "now has it. Choose another --output, or remove that line"
+                    "now has it, by this model with these defaults. Choose another --output, or "
+                    "remove that line"
                 ) from error
             kept += len(line)
         file.write(b"" if line.endswith(b"\n") else b"\n")

@@ -1,7 +1,10 @@
 """Answers a batch's requests with the handlers that the server uses."""
 
 import asyncio
+import json
 import logging
+import os
+import signal
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -28,22 +31,34 @@ logger = logging.getLogger(__name__)
 
 
 def run(launch: Launch, source: Path, target: Path) -> None:
-    requests = read_requests(source, HANDLERS)
+    requests = read_requests(source, HANDLERS, _setup_of(launch))
     with open_results(target, requests) as results:
         if left := [one for name, one in requests.items() if name not in results.statuses]:
             with on_devices(HostOptions()) as (hosts, step_cache):
                 service = load_service(launch, hosts, step_cache)
                 try:
                     asyncio.run(answer_all(service, left, results))
+                except asyncio.CancelledError:
+                    raise KeyboardInterrupt from None
                 finally:
                     service.async_engine.stop(_STOP_SECONDS)
         failed = sum(status != 200 for status in results.statuses.values())
         logger.info("%s has all %d results, of which %d are errors", target, len(requests), failed)
 
 
+def _setup_of(launch: Launch) -> str:
+    """What a resumed run must share with the first. Sizes and memory may differ."""
+    model = launch.server.served_model_name or os.path.normpath(launch.model)
+    defaults = launch.server.default_sampling, launch.prompts.get("template_arguments")
+    return json.dumps([model, *defaults], sort_keys=True)
+
+
 async def answer_all(service: Service, requests: list[BatchRequest], results: Results) -> None:
     """Twice a batch of them are open at once, so that the next is ready when one ends."""
-    metrics, done = Metrics(), len(results.statuses)
+    metrics, done, task = Metrics(), len(results.statuses), asyncio.current_task()
+    assert task is not None
+    # An exception from a signal handler could be swallowed by whatever code it interrupts.
+    task.get_loop().add_signal_handler(signal.SIGTERM, task.cancel)
 
     async def work(queue: Iterable[BatchRequest]) -> None:
         for request in queue:

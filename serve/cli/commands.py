@@ -20,11 +20,15 @@ from callwright.serve.telemetry.logs import DATE_FORMAT, LOG_FORMAT
 def main(arguments: Sequence[str] | None = None) -> int:
     logging.basicConfig(format=LOG_FORMAT, datefmt=DATE_FORMAT)
     logging.getLogger("callwright").setLevel(logging.INFO)
+    options = argparse.Namespace()
     try:
         options = parse_arguments(sys.argv[1:] if arguments is None else arguments)
         return int(options.run(options))
     except EXPLAINED as error:
-        print(f"callwright: error: {error}", file=sys.stderr)
+        if getattr(options, "log_format", None) == "json":
+            logging.getLogger(__name__).error("%s", str(error))
+        else:
+            print(f"callwright: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from callwright.serve.options import is_variable
 from callwright.serve.startup_errors import StartupError
 
 _SWITCHES = yaml.SafeLoader.bool_values
@@ -82,6 +83,8 @@ def _text(node: yaml.Node) -> str:
         raise ValueError("it takes a plain value, and not a list or a mapping")
     if node.tag.endswith(":null"):  # passing over an empty api-key would leave the server open
         raise ValueError("it has no value. A colon needs a space after it, and a # needs quotes")
+    if is_variable(node.value):
+        raise ValueError("variables are not expanded here. Give it on the command line")
     return str(node.value)
 
 

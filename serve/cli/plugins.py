@@ -18,8 +18,8 @@ def load_plugin(reference: str, kind: type[_T]) -> _T:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)  # an installed command does not search the working directory
     try:
-        is_file = source.endswith(".py")
-        names = runpy.run_path(source) if is_file else vars(importlib.import_module(source))
+        file = source.endswith(".py") and str(Path(source).expanduser())
+        names = runpy.run_path(file) if file else vars(importlib.import_module(source))
     except Exception as error:  # loading runs the operator's code, which can fail in any way
         raise ValueError(f"cannot load {reference!r}: {type(error).__name__}: {error}") from error
     if not isinstance(found := names.get(name), kind):

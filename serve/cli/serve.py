@@ -119,8 +119,8 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_serve(arguments: argparse.Namespace) -> int:
-    hosts = _given(HostOptions, arguments)
     configure_logs(arguments.log_format, log_prompts=False, is_serving=False)
+    hosts = _given(HostOptions, arguments)
     if arguments.log_format == "json":
         os.environ["TQDM_DISABLE"] = "1"  # it is read when tqdm is imported
     launch = launch_of(arguments)

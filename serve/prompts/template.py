@@ -95,8 +95,8 @@ def _saved(checkpoint: Checkpoint) -> Iterator[Mapping[str, str]]:
 
 def _read(path: Path) -> str:
     try:
-        return read_text(path)
-    except (OSError, UnicodeError) as error:
+        return read_text(path.expanduser())
+    except (OSError, RuntimeError, UnicodeError) as error:
         raise StartupError(f"cannot read the chat template {path}: {error}") from error
 
 

@@ -1,14 +1,13 @@
 """OpenTelemetry traces: a span for each request, with one inside it for each stage."""
 
 import importlib.metadata
-import os
 import time
 import urllib.parse
 from collections.abc import Mapping
 
 from opentelemetry import trace
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
@@ -24,11 +23,12 @@ class Tracer:
     def __init__(self, endpoint: str) -> None:
         if not urllib.parse.urlsplit(endpoint).path.strip("/"):
             endpoint = f"{endpoint.rstrip('/')}/v1/traces"
-        service = {
-            "service.name": os.environ.get("OTEL_SERVICE_NAME", "callwright"),
+        own = {
+            "service.name": "callwright",
             "service.version": importlib.metadata.version("callwright"),
         }
-        self._provider = TracerProvider(resource=Resource.create(service))
+        resource = Resource.create(own).merge(OTELResourceDetector().detect())  # variables win
+        self._provider = TracerProvider(resource=resource)
         exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_SECONDS)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("callwright")

@@ -90,9 +90,18 @@ def _answering(command, url, **options):
 
 
 @contextlib.contextmanager
-def valkey_server(port):
+def valkey_server(port, *flags):
     """Yields its process. It keeps nothing on disk."""
-    command = [program("valkey-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command = [
+        program("valkey-server"),
+        "--bind",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--save",
+        "",
+        *flags,
+    ]
 
     def is_listening():
         with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):

@@ -66,8 +66,8 @@ class ThinkingFields(ReportedFields):
         Unless `by_default` is set, the model reasons only if some field asks for it. `effort` is
         the one to use if it reasons and no field gives another.
         """
-        arguments = without_nulls(self.chat_template_kwargs)
-        in_template = _first(*(_switch(arguments.get(key)) for key in _TEMPLATE_SWITCHES))
+        arguments = plain_arguments(self.chat_template_kwargs)
+        in_template = _switch(arguments.get("enable_thinking"))
         switch = _first(
             in_template, self.enable_thinking, self.thinking.switch, self.reasoning.switch
         )
@@ -76,13 +76,18 @@ class ThinkingFields(ReportedFields):
         if switch is None and budget is None and asked is None and not by_default:
             switch = False
         effort = asked or effort
-        if in_template is not None:
-            arguments["enable_thinking"] = in_template
-        elif switch is False:
+        if in_template is None and switch is False:
             budget, effort = None, "none"
-        elif switch and budget != 0 and effort != "none":
+        elif in_template is None and switch and budget != 0 and effort != "none":
             arguments["enable_thinking"] = True
         return {"thinking_budget": budget, "effort": effort, "template_arguments": arguments}
+
+
+def plain_arguments(given: Json | None) -> Json:
+    """A template's variables, with any spelling of the thinking switch as `enable_thinking`."""
+    arguments: Json = without_nulls(given or {})
+    switch = _first(*(_switch(arguments.get(key)) for key in _TEMPLATE_SWITCHES))
+    return arguments if switch is None else arguments | {"enable_thinking": switch}
 
 
 def _switch(value: Any) -> bool | None:

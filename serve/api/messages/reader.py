@@ -26,7 +26,7 @@ _BILLING_HEADER = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 class MessagesReader:
     def __init__(self, body: request.MessagesBody) -> None:
         self.tools, self._body, self._content = DeclaredTools(), body, ContentReader()
-        self.eager_tools: list[str] = []  # the client wants their arguments streamed
+        self.eager_tools: dict[str, bool] = {}  # of those that say whether to stream arguments
 
     def read(self) -> Conversation:
         body = self._body
@@ -64,7 +64,8 @@ class MessagesReader:
             self.tools.leave_out(fields["type"], fields.get("name"))
             return []
         tool = validated(request.ToolParam, fields, path)
-        self.eager_tools += [tool.name] * tool.eager_input_streaming
+        if tool.eager_input_streaming is not None:
+            self.eager_tools[tool.name] = tool.eager_input_streaming
         function = FunctionTool(**tool.model_dump(), parameters=tool.input_schema)
         return [self.tools.add(function, defer=defer or tool.defer_loading)]
 

@@ -28,7 +28,7 @@ class ToolParam(Fields):
     input_schema: Json | None = None
     strict: bool = False
     defer_loading: bool = False
-    eager_input_streaming: bool = False
+    eager_input_streaming: bool | None = None
 
 
 class ToolChoiceParam(Fields):

@@ -35,8 +35,9 @@ class MessagesHandler(GenerationHandler):
         self._body = body = validated(MessagesBody, fields)
         reader = MessagesReader(body)
         conversation = reader.read()
-        streams_all = service.streams_arguments(body)
-        streamed = reader.tools.function_names if streams_all else reader.eager_tools
+        eager, by_default = reader.eager_tools, service.streams_arguments(body)
+        names = reader.tools.function_names
+        streamed = [one for one in names if body.stream_arguments or eager.get(one, by_default)]
         options = body.reply_options(service.engine, service.client, streamed, body.max_tokens)
         self._turn = ChatTurn(stats, service.async_engine, service.prompts, conversation, options)
         model, self.is_streamed = service.name_for(body), body.stream

@@ -124,10 +124,10 @@ class ResponsesHandler(GenerationHandler):
         return super().to_sse(event | {"sequence_number": next(self._sequence)})
 
     async def _keep(self, store: ResponseStore, response: Json) -> None:
-        """If the store has failed meanwhile, the reply is still sent, and says it was not kept."""
+        """If the store cannot take it, the reply is still sent, and says that it was not kept."""
         try:
             await offload(functools.partial(store.put, response, self._reader.items))
-        except StoreDownError as error:
+        except (RequestError, StoreDownError) as error:
             self._turn.report(
                 [Diagnostic(Code.FIELD_IGNORED, f"store was ignored: {error}", "store")]
             )

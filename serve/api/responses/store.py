@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from callwright.serve.api.common.wire import Json, dump
+from callwright.serve.errors import RequestError
 from callwright.serve.options import ServerOptions
 
 NOT_STORED = "is not stored: it was never made, had store false, or has been deleted or evicted"
@@ -76,7 +77,7 @@ class MemoryBackend:
     """An LRU cache bounded in bytes."""
 
     def __init__(self, max_bytes: int = ServerOptions.response_store_mib << 20) -> None:
-        self._free_bytes = max_bytes
+        self._max_bytes = self._free_bytes = max_bytes
         self._entries: OrderedDict[str, Entry] = OrderedDict()
         self._entry_of_item: dict[str, str] = {}
         self._lock = threading.RLock()
@@ -85,6 +86,8 @@ class MemoryBackend:
         """Memory is never down."""
 
     def put(self, key: str, entry: Entry) -> None:
+        if entry.size > self._max_bytes:  # it would evict every other, and then itself
+            raise RequestError("the conversation is larger than --response-store-mib")
         with self._lock:
             self._entries[key] = entry
             self._entry_of_item |= dict.fromkeys(entry.output, key)

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import valkey
+from valkey.backoff import NoBackoff
+from valkey.retry import Retry
 
 from callwright.serve.api.responses.store import Entry
 from callwright.serve.errors import StoreDownError
@@ -31,8 +33,13 @@ class ValkeyBackend:
     def __init__(self, url: str, days: float) -> None:
         """It does not connect yet, so a server starts while its store is down."""
         timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _TIMEOUT_SECONDS)
+        # After a failover, an open connection leads to the old primary. A retry makes a new one.
+        demoted: Any = [valkey.ReadOnlyError]
+        retries = {"retry": Retry(NoBackoff(), 1, tuple(demoted)), "retry_on_error": demoted}
         try:
-            self._client: Any = valkey.Valkey.from_url(url, decode_responses=True, **timeouts)
+            self._client: Any = valkey.Valkey.from_url(
+                url, decode_responses=True, **timeouts, **retries
+            )
             self._client.connection_pool.make_connection()  # which checks the URL's options
             parts = urllib.parse.urlsplit(url)
             if "@" in parts.query + parts.fragment + parts.path or not (
@@ -48,7 +55,7 @@ class ValkeyBackend:
 
     def check(self) -> None:
         with self._connected() as client:
-            client.ping()
+            client.delete(_RESPONSE)  # a write that changes nothing, which a replica refuses
 
     def put(self, key: str, entry: Entry) -> None:
         parts = entry.response, entry.earlier_items, *itertools.chain(*entry.output.items())

@@ -1,6 +1,7 @@
 """`callwright batch`: its files, and a run that is killed and resumed."""
 
 import json
+import signal
 import subprocess
 
 import openai
@@ -69,6 +70,9 @@ def test_an_output_that_is_not_this_batchs_is_left_as_it_is(tmp_path):
         results.add(requests["a"], 200, "req", {})
         with pytest.raises(StartupError, match="another batch"), open_results(path, requests):
             pass
+    for_another_model = read_requests(tmp_path / "in.jsonl", HANDLERS, "other")
+    with pytest.raises(StartupError, match="this model"), open_results(path, for_another_model):
+        pass
     edited = read(tmp_path, line("a", max_tokens=1))
     for content in path.read_bytes(), b"My notes", line("a").encode():
         path.write_bytes(content)
@@ -82,7 +86,8 @@ def test_an_output_that_is_not_this_batchs_is_left_as_it_is(tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_with_the_servers_defaults(tmp_path):
-    template = "{{ greeting }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    template = "{{ greeting if enable_thinking is false }}"
+    template += "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
     model = write_checkpoint(tmp_path / "model", "qwen3", template=template, num_hidden_layers=1)
     lines = [line(str(number), ignore_eos=True, stream=number % 2 == 0) for number in range(200)]
     lines += line("bad", top_p=9), line("own", chat_template_kwargs={"greeting": ""})
@@ -90,14 +95,19 @@ def test_a_killed_run_resumes_with_the_servers_defaults(tmp_path):
     read(tmp_path, "".join(lines))
     (tmp_path / "flags.yaml").write_text(
         f"model: {model}\nmax-batch: 2\nstep-tokens: 4\nport: 1\nserved-model-name: tiny\n"
-        "default-sampling: {temperature: 0}\ndefault-chat-template-kwargs: {greeting: Good day}\n"
+        "default-sampling: {temperature: 0}\n"
+        "default-chat-template-kwargs: {greeting: Hi, thinking: off}\n"
     )
     command = [COMMAND, "batch", "--config=flags.yaml", "-i", "in.jsonl", "-o", "out.jsonl"]
     output = tmp_path / "out.jsonl"
-    with subprocess.Popen(command, cwd=tmp_path) as first:
-        wait_until(lambda: first.poll() or (output.exists() and output.stat().st_size), 300)
-        first.kill()
-    begun = output.read_text()
+    output.write_text(begun := "")
+    for stop, status in (signal.SIGTERM, 130), (signal.SIGKILL, -signal.SIGKILL):
+        with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as run:
+            wait_until(lambda old=begun: run.poll() or output.read_text() != old, 300)
+            run.send_signal(stop)
+            assert "Traceback" not in run.communicate()[1]
+        assert run.returncode == status
+        begun = output.read_text()
     assert 0 < begun.count("\n") < len(lines)
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert "204/204" in log

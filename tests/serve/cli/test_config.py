@@ -51,6 +51,7 @@ def test_a_file_stands_for_its_flags_and_the_command_line_wins(tmp_path, encodin
         ('api-key: "SECRET', "line 1 .* is not YAML"),
         ("api-key: #SECRET", "api-key, on line 1 .* no value"),
         ("default-chat-template-kwargs: {enable_thinking:false}", "needs a space"),
+        ("api-key: ${SECRET}", "not expanded"),
         ("config: other.yaml", "no such flag"),
         (None, "cannot read"),
     ],
@@ -61,6 +62,12 @@ def test_a_faulty_file(tmp_path, text, words):
     with pytest.raises(StartupError, match=words) as raised:
         launch(tmp_path / "serve.yaml")
     assert "SECRET" not in str(raised.value)
+
+
+def test_a_batch_may_have_its_files_there(tmp_path):
+    (path := tmp_path / "batch.yaml").write_text("input: a\noutput: b")
+    options = parse_arguments(["batch", f"--config={path}"])
+    assert (options.input.name, options.output.name) == ("a", "b")
 
 
 @pytest.mark.parametrize("settings", [{"seed": 1}, {"top_p": 2}, {"temperature": "hot"}])

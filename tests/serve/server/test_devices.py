@@ -20,7 +20,7 @@ JOIN = """
 import jax
 from callwright.serve.engine.runner.hosts import joined
 from callwright.serve.options import HostOptions
-with joined(HostOptions(coordinator="127.0.0.1:{port}")):
+with joined(HostOptions(coordinator="{address}")):
     print(jax.config.values["jax_cuda_visible_devices"])
 """
 
@@ -31,29 +31,39 @@ def run(code, *arguments, **variables):
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
 
 
-@pytest.mark.parametrize("asked", [{}, {"JAX_PLATFORMS": "cpu"}], ids=["unasked", "asked"])
-def test_a_gpu_plugin_that_fails_stops_the_server_unless_the_cpu_was_asked_for(tmp_path, asked):
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_joined"), [("", False), ("cpu", False), ("cuda", False), ("cuda,cpu", True)]
+)
+def test_a_gpu_plugin_that_fails_stops_the_server_unless_the_cpu_was_asked_for(
+    tmp_path, asked, is_joined
+):
     (tmp_path / "broken.py").write_text(f"def initialize(): raise RuntimeError({CAUSE!r})")
     (info := tmp_path / "broken-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[jax_plugins]\nxla_cuda13 = broken\n")
-    done = run(
-        SERVE, "serve", tmp_path / "absent.gguf", "--port=0", PYTHONPATH=str(tmp_path), **asked
-    )
+    hosts = [f"--coordinator={free_address()}", "--num-processes=1", "--process-id=0"] * is_joined
+    flags = "serve", tmp_path / "absent.gguf", "--port=0", "--log-format=json", *hosts
+    done = run(SERVE, *flags, PYTHONPATH=str(tmp_path), JAX_PLATFORMS=asked)
     assert done.returncode == 1
     assert "Traceback" not in done.stderr
-    wanted = ["absent.gguf is missing"] if asked else [CAUSE, "[cuda12]", "JAX_PLATFORMS=cpu"]
-    assert [words for words in wanted if words not in done.stderr] == []
+    wanted = (
+        ["absent.gguf is missing"] if asked == "cpu" else [CAUSE, "[cuda12]", "JAX_PLATFORMS=cpu"]
+    )
+    message = json.loads(done.stderr.splitlines()[-1])["message"]
+    assert [words for words in wanted if words not in message] == []
 
 
 @pytest.mark.parametrize(("tasks", "visible"), [("1(x2)", "all"), ("4", "0")])
 def test_under_slurm_a_lone_process_takes_all_of_its_hosts_gpus(tasks, visible):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     slurm = {"JOB_ID": "1", "STEP_NODELIST": "localhost", "NTASKS": "1", "PROCID": "0"}
     slurm |= {"LOCALID": "0", "STEP_TASKS_PER_NODE": tasks}
     variables = {f"SLURM_{name}": value for name, value in slurm.items()}
-    done = run(JOIN.format(port=port), JAX_PLATFORMS="cpu", **variables)
+    done = run(JOIN.format(address=free_address()), JAX_PLATFORMS="cpu", **variables)
     assert done.stdout.split()[-1:] == [visible], done.stderr
 
 

@@ -87,13 +87,15 @@ def test_a_json_log_has_the_date_and_the_callers_id(url, caplog, monkeypatch, gi
     assert abs(age) < datetime.timedelta(minutes=10)
 
 
-def test_a_collector_gets_each_stage_under_the_callers_span(start, caplog):
-    spans = []
+def test_a_collector_gets_each_stage_under_the_callers_span(start, caplog, monkeypatch):
+    spans, resource = [], []
+    monkeypatch.setenv("OTEL_RESOURCE_ATTRIBUTES", "service.name=llm")
 
     async def collector(scope, receive, send):
         if scope["type"] == "http" and scope["path"] == "/v1/traces":
             batch = ExportTraceServiceRequest.FromString(await Request(scope, receive).body())
             spans.extend(batch.resource_spans[0].scope_spans[0].spans)
+            resource.extend(batch.resource_spans[0].resource.attributes)
             await Response()(scope, receive, send)
 
     with serving(collector) as endpoint:
@@ -117,3 +119,4 @@ def test_a_collector_gets_each_stage_under_the_callers_span(start, caplog):
     ] == 4
     assert f"trace={TRACE}" in caplog.text
     assert "SECRET" not in str(spans)
+    assert {one.key: one.value.string_value for one in resource}["service.name"] == "llm"

@@ -3,11 +3,15 @@
 import anthropic
 import pytest
 
+from callwright.serve.api.app import create_app
+from callwright.serve.api.service import Service
+from callwright.serve.options import ServerOptions
+from callwright.serve.prompts import PromptBuilder
 from callwright.toolcalls import Call
 from callwright.toolcalls.dialects import QWEN_XML
 from tests.serve.api.protocols import anthropic_client
 from tests.serve.constraints.rig import required
-from tests.servers import HTTP
+from tests.servers import HTTP, serving
 
 HI = {"role": "user", "content": "Hi"}
 THINKING = "~" * 40 + "\n</think>\n\nDone."
@@ -104,6 +108,19 @@ def test_a_tool_can_ask_for_its_arguments_as_they_come(create, script):
     events = create(tools=[tool("f", eager_input_streaming=True)], stream=True)
     pieces = [event.delta.partial_json for event in events if event.type == "content_block_delta"]
     assert ("".join(pieces), len(pieces) > 3) == ('{"a": "x\\ny"}', True)
+
+
+def test_a_tool_can_decline_the_servers_streaming_of_arguments(async_engine, script):
+    app, prompts = create_app(), PromptBuilder(async_engine.engine.checkpoint)
+    app.state.service = Service(
+        async_engine, prompts, 0, options=ServerOptions(stream_arguments=True)
+    )
+    script(QWEN_XML.write([Call("f", {"a": "x\ny"})]))
+    asked = {"model": "any", "messages": [HI], "max_tokens": 99, "stream": True}
+    with serving(app) as url:
+        tools = [tool("f", eager_input_streaming=False)]
+        events = anthropic_client(url).messages.create(tools=tools, **asked)
+        assert [event.type for event in events].count("content_block_delta") == 1
 
 
 def test_errors_and_models_have_anthropics_shape(url):

@@ -10,6 +10,7 @@ from callwright.serve.api.responses.store import MemoryBackend, ResponseStore
 from callwright.serve.api.responses.valkey_backend import ValkeyBackend
 from callwright.serve.api.service import Service
 from callwright.serve.engine import StartupError
+from callwright.serve.errors import RequestError
 from callwright.serve.prompts import PromptBuilder
 from callwright.serve.telemetry.metrics import Metrics
 from callwright.serve.telemetry.request_stats import RequestStats
@@ -255,6 +256,9 @@ def test_the_store_is_bounded_and_drops_what_was_used_longest_ago():
         store.get("a")
     assert [bool(store.get(name)) for name in "abc"] == [True, False, True]
     assert (store.output_item("item b"), store.output_item("item c")) == (None, {"id": "item c"})
+    with pytest.raises(RequestError, match="--response-store-mib"):
+        store.put({"id": "d", "output": []}, [{"text": "x" * 2500}])
+    assert [bool(store.get(name)) for name in "abc"] == [True, False, True]
 
 
 def test_a_keep_alive_has_the_item_that_is_still_open(async_engine, script):
