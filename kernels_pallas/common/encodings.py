@@ -103,16 +103,33 @@ def decode_plane(
         values = lax.bitcast_convert_type(values, jnp.float8_e4m3fn)
     if not is_packed(encoding):
         return values.astype(dtype)
-    wide, is_signed = values.astype(jnp.int32), LEVELS[encoding].start < 0
-    levels = _bit_field(wide, 4 * plane, 4, is_signed and high_bits is None)
+    high = None
     if high_bits is not None:
-        levels |= _high_levels(high_bits.astype(jnp.int32), values.shape[-1], plane, encoding) << 4
+        high = _high_levels(high_bits.astype(jnp.int32), values.shape[-1], plane, encoding)
+    levels = _levels(values.astype(jnp.int32), plane, high, encoding)
     return (_look_up(codebook, levels) if codebook else levels).astype(dtype)
+
+
+def decode_columns(
+    values: jax.Array, plane: int, encoding: Encoding, high_bits: jax.Array | None, run: int
+) -> jax.Array:
+    """Like `decode_plane`, for packed integers from one run of a band, and in int16 throughout."""
+    high, extra = None, _extra_bits(encoding)
+    if high_bits is not None:
+        field = 4 * plane + extra * run, extra, LEVELS[encoding].start < 0
+        high = _bit_field(high_bits.astype(jnp.int16), *field)
+    return _levels(values.astype(jnp.int16), plane, high, encoding)
+
+
+def _levels(words: jax.Array, plane: int, high: jax.Array | None, encoding: Encoding) -> jax.Array:
+    levels = _bit_field(words, 4 * plane, 4, LEVELS[encoding].start < 0 and high is None)
+    return levels if high is None else levels | high << 4
 
 
 def _bit_field(words: jax.Array, first: int | np.ndarray, count: int, is_signed: bool) -> jax.Array:
     if is_signed:
-        return (words << (32 - count - first)) >> (32 - count)
+        spare = 8 * words.dtype.itemsize - count
+        return (words << (spare - first)) >> spare
     return (words >> first) & ((1 << count) - 1)
 
 

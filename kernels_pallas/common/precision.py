@@ -1,5 +1,8 @@
 """Keeps float32 products accurate on matrix units that would round their inputs."""
 
+import functools
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -42,3 +45,10 @@ def bfloat16_terms(array: jax.Array, count: int) -> list[jax.Array]:
     bits = lax.bitcast_convert_type(array, jnp.int32)
     head = lax.bitcast_convert_type((bits + 0x8000) & -0x10000, jnp.float32)
     return [head.astype(jnp.bfloat16), (array - head).astype(jnp.bfloat16)]
+
+
+@functools.cache
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether XLA's matmul library will find instructions for it here."""
+    info = Path("/proc/cpuinfo")
+    return jax.__version_info__ >= (0, 12) and info.exists() and "avx512_bf16" in info.read_text()

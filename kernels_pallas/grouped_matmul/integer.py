@@ -23,7 +23,7 @@ ROWS_AT_ONCE = 4  # more spill from AVX2's registers
 _WAYS = 2
 _LOW_TERM_LEVELS = 128  # in one step of the high term
 _LARGEST_LEVEL = 2**15 - 1
-_LARGEST_TOTAL = 2**24 - 2**17  # of a row's levels, so that times 128 and rounded they fit an int32
+_LARGEST_SUM = 2**31 - 2**24  # which leaves an int32 room for the levels' rounding
 
 
 def suits(weight: Weight, dtype: DTypeLike) -> bool:
@@ -38,11 +38,12 @@ def suits_blocks(weight: Weight, dtype: DTypeLike) -> bool:
     return weight.encoding in LEVELS and has_short_blocks and dtype == jnp.bfloat16
 
 
-def to_levels(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """int16 rows, and the step between each one's levels."""
+def to_levels(x: jax.Array, peak: int = 128) -> tuple[jax.Array, jax.Array]:
+    """int16 rows, and each one's step. With weights of up to `peak`, no sum overflows an int32."""
     x = x.astype(jnp.float32)
     sizes = jnp.abs(x)
-    steps = jnp.maximum(sizes.max(-1) / _LARGEST_LEVEL, sizes.sum(-1) / _LARGEST_TOTAL)[..., None]
+    least = sizes.sum(-1) / (_LARGEST_SUM // peak)
+    steps = jnp.maximum(sizes.max(-1) / _LARGEST_LEVEL, least)[..., None]
     levels = jnp.round(x / jnp.where(steps > 0, steps, 1)).astype(jnp.int16)
     return lax.optimization_barrier(levels), steps
 
@@ -61,8 +62,7 @@ def multiply(weight: Weight, levels: jax.Array, groups: jax.Array) -> jax.Array:
         for row in range(rows.shape[1])
         for values in own
     )
-    sums = lax.reduce(products, (0,) * len(products), _add_each, (2,))
-    return jnp.stack(sums, axis=1).reshape(*levels.shape[:2], -1)
+    return jnp.stack(sum_each(products), axis=1).reshape(*levels.shape[:2], -1)
 
 
 def multiply_blocks(weight: Weight, x: jax.Array, groups: jax.Array) -> jax.Array:
@@ -72,8 +72,7 @@ def multiply_blocks(weight: Weight, x: jax.Array, groups: jax.Array) -> jax.Arra
     blocks = levels.astype(jnp.int32).reshape(len(x), 1, -1, span)
     planes = chosen.planes(jnp.int32)
     products = tuple(plane * blocks.reshape(len(x), 1, *plane.shape[2:]) for plane in planes)
-    by_plane = lax.reduce(products, (0,) * len(planes), _add_each, (planes[0].ndim - 1,))
-    sums = join_planes([one.reshape(*one.shape[:2], -1) for one in by_plane])
+    sums = join_planes([one.reshape(*one.shape[:2], -1) for one in sum_each(products)])
     x_sums = lax.optimization_barrier(blocks.sum(-1).astype(jnp.float32))
     # With the outputs last, as the scales have them, the rest is vectorized too.
     by_block = lax.optimization_barrier(sums.mT.astype(jnp.float32))
@@ -105,5 +104,12 @@ def prefill_matmul(
     return (sums * steps * weight.scales[groups]).astype(out_dtype)
 
 
-def _add_each(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-    return tuple(map(jnp.add, left, right))
+def sum_each(arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    """Over the last axis, and in one pass, which reads what they have in common once."""
+
+    def add_each(
+        left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]
+    ) -> tuple[jax.Array, ...]:
+        return tuple(map(jnp.add, left, right))
+
+    return tuple(lax.reduce(arrays, (0,) * len(arrays), add_each, (arrays[0].ndim - 1,)))

@@ -4,6 +4,7 @@
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -12,10 +13,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.encodings import ALIGNMENT, in_blocks, join_planes
-from callwright.kernels_pallas.common.precision import precision_for
+from callwright.kernels_pallas.common.precision import cpu_multiplies_bfloat16, precision_for
 from callwright.kernels_pallas.common.tile_loop import map_tiles
 from callwright.kernels_pallas.common.weight import PartLayout, Weight, dequantize_planes
-from callwright.kernels_pallas.grouped_matmul import activations, integer
+from callwright.kernels_pallas.grouped_matmul import activations, integer, k_quants
 
 TILE_ROWS = {
     "cpu": (1, 2, 4, 8, 16, 32, 64),
@@ -28,6 +29,8 @@ TILE_ROWS = {
 # A TPU dequantizes inside the product, and needs no limit.
 _WEIGHTS_AT_ONCE = {"cpu": 1 << 20, "gpu": 1 << 25, "tpu": 1 << 40}
 _FEW_ROWS = 8  # a CPU multiplies so many one by one sooner than it dequantizes their matrix
+_FEW_ROWS_OF_BLOCKS = 4
+_LEAST_BFLOAT16_ROWS = 32
 
 
 def grouped_matmul(
@@ -50,9 +53,13 @@ def grouped_matmul(
         levels, steps = integer.to_levels(x)
         sums = _in_slices(multiply, levels, groups, count, min(height, integer.ROWS_AT_ONCE))
         return (sums * steps * weight.scales[groups]).astype(out_dtype)
-    if not is_batched and height <= _FEW_ROWS:
-        in_integers = platform == "cpu" and integer.suits_blocks(weight, x.dtype)
-        vectors = integer.multiply_blocks if in_integers else _multiply_vectors
+    has_blocks = platform == "cpu" and integer.suits_blocks(weight, x.dtype)
+    if has_blocks and k_quants.suits(weight) and height <= _FEW_ROWS:
+        multiply = functools.partial(k_quants.multiply, weight)
+        rows = math.gcd(height, k_quants.ROWS_AT_ONCE)
+        return _in_slices(multiply, x, groups, count, rows).astype(out_dtype)
+    if not is_batched and height <= (_FEW_ROWS_OF_BLOCKS if has_blocks else _FEW_ROWS):
+        vectors = integer.multiply_blocks if has_blocks else _multiply_vectors
         multiply = functools.partial(vectors, weight)
         return _in_slices(multiply, x, groups, count, 1).astype(out_dtype)
     if height == 1:
@@ -102,7 +109,7 @@ def _fp8_over_256(bits: jax.Array) -> jax.Array:
 def _multiply_tiles(weight: Weight, platform: str, x: jax.Array, groups: jax.Array) -> jax.Array:
     """Dequantize and multiply a band of outputs at a time; an output head is too big to widen."""
     outputs, limit = weight.out_features, _WEIGHTS_AT_ONCE[platform]
-    dtype = jnp.float32 if platform == "cpu" else x.dtype
+    dtype = _product_dtype_on_cpu(weight, x) if platform == "cpu" else x.dtype
     in_stages = platform == "cpu" and weight.block_shape[1] < weight.in_features
     band = min(outputs, max(1, limit // weight.in_features // ALIGNMENT) * ALIGNMENT)
 
@@ -128,6 +135,13 @@ def _multiply_tiles(weight: Weight, platform: str, x: jax.Array, groups: jax.Arr
     if band == outputs:
         return add_band(0, result).mT
     return jnp.asarray(lax.fori_loop(0, -(-outputs // band), add_band, result)).mT
+
+
+def _product_dtype_on_cpu(weight: Weight, x: jax.Array) -> DTypeLike:
+    """bfloat16 instructions are twice as quick on high tiles, and slower on low ones."""
+    loses_little = weight.encoding == "float" or integer.suits_blocks(weight, x.dtype)
+    is_quicker = x.shape[1] >= _LEAST_BFLOAT16_ROWS and cpu_multiplies_bfloat16()
+    return x.dtype if loses_little and is_quicker else jnp.float32
 
 
 def _band(weight: Weight, group: jax.Array, start: jax.Array, rows: int) -> Weight:

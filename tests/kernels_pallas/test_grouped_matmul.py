@@ -103,6 +103,26 @@ def test_matrices_of_several_blocks(kernels, name, shape):
     check(kernel, FORMATS[name], "float32", shape, [0, 3], kernel.tile_rows[1])
 
 
+@pytest.mark.parametrize(
+    ("name", "height"), [("q2_k", 4), ("q4_k", 1), ("q5_k", 8), ("q6_k", 2), ("q4_k", 32)]
+)
+def test_k_quants_on_a_cpu(name, height):
+    stored = FORMATS.get(name) or WeightFormat("uint4", (1, 16), False, "int8", True, True)
+    kernel = kernels_for("xla", "cpu").grouped_matmul
+    check(kernel, stored, "bfloat16", (384, 640), [height + 1, 0, 3], height)
+
+
+def test_the_largest_k_quant_products_do_not_overflow_on_a_cpu():
+    shapes = FORMATS["q6_k"].describe((1, 128, 256), jnp.bfloat16)
+    fills = {"values": 0, "high_bits": 0b10101010 - 256, "scales": -128, "super_scales": 1}
+    parts = {
+        name: jnp.full(one.shape, fills[name], one.dtype) for name, one in shapes.parts.items()
+    }
+    kernel, x = kernels_for("xla", "cpu").grouped_matmul, jnp.ones((1, 256), jnp.bfloat16)
+    result = multiply(kernel, x, FORMATS["q6_k"].weight(parts), [0], 1)
+    np.testing.assert_allclose(result, 256 * -32 * -128, rtol=1e-3)
+
+
 def test_highest_tile(kernels):
     kernel = kernels.grouped_matmul
     height = max(kernel.tile_rows)
