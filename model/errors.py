@@ -12,3 +12,7 @@ class CheckpointError(ValueError):
 
 class MeshError(ValueError):
     """The mesh that was asked for cannot run this model on these devices."""
+
+
+class HubError(CheckpointError):
+    """The hub did not give a file. That says nothing of the file, and may pass."""

@@ -165,7 +165,7 @@ class Launch:
 
 def is_variable(text: str) -> bool:
     """Whether a file has what only a shell would expand. As a key, anyone could guess it."""
-    return re.fullmatch(r"\$(\{.*|\(.*|[A-Za-z_]\w*)", text) is not None
+    return re.search(r"\$[{(]|^\$[A-Za-z_]", text) is not None
 
 
 def flag_name(option: str) -> str:

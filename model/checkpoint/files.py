@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from callwright.model.checkpoint.formats.gguf.header import Header
     from callwright.model.checkpoint.formats.gguf.model import GgufModel
 
-SMALL_FILES = ["*.json", "*.jinja", "LICENSE*", "NOTICE*"]
+SMALL_FILES = ["*.json", "*.jinja", "additional_chat_templates/*.jinja", "LICENSE*", "NOTICE*"]
 INDEX = "model.safetensors.index.json"
 UNFINISHED = "callwright.unfinished"  # marks the output of `convert` while it is being written
 WEIGHTS = "weights"  # the folder that holds the Orbax checkpoint
@@ -57,7 +57,7 @@ class Checkpoint:
         elif mmproj is not None:
             raise CheckpointError(f"--mmproj is for a GGUF model, and {self.name} is not one")
         elif hub := self._hub:
-            hub.download([name for one in SMALL_FILES for name in fnmatch.filter(hub.names, one)])
+            hub.download(sorted({n for one in SMALL_FILES for n in fnmatch.filter(hub.names, one)}))
         self.manifest = self._read_manifest()  # None unless `convert` wrote the checkpoint
         if self._bucket and self.manifest:
             self.folder = self._root = cache_folder() / "checkpoints" / self.manifest.id
@@ -195,7 +195,10 @@ def _place_and_choice(name: str) -> tuple[str, str | None]:
         if is_gguf_file(path):
             # The parts of a large model are in a folder of their own, with the mmproj file above.
             path = path.absolute()
-            folder = path.parents[choice.is_own_folder(path.parent.name, path.name)]
+            has_tower = choice.towers_for(files_in(path.parent, "*"), path.name)
+            folder = path.parents[
+                choice.is_own_folder(path.parent.name, path.name) and not has_tower
+            ]
             return str(folder), path.relative_to(folder).as_posix()
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
     if path.is_dir():

@@ -13,7 +13,7 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from callwright.model.errors import CheckpointError
+from callwright.model.errors import CheckpointError, HubError
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Repository:
             raise
         except Exception as error:  # the hub's own errors, and those of its HTTP client
             cause = " ".join(str(error).split())
-            raise CheckpointError(
+            raise HubError(
                 f"{self._name} is not a folder, and could not be fetched from the hub: {cause}"
             ) from error
 

@@ -3,13 +3,13 @@
 import asyncio
 import json
 import logging
-import os
 import signal
 from collections.abc import Iterable
 from pathlib import Path
 
 from tqdm import tqdm
 
+from callwright.model.checkpoint.files import local_path
 from callwright.serve.api.app import HANDLERS
 from callwright.serve.api.common.body import parse_json
 from callwright.serve.api.common.errors import ErrorInfo
@@ -48,9 +48,12 @@ def run(launch: Launch, source: Path, target: Path) -> None:
 
 def _setup_of(launch: Launch) -> str:
     """What a resumed run must share with the first. Sizes and memory may differ."""
-    model = launch.server.served_model_name or os.path.normpath(launch.model)
-    defaults = launch.server.default_sampling, launch.prompts.get("template_arguments")
-    return json.dumps([model, *defaults], sort_keys=True)
+    path, engine, prompts = local_path(launch.model), launch.engine, launch.prompts
+    model = path.resolve() if path.exists() else launch.model, engine.revision, engine.adapters
+    template = prompts.get("chat_template"), prompts.get("template_arguments")
+    return json.dumps(
+        [model, template, launch.server.default_sampling], sort_keys=True, default=str
+    )
 
 
 async def answer_all(service: Service, requests: list[BatchRequest], results: Results) -> None:

@@ -74,8 +74,10 @@ def _as_flags(flag: str, action: argparse.Action, node: yaml.Node) -> Iterator[s
         yield f"{flag}={json.dumps(_as_json(node))}"
     elif isinstance(node, yaml.SequenceNode) and isinstance(action.default, list):
         yield from (f"{flag}={_text(one)}" for one in node.value)
+    elif is_variable(text := _text(node)) and action.metavar != "JSON":
+        raise ValueError("variables are not expanded here. Give it on the command line")
     else:
-        yield f"{flag}={_text(node)}"
+        yield f"{flag}={text}"
 
 
 def _text(node: yaml.Node) -> str:
@@ -83,8 +85,6 @@ def _text(node: yaml.Node) -> str:
         raise ValueError("it takes a plain value, and not a list or a mapping")
     if node.tag.endswith(":null"):  # passing over an empty api-key would leave the server open
         raise ValueError("it has no value. A colon needs a space after it, and a # needs quotes")
-    if is_variable(node.value):
-        raise ValueError("variables are not expanded here. Give it on the command line")
     return str(node.value)
 
 

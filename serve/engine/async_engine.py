@@ -10,7 +10,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +45,7 @@ class AsyncEngine:
         self._deferred: list[Callable[[], None]] = []  # commands for after the next step
         self._listeners: dict[int, _Deliver] = {}  # by request id
         self._clients: set[_Deliver] = set()  # one for each open call of `generate`
+        self._updates: set[object] = set()  # and for each of `update_weights`
         self._last_progress: float | None = None  # None while there is no work
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
@@ -80,12 +81,14 @@ class AsyncEngine:
     ) -> str:
         """As `Engine.update_weights`. Requests that are to finish go on streaming meanwhile."""
         check_in_flight(in_flight)
+        self._updates.add(own := object())
         try:
             while in_flight == "finish" and await self.call(Engine.drain):
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
             update = functools.partial(Engine.update_weights, in_flight=in_flight, version=version)
             return await self.call(lambda engine: update(engine, weights))
         finally:
+            self._updates.remove(own)
             self._commands.put(lambda: setattr(self.engine.scheduler, "is_draining", False))
 
     async def call(self, function: Callable[[Engine], _Result]) -> _Result:
@@ -97,13 +100,11 @@ class AsyncEngine:
         def run() -> None:
             self._last_progress = None  # loading weights may take longer than a step may
             if result.set_running_or_notify_cancel():
-                self.engine.listeners = self._listeners  # in case the function steps the engine
                 try:
-                    result.set_result(function(self.engine))
+                    with self._lending_engine():
+                        result.set_result(function(self.engine))
                 except Exception as error:
                     result.set_exception(error)
-                finally:
-                    self.engine.listeners = {}
 
         self._commands.put(run)
         return await asyncio.wrap_future(result)
@@ -183,6 +184,19 @@ class AsyncEngine:
         finally:
             self._clients.remove(client)
             self._commands.put(cancel)
+
+    @contextlib.contextmanager
+    def _lending_engine(self) -> Iterator[None]:
+        """A caller that steps it must not take other tasks' outputs, or wait for their update."""
+        scheduler = self.engine.scheduler
+        if lifts_drain := bool(self._updates) and scheduler.is_draining:
+            scheduler.is_draining = False
+        self.engine.listeners = self._listeners
+        try:
+            yield
+        finally:
+            self.engine.listeners = {}
+            scheduler.is_draining |= lifts_drain
 
     def _run(self) -> None:
         while True:

@@ -129,6 +129,8 @@ def _is_part(item: Any) -> bool:
             return all(key in _PART_EXTRAS or rest[key] is None for key in rest)
         case {"type": "image_url" | "input_image"}:
             return "image_url" in item
+        case {"type": "input_video"}:
+            return "video_url" in item or "input_video" in item
         case {"type": "video_url" | "audio_url" as kind}:
             return kind in item
         case {"type": "image" | "audio", "data": str(), "mimeType": str()}:

@@ -73,6 +73,12 @@ class ContentReader:
                 return self._image(f"data:;base64,{data}")
             case {"type": "video_url" | "input_video", "video_url": str(url) | {"url": str(url)}}:
                 return self._image(url, is_video=True)
+            case {"type": "input_video", "input_video": {"url": str(url)}}:
+                return self._image(url, is_video=True)
+            case {"type": "input_video", "input_video": {"data": str(data)}}:  # as llama.cpp has it
+                return self._image(f"data:;base64,{data}", is_video=True)
+            case {"type": "video", "video": str(url)}:  # as Qwen's examples have it
+                return self._image(url, is_video=True)
             case {"type": "video", "source": {"type": "url", "url": str(url)}}:
                 return self._image(url, is_video=True)
             case {"type": "video", "source": {"type": "base64", "data": str(data)}}:

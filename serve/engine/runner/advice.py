@@ -76,7 +76,7 @@ def remedies(
     sentences = [f"It would fit with {' or '.join(fitting)}"] if fitting else []
 
     own, flags = options, ""
-    if fits and not fitting and options.quantize == "none":  # int4 has the least to fetch
+    if not fitting and options.quantize == "none" and "--quantize int4" in contexts:
         own, flags = dataclasses.replace(options, quantize="int4"), "--quantize int4 "
     if layers := host_layers_needed(model := build(own), own, *room, options.max_context):
         size = bytes_per_device(with_host_experts(model, layers), on_host=True) / 2**30

@@ -39,6 +39,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.reply(json.dumps(listed).encode())
         if kind != "resolve":
             return self.reply(json.dumps({"id": "o/r", "sha": commit}).encode())
+        if files[name] == b"limited":
+            return self.reply(b"", 429)
         if self.command == "GET" and "Range" not in self.headers:
             self.server.downloaded.append(name)
         return self.reply(files[name], **{"X-Repo-Commit": commit, "ETag": digest(files[name])})
@@ -124,6 +126,14 @@ def test_a_cached_model_starts_if_the_hub_never_answers(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.1)
     hub.answers.clear()
     assert Checkpoint("o/r", revision="v1").tensors == tensors
+
+
+def test_a_hub_error_is_not_taken_for_a_damaged_tower(hub):
+    hub.files[COMMITS["main"]]["mmproj-F16.gguf"] = b"limited"
+    with pytest.raises(CheckpointError, match="429"):
+        Checkpoint("o/r:Q4_K_M")
+    hub.files[COMMITS["main"]]["mmproj-F16.gguf"] = b"damaged"
+    assert "vision_config" not in Checkpoint("o/r:Q4_K_M").read_json("config.json")
 
 
 def test_several_files_and_no_choice(hub):

@@ -21,6 +21,7 @@ from callwright.model.errors import CheckpointError
 from callwright.model.sharding.parameters import parameters_of
 from callwright.serve.engine import EngineOptions
 from callwright.serve.engine.runner.deployment import abstract_model
+from callwright.serve.prompts.template import template_sources
 from tests.checkpoints import edit_json, random_tokens, write_checkpoint
 from tests.model.quantized_checkpoints import FORMATS, SQUARE, is_projection, quantized_twins
 from tests.model.stepping import load
@@ -95,6 +96,13 @@ def test_ngram_tables_come_along_even_through_a_second_convert(tmp_path):
     for name in ("in", "once"):
         shutil.rmtree(tmp_path / name)
     np.testing.assert_array_equal(embedded(tmp_path / "twice"), expected)
+
+
+def test_a_template_for_tools_comes_along(original, tmp_path):
+    (named := shutil.copytree(original, tmp_path / "in") / "additional_chat_templates").mkdir()
+    (named / "tool_use.jinja").write_text("With tools")
+    restored = Checkpoint(convert(named.parent, tmp_path / "out"))
+    assert template_sources(restored, None) == (TEMPLATE, "With tools")
 
 
 def test_text_only_leaves_no_tower_to_ask_for(tmp_path):

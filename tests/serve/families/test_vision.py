@@ -148,10 +148,13 @@ def test_every_protocol_brings_an_image_to_the_model(engine, prompts, monkeypatc
             assert f"A{SHOWN}B" in engine.tokenizer.decode(seen[-1].prompt)
             np.testing.assert_array_equal(seen[-1].images[0].pixels, noise(256, 256))
         clip = f"data:video/x-matroska;base64,{base64.b64encode(encoded(noise_frames(4))).decode()}"
-        video = [{"type": "video_url", "video_url": {"url": clip}}]
-        body = {"messages": [{"role": "tool" if in_result else "user", "content": video}]}
-        assert HTTP.post(f"{url}/v1/chat/completions", json=body | short).status_code == 200
-        np.testing.assert_array_equal(seen[-1].images[1].pixels, noise_frames(4)[2:])
+        for video in (
+            {"type": "video_url", "video_url": {"url": clip}},
+            {"type": "input_video", "input_video": {"data": clip.partition(",")[2]}},
+        ):
+            body = {"messages": [{"role": "tool" if in_result else "user", "content": [video]}]}
+            assert HTTP.post(f"{url}/v1/chat/completions", json=body | short).status_code == 200
+            np.testing.assert_array_equal(seen[-1].images[1].pixels, noise_frames(4)[2:])
     async_engine.stop()
 
 

@@ -11,7 +11,13 @@ import pytest
 import torch
 
 from callwright.sampling import AtBudget, SamplingParams, Span
-from callwright.serve.engine import AsyncEngine, GenerationError, Request, RequestError, Steering
+from callwright.serve.engine import (
+    AsyncEngine,
+    GenerationError,
+    Request,
+    RequestError,
+    Steering,
+)
 from callwright.serve.engine.request import fold
 from callwright.serve.prompts import Conversation, Grammar, Message
 from examples.beam_search import beam_search
@@ -239,7 +245,14 @@ def test_a_search_on_the_engines_thread_leaves_other_tasks_their_outputs(engine)
 
     async def main():
         async with AsyncEngine(engine) as running:
-            return await asyncio.gather(running.results(asked), running.call(search))
+            outputs = asyncio.create_task(running.results(asked))
+            while not engine.scheduler.running and not outputs.done():
+                await asyncio.sleep(0)
+            update = asyncio.create_task(running.update_weights(engine.checkpoint.folder))
+            await asyncio.sleep(0)
+            beams = await running.call(search)
+            await update
+            return await outputs, beams
 
     outputs, beams = asyncio.run(asyncio.wait_for(main(), 60))
     assert [one.token_ids for one in outputs] == [one.token_ids for one in expected[0]]

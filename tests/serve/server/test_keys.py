@@ -40,7 +40,7 @@ def test_a_file_as_people_write_it(keys, text):
         (b"", "is empty"),
         (b"# None yet", "has no keys"),
         *((line, "is not NAME=KEY") for line in (b'a=""', b"a= #gone", b"a: null")),
-        *((line, "not expanded") for line in (b"a=${SECRET}", b"a=$SECRET", b'a="$(SECRET)"')),
+        *((line, "not expanded") for line in (b"a=sk-${SECRET}", b"a=$SECRET-1", b'a="$(SECRET)"')),
         (b" \n", "is empty"),
         (b"a=1\nSECRET==", "line 2 .* is not NAME=KEY"),
         (b"red team=SECRET x", "line 1 .* is not NAME=KEY"),

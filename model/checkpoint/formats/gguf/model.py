@@ -21,7 +21,7 @@ from callwright.model.checkpoint.formats.gguf.matrix import BlockMatrix
 from callwright.model.checkpoint.formats.gguf.tensors import is_in_tower, restored_tensors
 from callwright.model.checkpoint.formats.gguf.tokenizer import tokenizer_files
 from callwright.model.checkpoint.formats.safetensors import Tensor, tensors_in
-from callwright.model.errors import CheckpointError
+from callwright.model.errors import CheckpointError, HubError
 from callwright.model.families import FAMILIES, read_config
 
 logger = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def _fitting_tower(
                 return name, header
             raise CheckpointError(f"{name} is not an mmproj file for {model.name}")
         except CheckpointError as error:
-            if not is_guess:
+            if not is_guess or isinstance(error, HubError):
                 raise
             logger.warning("Passing over a vision tower: %s", str(error))
     logger.info("With no mmproj file, the model reads only text")

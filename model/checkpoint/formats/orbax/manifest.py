@@ -16,7 +16,7 @@ FORMAT_VERSION = 2
 
 _FORMAT_1_ENCODINGS = "float", "int8", "int4", "fp8"
 _ADDED_IN_FORMAT_2 = "has_minima", "has_super_scales", "codebook"
-_FILE_NAME = re.compile(r"(?!\.\.?$)[^/\\]+")
+_FILE_NAME = re.compile(r"(additional_chat_templates/)?(?!\.\.?$)[^/\\]+")
 
 
 @dataclass(frozen=True)

@@ -151,7 +151,7 @@ def _chunking(array: jax.Array) -> ocp.SaveArgs:
 def _small_files(source: Checkpoint, *, keeps_tower: bool) -> dict[str, bytes]:
     paths = sorted(path for pattern in SMALL_FILES for path in source.folder.glob(pattern))
     files = {
-        path.name: path.read_bytes()
+        path.relative_to(source.folder).as_posix(): path.read_bytes()
         for path in paths
         if path.is_file() and path.name not in (INDEX, MANIFEST)
     }

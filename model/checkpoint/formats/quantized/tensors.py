@@ -115,7 +115,7 @@ def gather_quantized(
         )
     for name, tensor in rest.items():
         is_zero_bias = name in biases and not tensor.read().any()  # AutoGPTQ always writes a bias
-        yield name, tensor.as_floats(may_quantize=False, is_optional=is_zero_bias)
+        yield name, tensor.as_floats(may_quantize=method.is_act_order, is_optional=is_zero_bias)
 
 
 def _name(own: str, part: str) -> str:

@@ -270,7 +270,7 @@ def test_act_order_loads_exactly_as_floats_and_says_so(original, tmp_path, caplo
     folder, exact = quantized_twins(original, tmp_path, *prepacked("gptq-act-order"))
     assert_same_matrices(load(folder), load(exact))
     assert len([one for one in caplog.messages if "act-order" in one]) == 1
-    assert encodings(load(folder, quantize="int8"))["experts.down"] == ["int8"] * 2
+    assert encodings(load(folder, quantize="int8")) == encodings(load(exact, quantize="int8"))
 
 
 def test_quantized_tensors_need_a_config_that_says_so(original, tmp_path):
