@@ -1,13 +1,14 @@
 """Replaces a loaded model's weights in place, in the formats that it has."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from callwright.model.checkpoint.files import Checkpoint
 from callwright.model.checkpoint.formats.base import FloatTensor, SourceTensor
@@ -37,7 +38,11 @@ class WeightUpdate:
         if is_whole := isinstance(source, Checkpoint):
             self._tensors = _tensors_in(source, model)
         else:
-            self._tensors = dict(separated(model.config, dict(_as_tensors(source.items()))))
+            arrays = dict(_as_tensors(source.items()))
+            has_embedding = any(name.endswith(".embed_tokens.weight") for name in arrays)
+            if model.config.tied_embeddings and "lm_head.weight" in arrays and not has_embedding:
+                arrays["model.embed_tokens.weight"] = arrays.pop("lm_head.weight")
+            self._tensors = dict(separated(model.config, arrays))
         shapes = {name: one.shape for name, one in self._tensors.items()}
         optional = {name for name, one in self._tensors.items() if one.is_optional}
         self._mappings = map_tensors(model, shapes, optional, is_whole=is_whole)
@@ -77,7 +82,15 @@ def _as_tensors(arrays: Iterable[tuple[Any, Any]]) -> Iterable[tuple[str, FloatT
             raise CheckpointError(f"{name!r} must name a JAX or NumPy array of floats")
         if isinstance(array, jax.Array) and array.is_deleted():
             raise CheckpointError(f"{name} has been deleted, as when it was donated to a step")
-        yield plain_name(name), FloatTensor(array.shape, lambda at=(), own=array: own[at])
+        yield plain_name(name), FloatTensor(array.shape, functools.partial(_part_of, array))
+
+
+def _part_of(array: Any, at: Any = ()) -> Any:
+    """On a mesh with explicit axes, which is JAX's default, most slices would be refused."""
+    if isinstance(array, jax.Array) and isinstance(placed := array.sharding, NamedSharding):
+        mesh = Mesh(placed.mesh.devices, placed.mesh.axis_names)
+        array = jax.device_put(array, NamedSharding(mesh, placed.spec))
+    return array[at]
 
 
 def _check_format(name: str, mapping: WeightMapping, tensor: SourceTensor) -> None:

@@ -25,7 +25,7 @@ from callwright.serve.limits import check_prompt_text
 from callwright.serve.options import EngineOptions
 from callwright.serve.prompts.boundaries import message_boundaries, stable_prefix
 from callwright.serve.prompts.capabilities import probe_template
-from callwright.serve.prompts.continuation import text_after_last_reply
+from callwright.serve.prompts.continuation import begun_reply, text_after_last_reply
 from callwright.serve.prompts.control_tokens import ControlTokens
 from callwright.serve.prompts.history import order_results, repair_calls
 from callwright.serve.prompts.pictures import PictureReader
@@ -173,7 +173,9 @@ class PromptBuilder:
             capabilities.image_roles,
             max_context or self._max_context,
         )
-        begun = messages.pop() if conversation.continue_last else None
+        past = as_ints("past_token_ids", conversation.past_tokens)
+        has_ended = bool(past) and past[-1] in self._compiler.end_tokens
+        begun = messages.pop() if conversation.continue_last and not has_ended else None
         if self._repair_history and conversation.tools:
             dialect = self._compiler.syntax.dialect
             messages, repairs = repair_calls(messages, Toolbox(conversation.all_tools), dialect)
@@ -193,10 +195,14 @@ class PromptBuilder:
             return render_all([*messages, *more])
 
         history = text = render([])
-        past = as_ints("past_token_ids", conversation.past_tokens)
-        if past and not begun:
+        prefill = ""
+        if past and begun:
+            ends = self._compiler.end_tokens
+            prefill = begun_reply(control.unmark(text), past, ends, self._tokenizer)
+        elif past:
             text = text_after_last_reply(messages, render_all, self._closers(), past[-1])
-        text, prefill = renderer.continue_reply(text, begun) if begun else (text, "")
+        elif begun:
+            text, prefill = renderer.continue_reply(text, begun)
         start = ReplyStart(
             control.unmark(text), control.unmark(prefill), capabilities.thinks_by_default
         )

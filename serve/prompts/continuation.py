@@ -4,11 +4,13 @@ Rendering and encoding it again could give other tokens, which would spoil a rol
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from callwright.serve.chat.conversation import Message
 from callwright.serve.errors import RequestError
 from callwright.serve.prompts.control_tokens import random_marker
+from callwright.serve.tokenizer import Tokenizer
 
 
 def text_after_last_reply(
@@ -32,3 +34,16 @@ def text_after_last_reply(
         raise RequestError(message, param="past_token_ids")
     start, closer = min(ends)
     return rest[start + len(closer) * (last_token in closers) :]
+
+
+def begun_reply(
+    prompt: str, past: Sequence[int], end_tokens: Collection[int], tokenizer: Tokenizer
+) -> str:
+    """What the model has written after this prompt. Its message would lack the markup."""
+    turn = [*itertools.takewhile(lambda token: token not in end_tokens, reversed(past))][::-1]
+    closers = (tokenizer.decode([one]) for one in end_tokens)
+    header = min((prompt.rpartition(one)[2] for one in closers), key=len, default=prompt)
+    if not (text := tokenizer.decode(turn)).startswith(header):
+        message = "past_token_ids must end in a reply to these messages, with the same settings"
+        raise RequestError(message, param="past_token_ids")
+    return text.removeprefix(header)

@@ -173,7 +173,8 @@ class ConversationFields(ThinkingFields):
             error = "continue_final_message needs a last message from the assistant, with no calls"
             raise RequestError(error, param="continue_final_message")
         if continues is None:
-            continues = can_continue and continues_by_default and self.add_generation_prompt is None
+            is_wanted = continues_by_default or bool(self.past_token_ids)
+            continues = can_continue and is_wanted and self.add_generation_prompt is None
         return {
             "auto_constraint": self.auto_constraint,
             "continue_last": continues,

@@ -40,6 +40,8 @@ class ResponsesReader:
         self._declare(body.tools, "tools")
         for index, item in enumerate(self.items, -len(self._earlier)):
             self._read_item(item, f"input[{index}]")
+            if index == -1:  # the last response may have had no output
+                self._extend_reply()
         if not self._messages:
             raise RequestError("input is empty", param="input")
         if self.tools.name_of(_TOOL_SEARCH) not in self.tools.identities:
@@ -131,7 +133,8 @@ class ResponsesReader:
         return self.tools.load(self._declare(tools, f"{path}.tools", defer=True))
 
     def _extend_reply(self, content: str = "", **fields: Any) -> None:
-        if content or any(fields.values()):
+        # Past ids stand for all up to the last reply, so there even an empty one counts.
+        if content or any(fields.values()) or self._body.past_token_ids:
             self._messages.append(Message("assistant", content, **fields))
 
     def _tool_fields(self) -> Json:

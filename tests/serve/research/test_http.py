@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 
 import pytest
@@ -10,6 +11,8 @@ from callwright.serve.api.app import create_app
 from callwright.serve.api.service import Service
 from callwright.serve.engine import AsyncEngine, StartupError
 from callwright.serve.options import ServerOptions
+from callwright.toolcalls import Call
+from callwright.toolcalls.dialects import QWEN_XML
 from tests.scripted import wanting
 from tests.serve.research.adapters import write_adapter
 from tests.servers import HTTP, WEATHER, serving, wait_until
@@ -98,14 +101,31 @@ def test_a_tool_rollout_goes_on_from_its_own_ids(send, engine, ending):
     assert "Fog" in new_text
 
 
-def test_a_reply_that_was_cut_off_goes_on_from_its_own_ids(send, engine):
-    fields = {"return_token_ids": True, "max_tokens": 1}
+@pytest.mark.parametrize("cut", ["Hm", "</think>", "<parameter=city>\n"])
+def test_a_reply_that_was_cut_off_goes_on_from_its_own_ids(send, engine, cut):
+    whole = f"Hm.\n</think>\n\n{QWEN_XML.write([Call('get_weather', {'city': 'Oslo'})])}"
+    first, rest = whole[: (end := whole.index(cut) + len(cut))], whole[end:]
     messages = [*HI, {"role": "assistant", "content": "Yes"}, *HI]
-    past = send(CHAT, messages=messages, **fields).json()["prompt_token_ids"]
-    past += [token for letter in "there" for token in engine.tokenizer.encode(letter)]
-    messages.append({"role": "assistant", "content": "there"})
+    fields = {"return_token_ids": True, "tools": [WEATHER]}
+    past = send(CHAT, messages=messages, **fields, max_tokens=1).json()["prompt_token_ids"]
+    past += engine.tokenizer.encode(first)
+    messages.append({"role": "assistant", "content": "", "reasoning_content": "Hm"})
+    fields |= {"processors": wanting(engine.tokenizer, rest), "max_tokens": 99}
     reply = send(CHAT, messages=messages, **fields, past_token_ids=past).json()
     assert reply["prompt_token_ids"] == past
+    (call,) = reply["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}
+
+
+def test_a_response_with_no_output_still_ends_the_past(send, engine):
+    fields = {"return_token_ids": True, "processors": wanting(engine.tokenizer, "</think>")}
+    empty = send("/v1/responses", input="First", **fields).json()
+    assert empty["output"] == []
+    past = empty["prompt_token_ids"] + empty["token_ids"]
+    fields |= {"previous_response_id": empty["id"], "past_token_ids": past}
+    tokens = send("/v1/responses", input="More", **fields).json()["prompt_token_ids"]
+    assert tokens[: len(past)] == past
+    assert re.findall("First|More", engine.tokenizer.decode(tokens)) == ["First", "More"]
 
 
 def test_steering_and_coupled_prompts(send):

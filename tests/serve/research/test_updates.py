@@ -154,6 +154,14 @@ def test_new_weights_are_quantized_as_they_would_be_at_loading(tmp_path):
         np.testing.assert_array_equal(*pair)
 
 
+def test_a_tied_head_by_itself_replaces_the_embedding(tmp_path):
+    model = load(write_checkpoint(tmp_path, "qwen3", tie_word_embeddings=True))
+    shape = model.config.vocabulary_size, model.config.hidden_size
+    update = WeightUpdate(model, {"lm_head.weight": np.ones(shape)})
+    update.apply(model.partition.mesh(jax.devices()))
+    np.testing.assert_array_equal(update.model.embedding.stacks[0].weight.values[0, :9, :9], 1)
+
+
 def test_floats_cannot_replace_the_blocks_of_a_gguf_file():
     model = load(TINY)
     shape = model.config.vocabulary_size, model.config.hidden_size
