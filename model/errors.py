@@ -15,4 +15,4 @@ class MeshError(ValueError):
 
 
 class HubError(CheckpointError):
-    """The hub did not give a file. That says nothing of the file, and may pass."""
+    """The hub did not give a file. The file may be sound, and a retry may get it."""

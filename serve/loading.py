@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 from callwright.sampling.processors import Processor
-from callwright.serve.api.common.thinking import plain_arguments
+from callwright.serve.api.common.thinking import normalize_template_arguments
 from callwright.serve.api.responses.store import MemoryBackend, StoreBackend
 from callwright.serve.api.service import Service
 from callwright.serve.cli.plugins import load_plugin
@@ -48,8 +48,11 @@ def load_service(launch: Launch, hosts: Hosts, step_cache: Path | None) -> Servi
     store = _open_store(server)
     checkpoint = open_checkpoint(launch.model, options)
     checkpoint.read_json("config.json")  # the likeliest failure, so report it first
-    defaults = {"template_arguments": plain_arguments(launch.prompts.get("template_arguments"))}
-    prompts = PromptBuilder(checkpoint, options, **{**launch.prompts, **defaults})
+    settings = dict(launch.prompts)
+    settings["template_arguments"] = normalize_template_arguments(
+        settings.get("template_arguments")
+    )
+    prompts = PromptBuilder(checkpoint, options, **settings)
     engine = Engine(checkpoint, options, processors=processors, hosts=hosts, step_cache=step_cache)
     engine.default_sampling = dataclasses.replace(engine.default_sampling, **sampling)
     prompts.warm_up()

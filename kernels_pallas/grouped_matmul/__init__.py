@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
+from jax import lax
 from jax.typing import DTypeLike
 
 from callwright.kernels_pallas.common.kernel import Kernel
@@ -54,7 +54,9 @@ class TiledMatmul:
     def tiles_in_use(self, count: jax.Array) -> jax.Array:
         """From `count`, as a kernel has loaded it. Outside one, this would cost a GPU a launch."""
         height = self.tiled_shape[1]
-        return jnp.maximum(pl.cdiv(count, height), 1) if self.groups is None else count
+        if self.groups is not None:
+            return count
+        return jnp.maximum(lax.div(count + (height - 1), height), 1)
 
     def tiles(self) -> jax.Array:
         """[tiles, rows, in]."""

@@ -66,9 +66,8 @@ def _scaled_planes(weight: Weight, groups: jax.Array) -> list[list[jax.Array]]:
     # A row band's scales are put together. Otherwise they would compete for a few cache sets.
     shape = len(groups), bands, ALIGNMENT // span, -1, 2, encodings.HALF_BAND
     together = _take(weight.scales, groups).reshape(shape).transpose(0, 3, 1, 2, 4, 5)
-    scales = lax.optimization_barrier(together.reshape(*together.shape[:2], -1, ALIGNMENT)).reshape(
-        together.shape
-    )
+    in_runs = together.reshape(*together.shape[:2], -1, ALIGNMENT)  # so the copy is vectorized
+    scales = lax.optimization_barrier(in_runs).reshape(together.shape)
 
     def columns(part: jax.Array, first: int) -> jax.Array:
         in_bands = part.reshape(len(part), -1, encodings.HALF_BAND, bands, part.shape[-1] // bands)

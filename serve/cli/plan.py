@@ -33,7 +33,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
 def run_plan(arguments: argparse.Namespace) -> int:
     keep_off_the_hardware()
     from callwright.model.checkpoint.files import is_gguf_file, read_json
-    from callwright.serve.engine.runner.adapter_room import with_room_only
+    from callwright.serve.engine.runner.adapter_room import without_adapter_files
     from callwright.serve.engine.runner.advice import quantization_fits, remedies
     from callwright.serve.engine.runner.deployment import abstract_model, open_checkpoint
     from callwright.serve.engine.runner.fit import mesh_choices, with_best_mesh
@@ -50,15 +50,18 @@ def run_plan(arguments: argparse.Namespace) -> int:
     target = arguments.target
     build = functools.partial(abstract_model, values, manifest, device_count=target.count)
     room = target.chip.memory, target.chip.platform
-    options = with_room_only(model := build(options), options)
+    options = without_adapter_files(model := build(options), options)
     plan = make_plan(with_best_mesh(model, build, options, *room), options, target)
+    lists_fits = options.quantize == "none"
+    fits = quantization_fits(build, options, *room) if lists_fits or plan.reason else []
     if plan.reason:
-        plan = dataclasses.replace(plan, reason=f"{plan.reason}. {remedies(build, options, *room)}")
+        advice = remedies(fits, build, options, *room)
+        plan = dataclasses.replace(plan, reason=f"{plan.reason}. {advice}")
     if target.count > 1:
         meshes = [mesh_plan(one, options, target) for one in mesh_choices(build, options)]
         plan = dataclasses.replace(plan, meshes=meshes)
-    if options.quantize == "none":
-        plan = dataclasses.replace(plan, quantizations=quantization_fits(build, options, *room))
+    if lists_fits:
+        plan = dataclasses.replace(plan, quantizations=fits)
     print(json.dumps(dataclasses.asdict(plan), indent=2) if arguments.json else as_text(plan))
     return 0
 

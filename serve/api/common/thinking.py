@@ -66,7 +66,7 @@ class ThinkingFields(ReportedFields):
         Unless `by_default` is set, the model reasons only if some field asks for it. `effort` is
         the one to use if it reasons and no field gives another.
         """
-        arguments = plain_arguments(self.chat_template_kwargs)
+        arguments = normalize_template_arguments(self.chat_template_kwargs)
         in_template = _switch(arguments.get("enable_thinking"))
         switch = _first(
             in_template, self.enable_thinking, self.thinking.switch, self.reasoning.switch
@@ -83,7 +83,7 @@ class ThinkingFields(ReportedFields):
         return {"thinking_budget": budget, "effort": effort, "template_arguments": arguments}
 
 
-def plain_arguments(given: Json | None) -> Json:
+def normalize_template_arguments(given: Json | None) -> Json:
     """A template's variables, with any spelling of the thinking switch as `enable_thinking`."""
     arguments: Json = without_nulls(given or {})
     switch = _first(*(_switch(arguments.get(key)) for key in _TEMPLATE_SWITCHES))

@@ -26,7 +26,7 @@ def adapter_bytes(model: Transformer, options: EngineOptions) -> int:
     return bytes_per_device(Adapters(model, sizes)) if sizes else 0
 
 
-def with_room_only(model: Transformer, options: EngineOptions) -> EngineOptions:
+def without_adapter_files(model: Transformer, options: EngineOptions) -> EngineOptions:
     """Options that need the same memory, and name no files, for arithmetic that is repeated."""
     if (sizes := adapter_sizes(model, options)) is None:
         return options

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from callwright.model.checkpoint.describe import quantization_of
@@ -55,6 +55,7 @@ def quantization_fits(
 
 
 def remedies(
+    fits: Sequence[QuantizationFit],
     build: Callable[[EngineOptions], Transformer],
     options: EngineOptions,
     memory: int,
@@ -62,7 +63,6 @@ def remedies(
 ) -> str:
     """Sentences that name flags which would make it fit."""
     room, least = (memory, platform), options.max_context or 1
-    fits = quantization_fits(build, options, *room)
     contexts = {f"--quantize {one.quantize}": one.max_context for one in fits}
     contexts.pop(f"--quantize {options.quantize}", None)
     if build(options).config.vision:
@@ -105,5 +105,5 @@ def check_fit(
     raise StartupError(
         f"the weights need {weights / 2**30:.1f} GiB on each device, which has "
         f"{memory / 2**30:.1f} GiB and must hold the steps and the cache too. "
-        + remedies(build, *room)
+        + remedies(quantization_fits(build, *room), build, *room)
     )

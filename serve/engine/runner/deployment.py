@@ -28,7 +28,7 @@ from callwright.model.sharding.parameters import bytes_per_device, parameters_of
 from callwright.model.transformer import Transformer
 from callwright.model.workload import workload_of
 from callwright.serve.engine.images import ImageFormat
-from callwright.serve.engine.runner.adapter_room import adapter_sizes, with_room_only
+from callwright.serve.engine.runner.adapter_room import adapter_sizes, without_adapter_files
 from callwright.serve.engine.runner.advice import check_fit
 from callwright.serve.engine.runner.executables import ExecutableCache
 from callwright.serve.engine.runner.fit import (
@@ -133,7 +133,7 @@ def describe(checkpoint: Checkpoint, options: EngineOptions, hosts: Hosts) -> Tr
     check_host_cache(options)
     if device.platform != "cpu":
         memory = min(hosts.gather(device.memory_stats()["bytes_limit"]))
-        room = with_room_only(model, options), memory, device.platform
+        room = without_adapter_files(model, options), memory, device.platform
         model = fitted(with_best_mesh(model, build, *room), *room)
         check_fit(model, build, *room)
     check_weights_fit(model, jax.local_devices()[: model.partition.device_count])
